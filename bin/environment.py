@@ -1,0 +1,105 @@
+"""Finds or builds the Python environment that the scripts of a checkout run in.
+
+Standard library only. As a script, `environment.py EXTRA ...` prints the interpreter's path.
+"""
+
+import configparser
+import ctypes
+import fcntl
+import importlib.metadata
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+VENV_PYTHON = VENV / "bin" / "python"
+INSTALLED = VENV / "cudatrainer-requirements.json"
+CUDA_EXTRAS = {"cu12", "cu13"}
+COMPILER_PACKAGES = ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
+
+
+def requirements(extras: set[str]) -> list[str]:
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    lists = [config["options"]["install_requires"], *(config["options.extras_require"][e] for e in extras)]
+    return sorted({line for text in lists for line in text.splitlines() if line})
+
+
+def driver_extra() -> str | None:
+    """The CUDA extra that suits the NVIDIA driver, or None without a driver."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return "cu13" if version.value >= 13000 else "cu12"
+
+
+def is_installed(requirement: str) -> bool:
+    try:
+        importlib.metadata.distribution(re.split(r"[^\w-]", requirement)[0])
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return True
+
+
+def interpreter(*extras: str) -> Path:
+    """A Python with the dependencies and these extras. "cuda" asks for a CUDA extra even without a driver."""
+    if sys.version_info < (3, 11):  # noqa: UP036 (this runs before anything has checked the version)
+        sys.exit(f"error: cudatrainer needs Python 3.11 or later; {sys.executable} is older")
+    wanted = set(extras) - {"cuda"}
+    has_compiler = "cuda" not in extras or any(map(is_installed, COMPILER_PACKAGES))
+    in_our_venv = Path(sys.prefix).resolve() == VENV.resolve()
+    if not in_our_venv and has_compiler and all(map(is_installed, requirements(wanted))):
+        return Path(sys.executable)
+    try:
+        update_venv(wanted, needs_cuda="cuda" in extras)
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"error: could not set up {VENV}: {error}")
+    return VENV_PYTHON
+
+
+def missing_extras(wanted: set[str], needs_cuda: bool) -> set[str] | None:
+    """All the extras that .venv should have, or None if it is up to date."""
+    exists = INSTALLED.exists() and VENV_PYTHON.exists()
+    state = json.loads(INSTALLED.read_text()) if exists else {"extras": [], "requirements": []}
+    extras = wanted | set(state["extras"])
+    if suited := driver_extra():
+        extras = extras - CUDA_EXTRAS | {suited}
+    elif needs_cuda and not extras & CUDA_EXTRAS:
+        extras.add("cu13")
+    return None if requirements(extras) == state["requirements"] else extras
+
+
+def update_venv(wanted: set[str], needs_cuda: bool) -> None:
+    if missing_extras(wanted, needs_cuda) is None:
+        return
+    with open(ROOT / ".venv.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        extras = missing_extras(wanted, needs_cuda)
+        if extras is None:
+            return
+        print(f"Setting up {VENV} ({', '.join(sorted(extras)) or 'CPU only'}) ...", file=sys.stderr)
+        before = set(json.loads(INSTALLED.read_text())["extras"]) if INSTALLED.exists() else None
+        # The two CUDA majors cannot share an environment.
+        if before is None or before & CUDA_EXTRAS - extras or not VENV_PYTHON.exists():
+            base_python = Path(sys.executable).resolve()
+            subprocess.run([base_python, "-m", "venv", "--clear", VENV], check=True, stdout=sys.stderr)
+        pip = [str(VENV_PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run([*pip, *requirements(extras)], check=True, stdout=sys.stderr)
+        INSTALLED.write_text(json.dumps({"extras": sorted(extras), "requirements": requirements(extras)}))
+
+
+def hand_over(python: Path, *arguments: str) -> NoReturn:
+    """Becomes `python`, with this checkout ahead of any installed copy and of the working folder."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    os.execv(python, [str(python), "-P", *arguments])
+
+
+if __name__ == "__main__":
+    print(interpreter(*sys.argv[1:]))
