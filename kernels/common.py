@@ -1,0 +1,323 @@
+"""Shapes, scales, buffer layouts and the launcher interface that the CUDA and CPU kernels share.
+
+Vocabulary, used throughout:
+
+pair         FT columns k and k + width/2, whose clamped product is one L1 input
+mirror       a layer's weights as the integers that the engine would load; the optimizer keeps it current
+perspective  a position as one side sees it, numbered 2 * position + side (side 0 is to move)
+group        up to GROUP consecutive positions of one variant; a batch's positions are sorted by variant
+slot         a perspective's place when the batch is sorted by king bucket
+chunk        consecutive slots of one bucket, whose accumulator errors fit in shared memory or the L1 cache
+segment      consecutive chunks of one bucket, which one owner sums in order into one slab
+slab         768 rows of the FT gradient. Slab b is bucket b's; further segments of a bucket use spill slabs
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+BUCKET_ROWS = 768  # 12 piece kinds on 64 squares
+OWN_KING_ROWS = 5 * 64
+MAX_PIECES = 32
+L1_OUTPUTS = 16
+L2_OUTPUTS = 32
+L2_WEIGHTS = L1_OUTPUTS * L2_OUTPUTS
+L2_SIZE = L2_WEIGHTS + L2_OUTPUTS
+L3_SIZE = L2_OUTPUTS + 1
+ENGINE_WIDTH = 1536
+MAX_WIDTH = 8192
+
+FT_SCALE = 255
+PRODUCT_SHIFT = 9
+HIDDEN_SHIFT = 6
+HIDDEN_MAX = 127
+HIDDEN_SCALE = 1 << HIDDEN_SHIFT
+ACTIVATION_SCALE = FT_SCALE * FT_SCALE / (1 << PRODUCT_SHIFT)
+OUTPUT_SCALE = 262144
+FACTORIZER_CLIP = 0.99
+ADAM_EPSILON = 1e-8
+# Adding this with the value's sign, then truncating, rounds every float32 half away from zero.
+JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
+
+GROUP = 128
+TILE_PAIRS = 16
+TILE = 2 * TILE_PAIRS
+SPILL_SLABS = 16
+
+
+class LayerSpec(NamedTuple):
+    name: str
+    weight_scale: float
+    bias_scale: float
+    weight_clip: float
+    bias_clip: float
+
+
+FT = LayerSpec("FT", FT_SCALE, FT_SCALE, 6, 6)
+L1 = LayerSpec("L1", HIDDEN_SCALE, HIDDEN_SCALE * ACTIVATION_SCALE, HIDDEN_MAX / HIDDEN_SCALE, 64)
+L2 = L1._replace(name="L2")
+L3 = LayerSpec("L3", OUTPUT_SCALE / ACTIVATION_SCALE, OUTPUT_SCALE, 32767 * ACTIVATION_SCALE / OUTPUT_SCALE, 64)
+
+# What one step of each integer is worth.
+PRODUCT_UNIT = np.float32(1 / FT_SCALE**2)
+L1_SUM_UNIT = np.float32(1 / (FT_SCALE**2 * L1.weight_scale))
+L1_BIAS_UNIT = np.float32(1 / L1.bias_scale)
+L2_WEIGHT_UNIT = np.float32(1 / L2.weight_scale)
+L2_BIAS_UNIT = np.float32(1 / L2.bias_scale)
+L3_WEIGHT_UNIT = np.float32(1 / L3.weight_scale)
+L3_BIAS_UNIT = np.float32(1 / L3.bias_scale)
+FT_ERROR_UNIT = np.float32(1 / (FT_SCALE * L1.weight_scale))
+
+T = TypeVar("T")
+
+
+class Layers(NamedTuple, Generic[T]):
+    """One value for each layer."""
+
+    ft: T
+    l1: T
+    l2: T
+    l3: T
+
+
+SPECS = Layers(FT, L1, L2, L3)
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int = ENGINE_WIDTH
+    buckets: int = 32
+    variants: int = 8
+
+    @property
+    def pairs(self) -> int:
+        return self.width // 2
+
+    @property
+    def tiles(self) -> int:
+        return self.width // TILE
+
+    @property
+    def inputs(self) -> int:
+        """The bucket rows. The factorizer and the biases follow in the masters, the biases in the mirror."""
+        return self.buckets * BUCKET_ROWS
+
+    @property
+    def padding(self) -> int:
+        """The feature that fills a list up to MAX_PIECES. Its mirror row, the last, is all zero."""
+        return self.inputs + 1
+
+    @property
+    def layers(self) -> Layers[tuple[int, int, int]]:
+        """The master weights as [variant][inputs + 1][outputs]; the last row holds the biases."""
+        return Layers(
+            (1, self.inputs + BUCKET_ROWS + 1, self.width),
+            (self.variants, self.width + 1, L1_OUTPUTS),
+            (self.variants, L1_OUTPUTS + 1, L2_OUTPUTS),
+            (self.variants, L2_OUTPUTS + 1, 1),
+        )
+
+    def of(self, spec: LayerSpec) -> tuple[int, int, int]:
+        return self.layers[SPECS.index(spec)]
+
+    @property
+    def chunk(self) -> int:
+        """The most slots whose errors fit in 48 KB beside their plan and every variant's L1 weights."""
+        return 224 if self.variants <= 8 else 192
+
+    @property
+    def plan_words(self) -> int:
+        """Room for a chunk's plan: a header, a word a row, and a byte an entry with each row padded to 4."""
+        return 1 + BUCKET_ROWS + (self.chunk * MAX_PIECES + 3 * BUCKET_ROWS) // 4
+
+    def max_groups(self, positions: int) -> int:
+        return positions // GROUP + self.variants
+
+    def max_chunks(self, positions: int) -> int:
+        return 2 * positions // self.chunk + self.buckets
+
+
+class FtLayout(NamedTuple):
+    """How a device stores an FT table whose file order is [row][half][pair]."""
+
+    tiled: bool  # True: [tile][row][half][pair in tile]. False: [row][pair][half]
+
+    def to_device(self, table: NDArray[Any]) -> NDArray[Any]:
+        split = table.reshape(len(table), 2, -1, TILE_PAIRS)
+        return split.transpose((2, 0, 1, 3) if self.tiled else (0, 2, 3, 1)).ravel()
+
+    def from_device(self, stored: NDArray[Any], width: int) -> NDArray[Any]:
+        tiles = width // TILE
+        if self.tiled:
+            split = stored.reshape(tiles, -1, 2, TILE_PAIRS).transpose(1, 2, 0, 3)
+        else:
+            split = stored.reshape(-1, tiles, TILE_PAIRS, 2).transpose(0, 3, 1, 2)
+        return split.reshape(-1, width)
+
+
+class Buffer(Protocol):
+    """A flat array in a device's memory. On the CPU it is a NumPy array."""
+
+    @property
+    def size(self) -> int: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __getitem__(self, span: slice, /) -> Self: ...
+    def view(self, dtype: Any, /) -> Self: ...
+
+
+B = TypeVar("B", bound=Buffer)
+Allocate = Callable[[int, DTypeLike], Buffer]
+
+
+class Stream(Protocol):
+    """All that a launcher needs of a device."""
+
+    def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None: ...
+    def zero(self, buffer: Buffer) -> None: ...
+
+
+class Counts(NamedTuple):
+    positions: int
+    groups: int
+    chunks: int
+    segments: int
+
+
+class Batch(Generic[B]):
+    """Typed views of one block of bytes, so that a batch is uploaded in one copy."""
+
+    features: B  # [slot][MAX_PIECES], filled up with shape.padding
+    perspectives: B  # [slot]
+    variants: B  # [slot]
+    slots: B  # [perspective]
+    targets: B  # [position]
+    groups: B  # [group] (variant, first position, positions, unused)
+    variant_groups: B  # [variant + 1] the first group of each variant
+    chunks: B  # [chunk] (first slot, slots)
+    segments: B  # [segment] (slab, first chunk, chunks, bucket), longest first; each bucket has at least one
+    bucket_spills: B  # [bucket + 1] the first spill slab of each bucket
+
+    def __init__(self, shape: Shape, capacity: int, allocate: Callable[[int, DTypeLike], B]) -> None:
+        parts = {
+            "features": (np.uint16, 2 * capacity * MAX_PIECES),
+            "perspectives": (np.uint32, 2 * capacity),
+            "variants": (np.uint8, 2 * capacity),
+            "slots": (np.uint32, 2 * capacity),
+            "targets": (np.float32, capacity),
+            "groups": (np.uint32, 4 * shape.max_groups(capacity)),
+            "variant_groups": (np.uint32, shape.variants + 1),
+            "chunks": (np.uint32, 2 * shape.max_chunks(capacity)),
+            "segments": (np.uint32, 4 * (shape.buckets + SPILL_SLABS)),
+            "bucket_spills": (np.uint32, shape.buckets + 1),
+        }
+        sizes = [np.dtype(dtype).itemsize * count for dtype, count in parts.values()]
+        starts = np.cumsum([0] + [128 * ceil_div(size, 128) for size in sizes]).tolist()
+        self.memory = allocate(starts[-1], np.uint8)
+        for (name, (dtype, _)), start, size in zip(parts.items(), starts, sizes, strict=False):
+            setattr(self, name, self.memory[start : start + size].view(dtype))
+        self.shape = shape
+        self.capacity = capacity
+        self.counts = Counts(0, 0, 0, 0)
+
+
+class Parameters(NamedTuple):
+    """A layer on the device. FT's mirror is int16; the others are int32, shaped like their masters."""
+
+    weights: Buffer
+    first_moments: Buffer
+    second_moments: Buffer
+    mirror: Buffer
+
+
+class AdamStep(NamedTuple):
+    """The float32 constants of one AdamW step."""
+
+    beta1: np.float32
+    beta2: np.float32
+    gain1: np.float32  # 1 - beta1
+    gain2: np.float32  # 1 - beta2
+    rate: np.float32  # the learning rate over 1 - beta1^t
+    unbias2: np.float32  # 1 / (1 - beta2^t)
+    decay: np.float32  # the learning rate times the weight decay
+
+    @classmethod
+    def at(cls, t: int, rate: float, beta1: float, beta2: float, decay: float) -> Self:
+        values = beta1, beta2, 1 - beta1, 1 - beta2, rate / (1 - beta1**t), 1 / (1 - beta2**t), rate * decay
+        return cls(*map(np.float32, values))
+
+
+class Workspace:
+    """What a training step passes from launch to launch. Each device orders the large buffers its own way."""
+
+    def __init__(self, shape: Shape, positions: int, trains_ft: bool, allocate: Allocate) -> None:
+        groups = shape.max_groups(positions)
+        self.accumulators = allocate(2 * positions * shape.width, np.uint8)  # clamped to 0..255
+        self.l1_sums = allocate(positions * L1_OUTPUTS, np.float32)  # unscaled, without the bias
+        self.l1_errors = allocate(positions * L1_OUTPUTS, np.float32)  # by position
+        self.slot_errors = allocate(2 * positions * L1_OUTPUTS, np.float32)  # the same, by slot
+        self.losses = allocate(groups, np.float32)  # squared error by group, summed over steps
+        slabs = shape.buckets + SPILL_SLABS
+        self.plans = allocate(shape.max_chunks(positions) * shape.plan_words if trains_ft else 1, np.uint32)
+        # FT's gradient is held by slab. The others are held by group, and the optimizer adds them in order.
+        self.gradients = Layers(
+            allocate(slabs * BUCKET_ROWS * shape.width if trains_ft else 1, np.float32),
+            *(allocate(groups * rows * outputs, np.float32) for _, rows, outputs in shape.layers[1:]),
+        )
+
+
+class ForwardLaunchers(Protocol):
+    def accumulate(self, stream: Stream, batch: Batch, ft_mirror: Buffer, accumulators: Buffer) -> None:
+        """Sums each perspective's FT rows in wrapping int16, and clamps the sums to 0..255."""
+
+    def sum_l1(self, stream: Stream, batch: Batch, accumulators: Buffer, mirror: Buffer, sums: Buffer) -> None:
+        """Multiplies pair products by L1's weights: whole into float32 sums, as the engine does into int32."""
+
+    def score_packed(self, stream: Stream, batch: Batch, sums: Buffer, mirrors: Layers[Buffer], raw: Buffer) -> None:
+        """Finishes the engine's integer evaluation from L1's int32 sums."""
+
+    def score_float(self, stream: Stream, batch: Batch, weights: Layers[Buffer], logits: Buffer) -> None:
+        """Evaluates the unquantized master weights, up to the sigmoid."""
+
+
+class BackwardLaunchers(Protocol):
+    def backpropagate_head(self, stream: Stream, batch: Batch, mirrors: Layers[Buffer], work: Workspace) -> None:
+        """Goes from L1's sums to the loss and back: L1's errors, and all gradients after L1's weights."""
+
+    def sum_l1_gradient(self, stream: Stream, batch: Batch, work: Workspace) -> None:
+        """Sums the gradient of L1's weights, group by group."""
+
+    def prepare_ft_gradient(self, stream: Stream, batch: Batch, work: Workspace) -> None:
+        """Clears the slabs and plans each chunk. It needs no weights, so it can run beside the forward pass.
+
+        A plan lists the slots of each row that the chunk touches, longest list first. Word 0 is
+        `rows | words << 16`. A word a row follows, `row | quads << 10 | first word << 16`, and then the
+        lists: four slot numbers a word, ascending, filled up with `shape.chunk`.
+        """
+
+    def sum_ft_gradient(self, stream: Stream, batch: Batch, l1_mirror: Buffer, work: Workspace) -> None:
+        """Computes the accumulator errors and adds them to the slabs, each sum in a fixed order."""
+
+
+class OptimizerLaunchers(Protocol):
+    def update_ft(self, stream: Stream, batch: Batch, layer: Parameters, slabs: Buffer, step: AdamStep) -> None:
+        """Steps the factorizer, the bucket rows and the biases, and rewrites the mirror."""
+
+    def update_dense(
+        self, stream: Stream, batch: Batch, spec: LayerSpec, layer: Parameters, parts: Buffer, step: AdamStep
+    ) -> None:
+        """Adds up the groups' gradients of L1, L2 or L3, steps the layer and rewrites its mirror."""
+
+
+class Launchers(NamedTuple):
+    forward: ForwardLaunchers
+    backward: BackwardLaunchers
+    optimizer: OptimizerLaunchers
+    ft_layout: FtLayout

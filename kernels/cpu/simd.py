@@ -1,0 +1,287 @@
+"""Fixed-width vectors for numba. LLVM maps them to whatever SIMD registers the machine has.
+
+Operators work lane by lane. A scalar operand is converted to the vector's element type, so nothing widens.
+A `dtype` argument is a NumPy scalar type, or a vector or memory whose element type is meant.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import binding, ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Vec: TypeAlias = Any
+Memory: TypeAlias = Any  # a flat array, or a pointer from `scratch`
+
+I32 = ir.IntType(32)
+HAS_AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
+
+# Without reference counting, handing an array to a helper costs nothing.
+inline = njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True)
+primitive = intrinsic(prefer_literal=True)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(self.dtype, types.Float)
+
+
+@register_model(Vector)
+class VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, given: Any, vector: Vector) -> Any:
+    if isinstance(given, Vector):
+        return value
+    empty = context.get_value_type(vector)(ir.Undefined)
+    first = builder.insert_element(empty, context.cast(builder, value, given, vector.dtype), I32(0))
+    return _shuffle(builder, first, empty, [0] * vector.lanes)
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """The element that the first two arguments, a Memory and an index, refer to."""
+    memory, base = signature.args[0], arguments[0]
+    if isinstance(memory, types.Array):
+        base = context.make_array(memory)(context, builder, base).data
+    return builder.gep(base, [context.cast(builder, arguments[1], signature.args[1], types.intp)])
+
+
+def _call(builder: Any, name: str, *operands: Any) -> Any:
+    vector = operands[0].type
+    suffix = f"v{vector.count}{vector.element.intrinsic_name}"
+    prototype = ir.FunctionType(vector, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, f"{name}.{suffix}"), operands)
+
+
+def _lanewise(function: Any, arity: int, emit: Callable[..., Any], compares: bool = False) -> None:
+    """Teaches numba `function` on vectors. `emit(builder, vector type, *operands)` generates the code."""
+
+    def result(*operands: Any) -> Vector | None:
+        vectors = {operand for operand in operands if isinstance(operand, Vector)}
+        if len(vectors) != 1:
+            return None
+        vector = vectors.pop()
+        return Vector(types.boolean, vector.lanes) if compares else vector
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = next(given for given in signature.args if isinstance(given, Vector))
+        pairs = zip(arguments, signature.args, strict=True)
+        return emit(builder, vector, *(_as_vector(context, builder, *pair, vector) for pair in pairs))
+
+    typers = {1: lambda a: result(a), 2: lambda a, b: result(a, b), 3: lambda a, b, c: result(a, b, c)}
+    type_callable(function)(lambda context: typers[arity])
+    for scalars in range(2**arity - 1):
+        lower_builtin(function, *(types.Number if scalars >> k & 1 else Vector for k in range(arity)))(lower)
+
+
+def _arithmetic(on_floats: str, on_integers: str) -> Callable[..., Any]:
+    return lambda builder, vector, a, b: getattr(builder, on_floats if vector.is_float else on_integers)(a, b)
+
+
+def _comparison(relation: str) -> Callable[..., Any]:
+    def emit(builder: Any, vector: Vector, a: Any, b: Any) -> Any:
+        if vector.is_float:
+            return builder.fcmp_ordered(relation, a, b)
+        return (builder.icmp_signed if vector.dtype.signed else builder.icmp_unsigned)(relation, a, b)
+
+    return emit
+
+
+def clamp(vector: Vec, low: Any, high: Any) -> Vec:
+    """Compiled code only."""
+
+
+def fma(a: Vec, b: Vec, c: Vec) -> Vec:
+    """a * b + c, fused where the machine can. Compiled code only."""
+
+
+def sqrt(vector: Vec) -> Vec:
+    """Compiled code only."""
+
+
+def magnitude(vector: Vec) -> Vec:
+    """Compiled code only."""
+
+
+def copysign(size: Vec, sign: Vec) -> Vec:
+    """Compiled code only."""
+
+
+def _clamp(builder: Any, vector: Vector, value: Any, low: Any, high: Any) -> Any:
+    value = builder.select(_comparison(">")(builder, vector, value, low), value, low)
+    return builder.select(_comparison("<")(builder, vector, value, high), value, high)
+
+
+_lanewise(operator.add, 2, _arithmetic("fadd", "add"))
+_lanewise(operator.iadd, 2, _arithmetic("fadd", "add"))
+_lanewise(operator.sub, 2, _arithmetic("fsub", "sub"))
+_lanewise(operator.mul, 2, _arithmetic("fmul", "mul"))
+_lanewise(operator.truediv, 2, lambda builder, _, a, b: builder.fdiv(a, b))
+_lanewise(operator.rshift, 2, lambda builder, _, a, b: builder.ashr(a, b))
+_lanewise(operator.and_, 2, lambda builder, _, a, b: builder.and_(a, b))
+_lanewise(operator.xor, 2, lambda builder, _, a, b: builder.xor(a, b))
+_lanewise(operator.lt, 2, _comparison("<"), compares=True)
+_lanewise(operator.gt, 2, _comparison(">"), compares=True)
+_lanewise(clamp, 3, _clamp)
+_lanewise(fma, 3, lambda builder, _, *operands: _call(builder, "llvm.fmuladd", *operands))
+_lanewise(sqrt, 1, lambda builder, _, a: _call(builder, "llvm.sqrt", a))
+_lanewise(magnitude, 1, lambda builder, _, a: _call(builder, "llvm.fabs", a))
+_lanewise(copysign, 2, lambda builder, _, a, b: _call(builder, "llvm.copysign", a, b))
+
+
+@primitive
+def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        fallback = _as_vector(context, builder, arguments[2], otherwise, chosen)
+        return builder.select(arguments[0], arguments[1], fallback)
+
+    return chosen(mask, chosen, otherwise), generate
+
+
+@primitive
+def zeros(_: Any, dtype: Any, lanes: Any) -> Any:
+    vector = Vector(dtype.dtype, lanes.literal_value)
+    return vector(dtype, lanes), lambda context, *_: context.get_value_type(vector)(None)
+
+
+@primitive
+def load(_: Any, memory: Any, index: Any, lanes: Any) -> Any:
+    vector = Vector(memory.dtype, lanes.literal_value)
+
+    def generate(context: Any, builder: Any, *call: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, *call), context.get_value_type(vector).as_pointer())
+        return builder.load(address, align=1)
+
+    return vector(memory, index, lanes), generate
+
+
+@primitive
+def store(_: Any, memory: Any, index: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = _address(context, builder, signature, arguments)
+        builder.store(arguments[2], builder.bitcast(address, arguments[2].type.as_pointer()), align=1)
+
+    return (types.void(memory, index, vector), generate) if vector.dtype == memory.dtype else None
+
+
+@primitive
+def peek(_: Any, memory: Any, index: Any) -> Any:
+    """memory[index], without the test for a negative index. Integers come as int64, which mixes safely."""
+    result = types.int64 if isinstance(memory.dtype, types.Integer) else memory.dtype
+
+    def generate(context: Any, builder: Any, *call: Any) -> Any:
+        return context.cast(builder, builder.load(_address(context, builder, *call)), memory.dtype, result)
+
+    return result(memory, index), generate
+
+
+@primitive
+def prefetch(_: Any, memory: Any, index: Any) -> Any:
+    """Asks for a cache line. The index may lie outside the memory."""
+
+    def generate(context: Any, builder: Any, *call: Any) -> None:
+        address = builder.bitcast(_address(context, builder, *call), cgutils.voidptr_t)
+        prototype = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
+        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        builder.call(function, [address, I32(0), I32(2), I32(1)])  # read, keep in L2, data
+
+    return types.void(memory, index), generate
+
+
+@primitive
+def scratch(_: Any, dtype: Any, count: Any) -> Any:
+    """Uninitialised memory on the caller's stack, aligned to a cache line."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        memory = cgutils.alloca_once(builder, context.get_data_type(dtype.dtype), size=count.literal_value)
+        memory.align = 64
+        return memory
+
+    return types.CPointer(dtype.dtype)(dtype, count), generate
+
+
+@primitive
+def convert(_: Any, vector: Any, dtype: Any) -> Any:
+    """Converts each lane as C would: floats are truncated, and narrowed integers wrap."""
+    source, target = vector.dtype, dtype.dtype
+    result = Vector(target, vector.lanes)
+    if source == target:
+        instruction = "bitcast"
+    elif vector.is_float:
+        instruction = "fptosi"
+    elif result.is_float:
+        instruction = "sitofp" if source.signed else "uitofp"
+    elif target.bitwidth < source.bitwidth:
+        instruction = "trunc"
+    else:
+        instruction = "sext" if source.signed else "zext"
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return getattr(builder, instruction)(arguments[0], context.get_value_type(result))
+
+    return result(vector, dtype), generate
+
+
+@primitive
+def part(_: Any, vector: Any, first: Any, lanes: Any) -> Any:
+    """vector[first : first + lanes]"""
+    chosen = list(range(first.literal_value, first.literal_value + lanes.literal_value))
+    signature = Vector(vector.dtype, len(chosen))(vector, first, lanes)
+    return signature, lambda _, builder, __, arguments: _shuffle(builder, arguments[0], arguments[0], chosen)
+
+
+@primitive
+def repeat(_: Any, vector: Any, times: Any) -> Any:
+    """The whole vector, `times` times over."""
+    chosen = list(range(vector.lanes)) * times.literal_value
+    signature = Vector(vector.dtype, len(chosen))(vector, times)
+    return signature, lambda _, builder, __, arguments: _shuffle(builder, arguments[0], arguments[0], chosen)
+
+
+@primitive
+def spread(_: Any, memory: Any, index: Any, stride: Any, count: Any, lanes: Any) -> Any:
+    """`count` elements (a power of two), `stride` apart, each of them filling `lanes` lanes."""
+    piece = Vector(memory.dtype, lanes.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature, arguments)
+        pieces = []
+        for _ in range(count.literal_value):
+            pieces.append(_as_vector(context, builder, builder.load(address), memory.dtype, piece))
+            address = builder.gep(address, [arguments[2]])
+        while len(pieces) > 1:
+            both = list(range(2 * pieces[0].type.count))
+            pieces = [_shuffle(builder, a, b, both) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+        return pieces[0]
+
+    result = Vector(memory.dtype, count.literal_value * piece.lanes)
+    return result(memory, index, stride, count, lanes), generate
+
+
+@primitive
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes (a power of two), as a fixed tree."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value = arguments[0]
+        while (half := value.type.count // 2) > 0:
+            halves = (_shuffle(builder, value, value, list(range(k, k + half))) for k in (0, half))
+            value = _arithmetic("fadd", "add")(builder, vector, *halves)
+        return builder.extract_element(value, I32(0))
+
+    return vector.dtype(vector), generate
