@@ -1,0 +1,5 @@
+import sys
+
+from cudatrainer.cli import main
+
+sys.exit(main())

@@ -1,0 +1,65 @@
+"""The command line. Each command is a module with `configure(parser)` and `run(arguments)`."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cudatrainer import __version__
+from cudatrainer.errors import TrainerError
+
+# A module is imported only when its command is asked for, and imports numba only in `run`.
+COMMANDS = {
+    "trainCudaNetwork": ("train", "train a network"),
+    "evalNet": ("eval_net", "print a net's evaluations of FENs"),
+    "shell": ("shell", "try the nets of a folder at a prompt"),
+    "inspectCheckpoint": ("inspect_checkpoint", "describe and verify a checkpoint or a net"),
+    "convertCheckpoint": ("convert_checkpoint", "convert between Caissa's checkpoint, circle and .pnn"),
+}
+USAGE_ERROR = 2
+
+
+def warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(USAGE_ERROR, f"error: {message} (see {self.prog} --help)\n")
+
+
+def _dispatch(arguments: Sequence[str]) -> int | None:
+    listing = "".join(f"\n  {name:20}{summary}" for name, (_, summary) in COMMANDS.items())
+    parser = Parser(
+        prog="cudatrainer",
+        description="A trainer for the NNUE network of the Caissa chess engine.",
+        epilog=f"commands:{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"cudatrainer {__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has its own --help")
+    name = parser.parse_args(arguments[:1]).command
+    command = importlib.import_module(f"{__name__}.{COMMANDS[name][0]}")
+    parser = Parser(prog=f"cudatrainer {name}", description=command.__doc__, allow_abbrev=False)
+    command.configure(parser)
+    return command.run(parser.parse_intermixed_args(arguments[1:]))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        status = _dispatch(sys.argv[1:] if arguments is None else arguments) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        return 128 + signal.SIGPIPE
+    except (TrainerError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+    except MemoryError as error:
+        print(f"error: too little memory: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 1

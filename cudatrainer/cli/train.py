@@ -1,0 +1,61 @@
+"""Trains Caissa's network. Repeating a command continues its run."""
+
+import argparse
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cudatrainer import values
+from cudatrainer.config import read_config
+from cudatrainer.settings import NAMES, OPTIONS, Kind, Settings
+
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--name DIR] [--data DIR] [--config FILE.yaml] [options]"
+    parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="settings by flag name; flags win")
+    groups = {kind: parser.add_argument_group(*kind.value.split(": ")) for kind in Kind}
+    defaults = Settings()
+    for name, option in OPTIONS.items():
+        details: dict[str, Any] = {"help": option.help, "metavar": option.placeholder}
+        default = getattr(defaults, name)
+        if option.parse is values.switch:
+            # A switch may be on in a config or a checkpoint, so it needs a way to be turned off.
+            details = {"help": option.help, "action": argparse.BooleanOptionalAction}
+        elif option.parse is values.paths:
+            details["action"], default = "append", ", ".join(default) or None
+        if default is not None and option.parse is not values.switch:
+            details["help"] += f" (default: {default})"
+        groups[option.kind].add_argument(f"--{option.flag}", default=argparse.SUPPRESS, **details)
+
+
+def _stop_on_signals(stop: Callable[[], None]) -> None:
+    def first(number: int, _: object) -> None:
+        for each in STOP_SIGNALS:
+            signal.signal(each, lambda number, _: os._exit(128 + number))
+        stop()
+        with suppress(OSError):
+            os.write(2, b"\nFinishing the iteration and saving; a second signal exits at once\n")
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, first)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    flags = {flag: value for flag, value in vars(arguments).items() if flag in NAMES}
+    settings = Settings.from_flags((read_config(arguments.config) if arguments.config else {}) | flags)
+
+    from cudatrainer.trainer import Trainer
+
+    with Trainer(settings) as trainer:
+        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        _stop_on_signals(trainer.stop)
+        try:
+            trainer.run()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)

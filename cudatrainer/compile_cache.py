@@ -1,0 +1,58 @@
+"""Where compiled code is kept.
+
+numba's own cache misses an edit to a helper in another file. Here the folder's name is a hash of every source
+that can go into the code, so a stale kernel cannot be served.
+"""
+
+import functools
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import config
+
+import kernels
+
+KERNELS = Path(kernels.__file__).parent
+SOURCES = {
+    "cuda": sorted(KERNELS.glob("*.py")),
+    "cpu": [KERNELS / "common.py", *sorted(KERNELS.glob("cpu/*.py"))],
+    "dataset": [
+        KERNELS / "common.py",
+        KERNELS / "cpu" / "simd.py",
+        *sorted(Path(__file__).parent.glob("dataset/**/*.py")),
+    ],
+}
+
+
+@functools.cache
+def cache_folder(part: str) -> Path | None:
+    """None if there is nowhere to write; the code is then compiled in every process."""
+    digest = hashlib.sha256(f"{numba.__version__} {config.BOUNDSCHECK}".encode())
+    for source in SOURCES[part]:
+        digest.update(source.read_bytes())
+    user_caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.environ.get("CUDATRAINER_CACHE") or os.path.join(user_caches, "cudatrainer")
+    folder = Path(root, f"{part}-{digest.hexdigest()[:16]}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def enable_cache(dispatcher: Any, part: str) -> Any:
+    if folder := cache_folder(part):
+        previous, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+        try:
+            dispatcher.enable_caching()
+        finally:
+            config.CACHE_DIR = previous
+    return dispatcher
+
+
+def compiled(function: Any) -> Any:
+    """Compiles a function of `cudatrainer.dataset`: cached, and releasing the GIL."""
+    return enable_cache(numba.njit(nogil=True, error_model="numpy")(function), "dataset")

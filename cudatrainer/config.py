@@ -1,0 +1,42 @@
+"""YAML configs: a mapping from the flags' names to their values."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cudatrainer.errors import TrainerError
+from cudatrainer.formats.text import read_text
+from cudatrainer.settings import Settings
+
+
+def _value(node: yaml.Node) -> Any:
+    """The text as written. YAML's own typing would read 010 as 8 and a folder named `no` as false."""
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value for item in node.value]
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    raise TrainerError("expected a value or a list of values")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Checked values by flag name."""
+    try:
+        root = yaml.compose(read_text(path), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise TrainerError(f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}") from None
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise TrainerError(f"{path}: expected lines such as `LR: 1e-3`")
+    flags = {}
+    for key, value in root.value if root else []:
+        try:
+            flag = str(_value(key)).removeprefix("--")
+            if flag in flags:
+                raise TrainerError(f"{flag} is given twice")
+            flags[flag] = _value(value)
+            Settings.from_flags({flag: flags[flag]})
+        except TrainerError as error:
+            raise TrainerError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+    return flags

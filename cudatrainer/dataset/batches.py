@@ -1,0 +1,109 @@
+"""Sorts examples into the order that the kernels want (the vocabulary is in `kernels.common`)."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudatrainer.compile_cache import compiled
+from cudatrainer.dataset.features import Examples
+from kernels.common import BUCKET_ROWS, GROUP, MAX_PIECES, SPILL_SLABS, Batch, Counts
+from kernels.cpu.simd import load, store
+
+Array = NDArray[Any]
+
+
+@compiled
+def _rank(keys: Array, classes: int) -> tuple[Array, Array]:
+    """A stable counting sort: each item's place, and where each class starts."""
+    starts = np.zeros(classes + 1, np.int64)
+    for key in keys:
+        starts[key + 1] += 1
+    starts = np.cumsum(starts)
+    places, following = np.empty(len(keys), np.uint32), starts.copy()
+    for index, key in enumerate(keys):
+        places[index] = following[key]
+        following[key] += 1
+    return places, starts
+
+
+@compiled
+def _sort_positions(examples: Examples, targets: Array, groups: Array, variant_groups: Array) -> Array:
+    variants = len(variant_groups) - 1
+    positions, starts = _rank(examples.variants, variants)
+    for index, position in enumerate(positions):
+        targets[position] = examples.targets[index]
+    group = 0
+    for variant in range(variants):
+        variant_groups[variant] = group
+        for first in range(starts[variant], starts[variant + 1], GROUP):
+            count = min(GROUP, starts[variant + 1] - first)
+            groups[4 * group], groups[4 * group + 1], groups[4 * group + 2] = variant, first, count
+            group += 1
+    variant_groups[variants] = group
+    return positions
+
+
+@compiled
+def _sort_perspectives(
+    examples: Examples,
+    positions: Array,
+    classes: tuple,
+    features: Array,
+    perspectives: Array,
+    variants: Array,
+    slots: Array,
+) -> Array:
+    """Orders by bucket, then variant and side, so that neighbours share L1 weights. Returns the buckets' starts."""
+    buckets, halves = classes
+    given = examples.features.reshape(-1)
+    keys = np.empty(2 * len(positions), np.uint16)
+    for index in range(len(keys)):
+        bucket = given[index * MAX_PIECES] // BUCKET_ROWS
+        keys[index] = bucket * halves + 2 * examples.variants[index >> 1] + (index & 1)
+    places, starts = _rank(keys, buckets * halves)
+    for index, slot in enumerate(places):
+        perspective = 2 * positions[index >> 1] + (index & 1)
+        store(features, slot * MAX_PIECES, load(given, index * MAX_PIECES, MAX_PIECES))
+        perspectives[slot], variants[slot], slots[perspective] = (perspective, examples.variants[index >> 1], slot)
+    return starts[::halves].copy()
+
+
+@compiled
+def _cut_buckets(starts: Array, chunk_size: int, chunks: Array, segments: Array, spills: Array) -> tuple[int, int]:
+    """Cuts popular buckets into even segments, so that no owner has much more to do than another."""
+    buckets = len(starts) - 1
+    longest = -(-starts[buckets] // (chunk_size * SPILL_SLABS))
+    found = []
+    chunk, slab = 0, buckets
+    for bucket in range(buckets):
+        spills[bucket], first_chunk = slab, chunk
+        for first in range(starts[bucket], starts[bucket + 1], chunk_size):
+            chunks[2 * chunk], chunks[2 * chunk + 1] = first, min(chunk_size, starts[bucket + 1] - first)
+            chunk += 1
+        count = chunk - first_chunk
+        pieces = max(1, -(-count // longest))
+        for piece in range(pieces):
+            begin, end = count * piece // pieces, count * (piece + 1) // pieces
+            found.append((slab + piece - 1 if piece else bucket, first_chunk + begin, end - begin, bucket))
+        slab += pieces - 1
+    spills[buckets] = slab
+    shortfalls = np.empty(len(found), np.int64)
+    for index in range(len(found)):
+        shortfalls[index] = longest - found[index][2]
+    for index, place in enumerate(_rank(shortfalls, longest + 1)[0]):
+        for field in range(4):
+            segments[4 * place + field] = found[index][field]
+    return chunk, len(found)
+
+
+def arrange(examples: Examples, batch: Batch[Array]) -> NDArray[np.uint32]:
+    """Fills a host batch with at least one example. Returns the position that each of them got."""
+    shape = batch.shape
+    assert 0 < len(examples.targets) <= batch.capacity
+    positions = _sort_positions(examples, batch.targets, batch.groups, batch.variant_groups)
+    lists = batch.features, batch.perspectives, batch.variants, batch.slots
+    starts = _sort_perspectives(examples, positions, (shape.buckets, 2 * shape.variants), *lists)
+    chunks, segments = _cut_buckets(starts, shape.chunk, batch.chunks, batch.segments, batch.bucket_spills)
+    batch.counts = Counts(len(positions), int(batch.variant_groups[-1]), chunks, segments)
+    return positions

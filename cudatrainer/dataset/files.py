@@ -1,0 +1,92 @@
+"""The files of a data set, seen as one sequence of blocks. No file stays open."""
+
+import bisect
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cudatrainer.dataset.records import RECORD, Records, as_words, find_faults
+from cudatrainer.errors import TrainerError, file_errors
+from kernels.common import ceil_div
+
+EXTENSIONS = (".dat", ".bin")
+BLOCK_RECORDS = 4096
+PROBE_BYTES = 256 * RECORD.itemsize
+
+
+class Block(NamedTuple):
+    path: Path
+    first: int
+    records: int
+
+    def read_into(self, out: Records) -> None:
+        with file_errors(self.path, "read"), open(self.path, "rb") as file:
+            file.seek(self.first * RECORD.itemsize)
+            if file.readinto(out.data) != self.records * RECORD.itemsize:
+                raise TrainerError(f"{self.path}: the file has become shorter since the run began")
+
+
+def list_data_files(path: Path) -> list[Path]:
+    """A folder's .dat and .bin files by name, or the one file that `path` is."""
+    with file_errors(path, "read the data folder"):
+        if path.is_file():
+            return [path]
+        named = [p for p in path.iterdir() if p.suffix.lower() in EXTENSIONS and not p.name.startswith(".")]
+        files = sorted(p for p in named if not p.is_dir())
+    if not files:
+        raise TrainerError(f"{path}: the data folder has no .dat or .bin files")
+    return files
+
+
+def _check_is_training_data(path: Path, head: bytes) -> None:
+    is_text = all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head.removeprefix(b"\xef\xbb\xbf"))
+    faults = find_faults(as_words(np.frombuffer(head, RECORD, len(head) // RECORD.itemsize).copy()))
+    if head and is_text:
+        raise TrainerError(f"{path}: this is text, not Caissa's 32-byte training records")
+    if 2 * np.count_nonzero(faults) > len(faults):
+        raise TrainerError(
+            f"{path}: not Caissa's training records ({np.count_nonzero(faults)} of the first {len(faults)} "
+            "are invalid); it may be another trainer's format"
+        )
+
+
+class DataSet:
+    def __init__(self, paths: Iterable[Path], warn: Callable[[str], None]) -> None:
+        self.paths = tuple(paths)
+        self.files = [file for path in self.paths for file in list_data_files(path)]
+        self.sizes: list[int] = []
+        digest = hashlib.sha256()
+        for path in self.files:
+            with file_errors(path, "read"):
+                size = path.stat().st_size
+                if not path.is_file():
+                    raise TrainerError(f"{path}: not a regular file")
+                with open(path, "rb") as file:
+                    head = file.read(PROBE_BYTES)
+            _check_is_training_data(path, head)
+            if size == 0:
+                warn(f"{path}: the file is empty")
+            elif stray := size % RECORD.itemsize:
+                warn(f"{path}: skipping 1 partial record ({stray} bytes) at the end")
+            self.sizes.append(size)
+            digest.update(size.to_bytes(8, "little") + head)
+        self._counts = [size // RECORD.itemsize for size in self.sizes]
+        self._first_blocks = [0, *itertools.accumulate(ceil_div(n, BLOCK_RECORDS) for n in self._counts)]
+        self.records, self.blocks = sum(self._counts), self._first_blocks[-1]
+        if not self.records:
+            raise TrainerError(f"{self}: the data files hold no records")
+        # Tells one data set from another, wherever it lies.
+        self.fingerprint = f"{len(self.files)}:{sum(self.sizes)}:{digest.hexdigest()[:12]}"
+
+    def __str__(self) -> str:
+        return ", ".join(map(os.fspath, self.paths))
+
+    def block(self, index: int) -> Block:
+        file = bisect.bisect_right(self._first_blocks, index) - 1
+        first = (index - self._first_blocks[file]) * BLOCK_RECORDS
+        return Block(self.files[file], first, min(BLOCK_RECORDS, self._counts[file] - first))

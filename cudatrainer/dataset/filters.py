@@ -1,0 +1,114 @@
+"""The skip rules (docs/training.md)."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudatrainer.compile_cache import compiled
+from cudatrainer.dataset.bits import lowest_bit, popcount, random_bits, uniform
+from cudatrainer.dataset.records import (
+    BISHOP,
+    BLACK,
+    BLACK_WINS,
+    NOT_A_SCORE,
+    QUEEN,
+    ROOK,
+    WHITE_WINS,
+    Position,
+    Records,
+    count_pieces,
+    find_fault,
+    unpack,
+)
+from kernels.common import MAX_PIECES
+from kernels.cpu.simd import inline
+
+# The share of positions that --pieceCountTarget aims at, by pieces // 2.
+TARGET_SHARES = np.array([0, 0, 1.6, 5.6, 7.6, 9.3, 9.9, 9.9, 9.6, 9.1, 8.6, 8.3, 7.4, 6.3, 4.3, 2.1, 0.5])
+LIGHT_SQUARES = 0x55AA55AA55AA55AA
+
+
+class SkipRules(NamedTuple):
+    decisive: bool
+    by_clock: NDArray[np.float64]  # skip probabilities
+    by_piece_count: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, decisive_skip: bool = False, hmc_skip_from_20: bool = False) -> Self:
+        clock = np.arange(128)
+        by_clock = (clock - 20) / 80 if hmc_skip_from_20 else np.sqrt(clock / 100)
+        return cls(decisive_skip, by_clock.clip(0, 1), ((np.arange(MAX_PIECES + 1) - 22) / 30) ** 2)
+
+    def keeping(self, keep: NDArray[np.float64]) -> Self:
+        """These rules, with the piece count rule replaced by keep probabilities for pieces // 2."""
+        return self._replace(by_piece_count=1 - keep[np.arange(MAX_PIECES + 1) // 2])
+
+
+def keep_for_target(records: Records) -> NDArray[np.float64]:
+    """The keep probabilities that turn these records' piece counts into TARGET_SHARES."""
+    counts = np.bincount(np.bitwise_count(records[:, 0].view(np.uint64)) // 2, minlength=len(TARGET_SHARES))
+    ratios = TARGET_SHARES / np.maximum(counts, 1)
+    return np.where(counts > 0, ratios / ratios[counts > 0].max(), 1.0)
+
+
+@inline
+def _has_bishops_of_one_colour(position: Position) -> bool:
+    if count_pieces(position, BISHOP, 15) != 1 or count_pieces(position, BLACK + BISHOP, 15) != 1:
+        return False
+    squares, bishops = position.occupied, 0
+    for k in range(4):
+        if position.low_codes >> 4 * k & 7 == BISHOP:
+            bishops |= 1 << lowest_bit(squares)
+        squares &= squares - 1
+    return popcount(bishops & LIGHT_SQUARES) != 1
+
+
+@inline
+def _is_bare_king_against_a_major(position: Position) -> bool:
+    black = count_pieces(position, BLACK, BLACK)
+    if black != 1 and position.piece_count - black != 1:
+        return False
+    return count_pieces(position, ROOK, 7) + count_pieces(position, QUEEN, 7) > 0
+
+
+@inline
+def skip_probabilities(position: Position, rules: SkipRules) -> tuple[float, ...]:
+    """Each rule's chance to skip a valid record, in the order in which they apply."""
+    score, pieces, size = position.score, position.piece_count, abs(position.score)
+    agrees = (score > 0) & (position.result == WHITE_WINS) | (score < 0) & (position.result == BLACK_WINS)
+    return (
+        1.0 * (size >= NOT_A_SCORE),
+        1.0 * ((size > 2000) & agrees),
+        min(max((size - 400) / 800, 0.0), 0.75) * (rules.decisive & agrees),
+        rules.by_clock[position.clock],
+        1.0 * ((position.fullmove <= 12) & (pieces > 24)),
+        1.0 * (pieces <= 3 or (pieces == 4 and _has_bishops_of_one_colour(position))),
+        1.0 * _is_bare_king_against_a_major(position),
+        rules.by_piece_count[pieces],
+    )
+
+
+@compiled
+def filter_and_shuffle(records: Records, rules: SkipRules, key: int) -> tuple[Records, NDArray[np.int64]]:
+    """The records that pass, in random order, and the indices of the invalid ones."""
+    chosen, invalid = np.empty(len(records) + 1, np.int32), np.empty(len(records), np.int64)
+    passed = faults = 0
+    for index in range(len(records)):
+        position = unpack(records, index)
+        if find_fault(position):
+            invalid[faults] = index
+            faults += 1
+            continue
+        p = skip_probabilities(position, rules)
+        keep = (1 - p[0]) * (1 - p[1]) * (1 - p[2]) * (1 - p[3]) * ((1 - p[4]) * (1 - p[5]) * (1 - p[6]) * (1 - p[7]))
+        chosen[passed] = index
+        passed += uniform(random_bits(key, index)) < keep
+    for k in range(passed):
+        other = (random_bits(key, -1 - k) & 0xFFFFFFFF) * (k + 1) >> 32
+        chosen[k], chosen[other] = chosen[other], chosen[k]
+    shuffled = np.empty((passed, 4), np.int64)
+    for k in range(passed):
+        for word in range(4):
+            shuffled[k, word] = records[chosen[k], word]
+    return shuffled, invalid[:faults].copy()

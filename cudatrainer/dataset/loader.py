@@ -1,0 +1,80 @@
+"""Keeps a ring of pinned batches filled ahead of the network."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Self
+
+import numpy as np
+
+from cudatrainer.dataset.batches import arrange
+from cudatrainer.dataset.bits import random_key
+from cudatrainer.dataset.features import Labelling, make_examples
+from cudatrainer.dataset.records import Records
+from cudatrainer.dataset.sampler import Cursor, Sampler
+from cudatrainer.device.base import PinnedBatch
+
+
+class Loader:
+    """Hands out the sampler's records as batches, in order. `score_weight(k)` is the k-th batch's lambda."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        ring: list[PinnedBatch],
+        threads: int,
+        score_weight: Callable[[int], float],
+        bucket_leak: float,
+    ) -> None:
+        self.cursor = sampler.cursor  # just after the last batch that was handed out
+        self._sampler, self._ring, self._threads = sampler, ring, threads
+        self._score_weight, self._bucket_leak = score_weight, bucket_leak
+        self._pool = ThreadPoolExecutor(threads, "loader")
+        self._ahead: deque[tuple[PinnedBatch, Cursor, Future[float]]] = deque()
+        self._ordered = 0
+        self._filling_seconds = 0.0
+
+    def __enter__(self) -> Self:
+        for batch in self._ring:
+            self._order(batch)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    @property
+    def passes(self) -> int:
+        """How often the whole data set has been handed out."""
+        return self._sampler.passes_before(self.cursor)
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the work so far would have taken with every thread busy."""
+        return (self._filling_seconds + self._sampler.busy_seconds) / self._threads
+
+    @contextmanager
+    def next_batch(self) -> Iterator[PinnedBatch]:
+        """The batch's upload must be enqueued within the block; afterwards the batch is refilled."""
+        batch, self.cursor, filled = self._ahead.popleft()
+        self._filling_seconds += filled.result()
+        yield batch
+        self._order(batch)
+
+    def _order(self, batch: PinnedBatch) -> None:
+        key = random_key(self._sampler.key, "batch", *self._sampler.cursor)
+        labelling = Labelling(self._score_weight(self._ordered), self._bucket_leak, True, key)
+        pieces = self._sampler.take(batch.capacity)
+        self._ahead.append((batch, self._sampler.cursor, self._pool.submit(_fill, batch, pieces, labelling)))
+        self._ordered += 1
+
+
+def _fill(batch: PinnedBatch, pieces: list[Records], labelling: Labelling) -> float:
+    began = time.perf_counter()
+    examples = make_examples(np.concatenate(pieces), labelling)
+    seconds = time.perf_counter() - began
+    batch.uploaded.synchronize()
+    began = time.perf_counter()
+    arrange(examples, batch)
+    return seconds + time.perf_counter() - began

@@ -1,0 +1,142 @@
+"""The CPU as a device: a stream is a thread that runs its queue in order, and kernels share one thread pool."""
+
+import functools
+import os
+import platform
+import re
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from cudatrainer.compile_cache import enable_cache
+from cudatrainer.device.base import Device
+from cudatrainer.errors import TrainerError
+from kernels.common import FtLayout, Launchers
+from kernels.cpu import backward, forward, optimizer
+
+CACHE_LINE = 64
+
+
+@functools.cache
+def _with_disk_cache(kernel: Any) -> Any:
+    return enable_cache(kernel, "cpu")
+
+
+class CpuEvent:
+    def __init__(self) -> None:
+        self.reached: Future[float] = Future()
+        self.reached.set_result(0.0)
+
+    def synchronize(self) -> None:
+        self.reached.result()
+
+    def milliseconds_since(self, earlier: "CpuEvent") -> float:
+        return 1000 * (self.reached.result() - earlier.reached.result())
+
+
+class CpuStream:
+    def __init__(self, pool: ThreadPoolExecutor, threads: int) -> None:
+        self._pool, self._threads = pool, threads
+        self._queue = ThreadPoolExecutor(1, "stream")
+        self._failure: Exception | None = None
+
+    def _enqueue(self, operation: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        def run() -> Any:
+            # As in CUDA, a failure sticks, and shows when somebody waits.
+            if self._failure:
+                raise self._failure
+            try:
+                return operation(*arguments)
+            except Exception as error:
+                self._failure = error
+                raise
+
+        return self._queue.submit(run)
+
+    def _run_kernel(self, kernel: Any, tasks: int, arguments: tuple[Any, ...]) -> None:
+        shared = np.array([0, tasks], np.int64)
+        workers = [self._pool.submit(kernel, shared, *arguments) for _ in range(min(tasks, self._threads))]
+        for worker in workers:
+            worker.result()
+
+    def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
+        self._enqueue(self._run_kernel, _with_disk_cache(kernel), blocks, arguments)
+
+    def zero(self, buffer: Any) -> None:
+        self._enqueue(buffer.fill, 0)
+
+    def upload(self, target: NDArray[Any], source: NDArray[Any]) -> None:
+        self._enqueue(np.copyto, target, source, "no")
+
+    download = upload
+
+    def record(self, event: CpuEvent) -> None:
+        event.reached = self._enqueue(time.perf_counter)
+
+    def wait(self, event: CpuEvent) -> None:
+        self._enqueue(event.reached.result)
+
+    def synchronize(self) -> None:
+        self._enqueue(time.perf_counter).result()
+
+    def abandon(self) -> None:
+        self._failure = TrainerError("the device is closed")
+        self._queue.shutdown(wait=False)
+
+
+def _processor_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.machine()
+
+
+class CpuDevice(Device):
+    label = "cpu"
+    launchers = Launchers(forward, backward, optimizer, FtLayout(tiled=True))
+
+    def __init__(self, threads: int) -> None:
+        self.description = f"{_processor_name()}, {threads} thread{'s' * (threads > 1)}"
+        self.loader_threads = 1 + threads // 16
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads, "kernel")
+        self._streams: list[CpuStream] = []
+        self._allocated = 0
+
+    def allocate(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
+        size = count * np.dtype(dtype).itemsize
+        # The system would grant the memory now, and kill the process when it is touched.
+        if self._allocated + size > (installed := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            raise TrainerError(
+                f"too little memory: this machine has {installed >> 20} MB and the run needs over "
+                f"{self._allocated + size >> 20} MB; lower --batchSize, --accumulatorSize or --validationPositions"
+            )
+        memory = np.zeros(size + CACHE_LINE, np.uint8)
+        self._count(size)
+        weakref.finalize(memory, self._count, -size)
+        start = -memory.ctypes.data % CACHE_LINE
+        return memory[start : start + size].view(dtype)
+
+    allocate_pinned = allocate
+
+    def _count(self, size: int) -> None:
+        self._allocated += size
+
+    def stream(self) -> CpuStream:
+        self._streams.append(CpuStream(self._pool, self._threads))
+        return self._streams[-1]
+
+    def event(self, timed: bool = False) -> CpuEvent:
+        return CpuEvent()
+
+    def close(self) -> None:
+        for stream in self._streams:
+            stream.abandon()
+        self._pool.shutdown()

@@ -1,0 +1,52 @@
+"""The nets and checkpoints of a folder, for a person to choose from."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from cudatrainer.errors import TrainerError, file_errors
+from cudatrainer.formats.checkpoint import read_summary
+from cudatrainer.runs.folder import milestone_of
+
+
+class Entry(NamedTuple):
+    path: Path
+    positions: int | None
+    metric: str
+
+
+def _natural_order(path: Path) -> list[str | float]:
+    pieces = re.split(r"([0-9]+(?:\.[0-9]+(?=B))?)", path.name)
+    return [float(piece) if index % 2 else piece.lower() for index, piece in enumerate(pieces)]
+
+
+def _describe(path: Path) -> Entry:
+    """A packed net says nothing of itself, so it takes the facts of the checkpoint that was saved with it."""
+    checkpoint = path if path.suffix.lower() == ".ckpt" else path.with_suffix(".ckpt")
+    with suppress(TrainerError, KeyError, TypeError, ValueError):
+        summary = read_summary(checkpoint)
+        if summary.run is None or summary.run["metric"] is None:
+            return Entry(path, summary.positions, "")
+        return Entry(path, summary.positions, f"{summary.run['settings']['bestBy']} {summary.run['metric']:.6f}")
+    return Entry(path, milestone_of(path), "")
+
+
+def list_models(folder: Path) -> list[Entry]:
+    with file_errors(folder, "list"):
+        paths = [p for p in folder.iterdir() if p.suffix.lower() in (".pnn", ".ckpt") and p.is_file()]
+    return [_describe(path) for path in sorted(paths, key=_natural_order)]
+
+
+def preferred(folder: Path) -> Path:
+    """The highest snapshot, else the best, else the latest, else the newest file. A net loads fastest."""
+    paths = [entry.path for entry in list_models(folder)]
+    if not paths:
+        raise TrainerError(f"{folder}: no .pnn or .ckpt files")
+
+    def rank(path: Path) -> tuple[int, bool, bool, bool, int]:
+        milestone, best, latest = (milestone_of(path), path.stem.endswith("-best"), path.stem == folder.resolve().name)
+        is_named_net = (milestone is not None or best or latest) and path.suffix == ".pnn"
+        return -1 if milestone is None else milestone, best, latest, is_named_net, path.stat().st_mtime_ns
+
+    return max(paths, key=rank)

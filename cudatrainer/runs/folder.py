@@ -1,0 +1,113 @@
+"""The names in a run's folder, and the lock on it."""
+
+import fcntl
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from decimal import Decimal
+from pathlib import Path
+
+from cudatrainer.errors import TrainerError, file_errors
+from cudatrainer.formats.atomic import TEMPORARY_SUFFIX
+from cudatrainer.formats.checkpoint import Checkpoint, Summary, read_checkpoint, read_summary
+from cudatrainer.values import billions
+
+MILESTONE = r"-([0-9]+(?:\.[0-9]+)?)B"
+CHECKPOINTS = rf"({MILESTONE}|-best)?\.ckpt"
+SETTINGS_FILES = r"-settings(-resume-.*)?\.txt"
+OUTPUTS = rf"({MILESTONE}|-best)?\.(ckpt|pnn)|{SETTINGS_FILES}|-(progress|weights|test-positions)\.tsv"
+
+
+def milestone_of(path: Path) -> int | None:
+    """The positions that a snapshot is named by."""
+    found = re.search(rf"{MILESTONE}\.(ckpt|pnn)$", path.name)
+    return int(Decimal(found[1]).scaleb(9)) if found else None
+
+
+class RunFolder:
+    def __init__(self, name: str | Path) -> None:
+        self.path = Path(name)
+        self.prefix = Path(os.path.abspath(name)).name
+        if not self.prefix:
+            raise TrainerError(f"--name {name}: the output folder needs a name")
+        if self.path.exists() and not self.path.is_dir():
+            raise TrainerError(f"--name {name}: it is a file, not a folder")
+
+    def file(self, suffix: str) -> Path:
+        return self.path / (self.prefix + suffix)
+
+    def snapshot(self, positions: int, extension: str) -> Path:
+        return self.file(f"-{billions(positions)}{extension}")
+
+    def files(self, suffixes: str = OUTPUTS) -> list[Path]:
+        """Those of this run whose suffix matches the pattern. Other files are never touched."""
+        if not self.path.is_dir():
+            return []
+        with file_errors(self.path, "list"):
+            pattern = re.compile(f"{re.escape(self.prefix)}(?:{suffixes})")
+            return sorted(path for path in self.path.iterdir() if pattern.fullmatch(path.name))
+
+    def own_name(self, path: Path) -> Path | None:
+        """`path` as `files` would list it, if it is one of them."""
+        inside = self.path.is_dir() and path.parent.samefile(self.path)
+        return self.path / path.name if inside and self.path / path.name in self.files() else None
+
+    def contents(self) -> list[tuple[Path, int, int]]:
+        return [(path, path.lstat().st_size, path.lstat().st_mtime_ns) for path in self.files()]
+
+    def summaries(self, passed_over: Callable[[TrainerError], None] = lambda error: None) -> dict[Path, Summary]:
+        """The checkpoints with the most positions first, then the best, then the newest. Not yet verified."""
+        found = {}
+        for path in self.files(CHECKPOINTS):
+            try:
+                found[path] = read_summary(path)
+            except TrainerError as error:
+                passed_over(error)
+        best = self.file("-best.ckpt")
+        order = sorted(found, key=lambda p: (found[p].positions, p == best, p.stat().st_mtime_ns), reverse=True)
+        return {path: found[path] for path in order}
+
+    def read_leading(self, warn: Callable[[str], None]) -> tuple[Path, Checkpoint] | None:
+        """The first valid checkpoint in the order of `summaries`."""
+
+        def passed_over(error: TrainerError) -> None:
+            warn(f"passing over {error}")
+
+        for path in self.summaries(passed_over):
+            try:
+                return path, read_checkpoint(path)
+            except TrainerError as error:
+                passed_over(error)
+        return None
+
+    def remove(self, paths: list[Path]) -> None:
+        for path in paths:
+            with file_errors(path, "remove"):
+                path.unlink(missing_ok=True)
+
+    def remove_unfinished(self) -> None:
+        self.remove([p for p in self.path.glob(f".*{TEMPORARY_SUFFIX}") if p.name.startswith(f".{self.prefix}")])
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder and keeps other processes out. The system frees the lock however this one ends."""
+        with ExitStack() as stack:
+
+            def lock(path: Path, mode: int) -> None:
+                descriptor = os.open(path, mode, 0o666)
+                stack.callback(os.close, descriptor)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise TrainerError(
+                        f"{self.path}: another process is training into this folder (it is locked)"
+                    ) from None
+
+            with file_errors(self.path, "use the output folder"):
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    lock(self.path, os.O_RDONLY)
+                except OSError:  # NFS locks only what is open for writing
+                    lock(self.path / ".lock", os.O_RDWR | os.O_CREAT)
+            yield

@@ -1,0 +1,131 @@
+"""Writes a run's nets, checkpoints and detail rows, in the background and in an order that a crash cannot spoil.
+
+Tables are synced before the checkpoint that covers them, and nets are written before checkpoints. So whatever
+checkpoint a run resumes from, all that belongs before it is there, and all that comes after is made again.
+"""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from cudatrainer.formats.atomic import atomic_link
+from cudatrainer.formats.checkpoint import Checkpoint, read_summary, write_checkpoint
+from cudatrainer.formats.pnn import write_net
+from cudatrainer.model import weight_statistics
+from cudatrainer.network import Network
+from cudatrainer.runs.console import Console
+from cudatrainer.runs.folder import MILESTONE, RunFolder, milestone_of
+from cudatrainer.runs.start import Start
+from cudatrainer.runs.tables import TEST_FENS, Tables
+from cudatrainer.weights_storage import LayerSnapshot
+from kernels.common import SPECS, Layers
+
+
+class Save(NamedTuple):
+    """What to write at one point of the run."""
+
+    positions: int
+    net: bool = False
+    run: dict[str, Any] | None = None  # the trailer, if a checkpoint is due
+    milestone: int | None = None
+    test_evals: list[int] | None = None  # if detail rows are due
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, network: Network, start: Start, console: Console) -> None:
+        self._folder, self._network, self._start, self._console = folder, network, start, console
+        self._worker = ThreadPoolExecutor(1, "saver")
+        self._pending: Future[None] | None = None
+        self._best_ahead: float | None = None
+
+        folder.remove_unfinished()
+        folder.remove([path for path in start.replaces if path != start.own_source])
+        if start.ahead:
+            self._keep_what_is_ahead(*start.ahead)
+        elif start.own_source and start.resumed:
+            self._finish_interrupted_save(start.own_source)
+
+    def __enter__(self) -> Self:
+        """Opens the tables. The settings file, which says whose folder this is, must be there by now."""
+        start = self._start
+        self.tables = Tables.open(self._folder, start.ahead[1] if start.ahead else start.positions or -1)
+        if start.own_source and not start.resumed:
+            # The run began from a file that it replaces. That file goes only when the run has a checkpoint.
+            self.save(Save(0, net=True, run=start.state.as_trailer()))
+            self.wait()
+            if start.own_source.stem != self._folder.prefix:
+                self._folder.remove([start.own_source])
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._worker.shutdown()
+
+    def _keep_what_is_ahead(self, path: Path, positions: int) -> None:
+        """A replay will replace the latest checkpoint with earlier ones."""
+        if path == self._folder.file(".ckpt"):
+            snapshots = self._folder.files(MILESTONE + r"\.ckpt")
+            if not any(path.samefile(snapshot) for snapshot in snapshots):
+                atomic_link(path, self._folder.snapshot(positions, ".ckpt"))
+        self._best_ahead = (read_summary(path).run or {}).get("best_metric")
+
+    def _finish_interrupted_save(self, source: Path) -> None:
+        """Gives the checkpoint that the run continues from all the names that it was meant to have."""
+        for suffix in ("-best.ckpt", ".ckpt") if self._start.state.is_best else (".ckpt",):
+            path = self._folder.file(suffix)
+            if not (path.exists() and source.samefile(path)):
+                atomic_link(source, path)
+
+    def wait(self) -> None:
+        """Waits for the save in progress, and raises its error."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def check(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def save(self, save: Save) -> None:
+        """Returns as soon as the weights are off the device."""
+        self.wait()  # one copy in memory at a time
+        masters = 3 if save.run else 1 if save.test_evals else 0
+        self._pending = self._worker.submit(self._write, save, self._network.snapshot(masters))
+
+    def _names(self, save: Save, extension: str) -> list[Path]:
+        names = [] if save.milestone is None else [self._folder.snapshot(save.milestone, extension)]
+        if save.run and save.run["is_best"] and save.run["metric"] <= (self._best_ahead or save.run["metric"]):
+            names.append(self._folder.file(f"-best{extension}"))
+        return [*names, self._folder.file(extension)]
+
+    def _write(self, save: Save, layers: Layers[LayerSnapshot]) -> None:
+        positions = save.positions
+        if save.test_evals or save.milestone:
+            statistics = weight_statistics(Layers(*(layer.weights() for layer in layers)))
+        if save.test_evals:
+            cells = ([f"{value:.8g}" for spread in spreads for value in spread] for spreads in statistics)
+            self.tables.weights.append(positions, ([positions, s.name, *c] for s, c in zip(SPECS, cells, strict=True)))
+            evals = enumerate(zip(save.test_evals, TEST_FENS, strict=True))
+            self.tables.test_positions.append(positions, ([positions, index, *row] for index, row in evals))
+        if save.net:
+            first, *others = self._names(save, ".pnn")
+            write_net(first, Layers(*(layer.packed() for layer in layers)))
+            for name in others:
+                atomic_link(first, name)
+        if save.run:
+            for table in self.tables:
+                table.sync()
+            first, *others = self._names(save, ".ckpt")
+            write_checkpoint(first, Checkpoint(Layers(*(layer.take_state() for layer in layers)), positions, save.run))
+            for name in others:
+                atomic_link(first, name)
+            self._console.say(f"Saved {', '.join(map(str, [first, *others]))} at {positions:,} positions")
+        if save.milestone:
+            self._console.weights(statistics)
+            self._prune(save.milestone)
+
+    def _prune(self, newest: int) -> None:
+        """The latest and the best have names of their own, so they stay."""
+        if keep := self._start.settings.keep_checkpoints:
+            snapshots = {path: milestone_of(path) or 0 for path in self._folder.files(MILESTONE + r"\.(ckpt|pnn)")}
+            old = sorted({milestone for milestone in snapshots.values() if milestone <= newest})[:-keep]
+            self._folder.remove([path for path, milestone in snapshots.items() if milestone in old])

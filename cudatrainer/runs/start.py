@@ -1,0 +1,223 @@
+"""Decides what a command means for a folder: begin a run, continue one, or refuse. It writes nothing.
+
+docs/checkpoints.md gives the rules.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cudatrainer.dataset.files import DataSet
+from cudatrainer.dataset.sampler import WINDOW_RECORDS
+from cudatrainer.errors import TrainerError
+from cudatrainer.formats.checkpoint import Checkpoint, read_summary
+from cudatrainer.formats.exchange import layout_of, read_any
+from cudatrainer.formats.pnn import read_net
+from cudatrainer.initialization import random_model, revive_dead_neurons
+from cudatrainer.model import Model, shape_of, unpack
+from cudatrainer.runs.console import Console
+from cudatrainer.runs.folder import CHECKPOINTS, RunFolder
+from cudatrainer.runs.settings_file import read_settings_files
+from cudatrainer.runs.state import Identity, RunState, anchored, as_text, differences, digest, identity
+from cudatrainer.schedule import WARMUP_ITERATIONS
+from cudatrainer.settings import OPTIONS, Kind, Settings
+from kernels.common import ENGINE_WIDTH, Shape
+
+
+@dataclass
+class Start:
+    settings: Settings  # complete, with the width and what the checkpoint supplied
+    data: DataSet
+    held_out: DataSet | None
+    state: RunState
+    positions: int = 0
+    resumed: bool = False
+    own_source: Path | None = None  # the file that the weights came from, if it is among the folder's outputs
+    is_saved: bool = False  # that file holds exactly this state
+    ahead: tuple[Path, int] | None = None  # a later checkpoint of this very run, which is being replayed
+    replaces: list[Path] = field(default_factory=list)  # another run's files
+    conflict: str = ""  # why, if there are any
+
+    def check_overwrite(self) -> None:
+        if self.replaces and not self.settings.overwrite:
+            raise TrainerError(self.conflict)
+
+
+class Planner:
+    def __init__(self, folder: RunFolder, console: Console) -> None:
+        self._folder, self._console = folder, console
+        self._leading = folder.read_leading(console.warn)
+        self._leading_state = self._state_of(*self._leading) if self._leading else None
+        self._data_sets: dict[tuple[str, ...], DataSet] = {}
+
+    def plan(self, settings: Settings) -> tuple[Start, Model]:
+        if settings.restart_schedule and not settings.resume:
+            raise TrainerError("--restartSchedule needs --resume")
+        if settings.resume and not settings.restart_schedule:
+            command = self._resume_command(settings)
+            if self._leading_state and command in self._leading_state.commands:
+                return self._repeat(settings)
+            return self.resume(settings, *self._read_source(settings), command)
+        if settings.net and settings.resume:
+            raise TrainerError("--net and --resume both give the weights; use one of them")
+        if not (settings.net or settings.resume or settings.accumulator_size):
+            settings = settings.changed(accumulator_size=ENGINE_WIDTH)
+        command = identity(settings, self._fingerprints(settings))
+        state = self._leading_state
+        if state and (command in state.commands or not differences(state.identity(), command)):
+            if self._fingerprints(settings) == state.fingerprints:
+                settings = settings.changed(data=settings.data, validation_data=settings.validation_data)
+            return self._repeat(settings)
+        return self._begin(settings, command)
+
+    @staticmethod
+    def _state_of(path: Path, checkpoint: Checkpoint) -> RunState | None:
+        return None if checkpoint.run is None else RunState.from_trailer(path, checkpoint.run)
+
+    def _data(self, settings: Settings) -> tuple[DataSet, DataSet | None]:
+        training, held_out = tuple(map(str, settings.data)), tuple(map(str, settings.validation_data))
+        for paths in (training, held_out):
+            if paths and paths not in self._data_sets:
+                self._data_sets[paths] = DataSet(map(Path, paths), self._console.warn)
+        return self._data_sets[training], self._data_sets.get(held_out)
+
+    def _fingerprints(self, settings: Settings) -> list[str]:
+        return [data.fingerprint if data else "" for data in self._data(settings)]
+
+    def _resume_command(self, settings: Settings) -> Identity | None:
+        """What tells a plain resume from another. `auto` needs no remembering: it always means the latest."""
+        if settings.resume == "auto":
+            return None
+        absolute = anchored(settings)
+        given = [name for name in settings.given() if OPTIONS[name].kind != Kind.PROCESS]
+        return {OPTIONS[name].flag: as_text(getattr(absolute, name)) for name in given}
+
+    def _read_source(self, settings: Settings) -> tuple[Path, Checkpoint]:
+        if settings.resume == "auto":
+            if not self._leading:
+                raise TrainerError(
+                    f"--resume auto: {self._folder.path} has no valid checkpoint; omit it to begin a run"
+                )
+            return self._leading
+        path = self._folder.file("-best.ckpt") if settings.resume == "best" else Path(str(settings.resume))
+        if settings.resume == "best" and not path.exists():
+            raise TrainerError(f"--resume best: there is no {path}; it is first written at --checkpointInterval")
+        layout = layout_of(path)
+        if layout == "pnn":
+            raise TrainerError(f"{path}: a packed net is no checkpoint; start from it with --net")
+        if layout == "caissa" and (foreign := read_summary(path).foreign_bytes):
+            self._console.warn(f"{path}: ignoring {foreign} unknown bytes after the last layer")
+        return path, self._leading[1] if self._leading and path.samefile(self._leading[0]) else read_any(path)
+
+    def _with_width(self, settings: Settings, model: Model, source: Path) -> Settings:
+        width = shape_of(model).width
+        if settings.accumulator_size not in (None, width):
+            raise TrainerError(f"--accumulatorSize {settings.accumulator_size}: {source} is {width} wide")
+        return settings.changed(accumulator_size=width)
+
+    def _revive(self, model: Model, seed: int) -> None:
+        l1, l2 = revive_dead_neurons(model, seed)
+        self._console.say(f"Revived {l1} dead neurons in L1 and {l2} in L2")
+
+    def _claim_folder(self, start: Start, command: Identity) -> None:
+        """Marks every output as another run's, unless they are this run's from before its first checkpoint."""
+        folder, records = self._folder, read_settings_files(self._folder)
+        is_same_run = any(record.get("run") == start.state.lineage for record in records)
+        if is_same_run and not self._leading and (start.resumed or not folder.files(CHECKPOINTS)):
+            return
+        old = self._leading_state.identity() if self._leading_state else records[-1] if records else {}
+        if is_same_run and not self._leading:
+            found = "this run, but none of its checkpoints is valid"
+        else:
+            found = f"a different run ({'; '.join(differences(old, command)) or 'begun by another command'})"
+        continuing = ", --resume auto to continue that run" if self._leading else ""
+        start.replaces = folder.files()
+        start.conflict = f"{folder.path} holds {found}. Use another --name{continuing}, or --overwrite to replace it"
+
+    def _begin(self, settings: Settings, command: Identity) -> tuple[Start, Model]:
+        source = Path(settings.net) if settings.net else None
+        if source:
+            model = unpack(read_net(source))
+        elif settings.resume:
+            source, checkpoint = self._read_source(settings)
+            model = checkpoint.model
+        else:
+            model = random_model(Shape(settings.accumulator_size or ENGINE_WIDTH), settings.seed, settings.ft_init)
+        state = RunState(digest(command), commands=[command])
+        start = Start(settings, *self._data(settings), state)
+        if source:
+            start.settings = self._with_width(settings, model, source)
+            start.own_source, state.warmup_iterations = self._folder.own_name(source), WARMUP_ITERATIONS
+        state.record(start.settings, self._fingerprints(settings))
+        self._claim_folder(start, command)
+        start.check_overwrite()
+        if source:
+            self._console.say(f"Beginning a new run from {source}, with {WARMUP_ITERATIONS} iterations of warm-up")
+        if settings.revive_dead_neurons:
+            self._revive(model, settings.seed)
+        return start, model
+
+    def _repeat(self, settings: Settings) -> tuple[Start, Model]:
+        assert self._leading
+        self._console.say("This command has run here before: continuing from the latest checkpoint")
+        return self.resume(settings, *self._leading, None, repeated=True)
+
+    def resume(
+        self, asked: Settings, source: Path, checkpoint: Checkpoint, command: Identity | None, repeated: bool = False
+    ) -> tuple[Start, Model]:
+        """A plain resume: the checkpoint supplies the recipe that `asked` does not give."""
+        state, model = self._state_of(source, checkpoint), checkpoint.model
+        recorded = state.recorded_settings() if state else Settings()
+        if asked.net and not repeated and anchored(asked).net != recorded.net:
+            raise TrainerError("--net and --resume both give the weights; use one of them")
+        revives = asked.revive_dead_neurons and not recorded.revive_dead_neurons
+        given = {name: value for name, value in asked.given().items() if OPTIONS[name].kind != Kind.START}
+        settings = recorded.changed(**given, revive_dead_neurons=revives or recorded.revive_dead_neurons)
+        settings = self._with_width(settings, model, source)
+        fingerprints = self._fingerprints(settings)
+        now = identity(settings, fingerprints)
+        changes = differences(state.identity(), now) if state else ["its recipe is not recorded"]
+
+        self._console.say(f"Resuming from {source} at {checkpoint.positions:,} positions")
+        if state is None:
+            # The sampler's place is unknown. Guessing it at least avoids starting on the same data every time.
+            cursor = [2 * checkpoint.positions // WINDOW_RECORDS, 0]
+            state = RunState("", cursor=cursor)
+            self._console.say("The checkpoint has no trailer, so the recipe comes from the flags and defaults")
+        elif changes:
+            self._console.say(f"Changing {'; '.join(changes)}")
+            if (settings.best_by, fingerprints[1]) != (recorded.best_by, state.fingerprints[1]):
+                state.best_metric, state.interval_total, state.interval_iterations = None, 0.0, 0
+        if revives:
+            self._revive(model, settings.seed)
+
+        lineage, own_source = state.lineage, self._folder.own_name(source)
+        if changes:
+            state.lineage = digest(lineage, checkpoint.positions, now)
+        state.record(settings, fingerprints)
+        shown = settings.changed(resume=source, net=None, restart_schedule=False)
+        start = Start(shown, *self._data(settings), state, checkpoint.positions, True, own_source)
+        start.is_saved = bool(own_source) and not changes
+        shares_lineage = self._leading_state is not None and self._leading_state.lineage == lineage
+        if not own_source and not shares_lineage:
+            state.commands = []
+            self._claim_folder(start, now)
+        elif self._leading and self._leading[1].positions > start.positions:
+            self._rewind(start, [] if shares_lineage and not changes else changes or ["its recipe changed later"])
+        if command and command not in state.commands:
+            state.commands.append(command)
+        return start, model
+
+    def _rewind(self, start: Start, changes: list[str]) -> None:
+        """Going back is a replay, unless the recipe differs: then what came later is another run's."""
+        assert self._leading
+        path, positions = self._leading[0], self._leading[1].positions
+        if not changes:
+            start.ahead = path, positions
+            return
+        later = [p for p, summary in self._folder.summaries().items() if summary.positions > start.positions]
+        start.replaces = [p.with_suffix(extension) for p in later for extension in (".pnn", ".ckpt")]
+        start.conflict = (
+            f"{self._folder.path} has trained on to {positions:,} positions, and this would be a different run from "
+            f"{start.positions:,} on ({'; '.join(changes)}). Use another --name, --resume auto to continue that run, "
+            "or --overwrite to replace its later files"
+        )

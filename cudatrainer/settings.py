@@ -1,0 +1,170 @@
+"""Every setting of a run, defined once. The flags, the YAML keys and their checks all come from here."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from cudatrainer import values
+from cudatrainer.errors import TrainerError
+from cudatrainer.values import count, integer, number
+from kernels.common import MAX_WIDTH, TILE
+
+
+class Kind(Enum):
+    RECIPE = "recipe: shapes the net or the tables, and is kept in the checkpoint"
+    START = "start: applied once in a run's life"
+    PROCESS = "process: free to change whenever a run is continued"
+
+
+class Option(NamedTuple):
+    flag: str
+    kind: Kind
+    parse: values.Parser
+    placeholder: str
+    help: str
+
+
+def _option(kind: Kind) -> Any:
+    def define(flag: str, default: Any, parse: values.Parser, placeholder: str, help: str) -> Any:
+        return field(default=default, metadata={"option": Option(flag, kind, parse, placeholder, help)})
+
+    return define
+
+
+recipe, start, process = _option(Kind.RECIPE), _option(Kind.START), _option(Kind.PROCESS)
+FRACTION = number(0, 1)
+BETA = number(0, 1, below=True)
+DEVICE = values.matching(r"auto|cpu|cuda(:[0-9]{1,4})?", "auto, cpu, cuda or cuda:N")
+THREADS = integer(1, 1024)
+SWITCH = values.switch
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `trainCudaNetwork`. A bad value raises TrainerError.
+
+    A resumed run takes the recipe settings that were not passed here from its checkpoint.
+    """
+
+    name: str | Path = process(
+        "name", "eval", values.path, "DIR", "output folder; its last component prefixes the files")
+    data: str | Path | Sequence[str | Path] = recipe(
+        "data", ("data/trainingData",), values.paths, "DIR", "folder of .dat and .bin files; may be repeated")
+    validation_data: str | Path | Sequence[str | Path] = recipe(
+        "validationData", (), values.paths, "DIR", "held-out data; otherwise validation draws on --data")
+    net: str | Path | None = start(
+        "net", None, values.path, "FILE.pnn", "start from a packed net, not from random weights")
+    resume: str | Path | None = start(
+        "resume", None, values.path, "FILE|auto|best", "continue from a checkpoint")
+    restart_schedule: bool = start(
+        "restartSchedule", False, SWITCH, "", "with --resume: keep weights and Adam state, begin a new run")
+    revive_dead_neurons: bool = start(
+        "reviveDeadNeurons", False, SWITCH, "", "redraw the dead neurons of L1 and L2 at the start")
+    ft_init: float = start(
+        "ftInit", 0.1, number(0, 6, above=True), "SD", "spread of the initial FT weights")
+    accumulator_size: int | None = recipe(
+        "accumulatorSize", None, integer(TILE, MAX_WIDTH, TILE), "N", "FT width; else the loaded net's, or 1536")
+    lr: float = recipe(
+        "LR", 1e-4, FRACTION, "RATE", "learning rate at the start of the cosine")
+    end_lr: float = recipe(
+        "endLR", 2.5e-6, FRACTION, "RATE", "learning rate at its end")
+    training_length: float = recipe(
+        "trainingLength", 150.0, number(0, 1e9, above=True), "N", "schedule length in billions of positions")
+    start_lambda: float = recipe(
+        "startLambda", 0.0, FRACTION, "X", "0 trains on results, 1 on scores")
+    end_lambda: float = recipe(
+        "endLambda", 0.0, FRACTION, "X", "lambda at the end of the schedule")
+    seed: int = recipe(
+        "seed", 12345, integer(0, 2**64 - 1), "N", "decides every random choice")
+    bucket_leak: float = recipe(
+        "bucketLeak", 0.0, FRACTION, "P", "chance to take the variant of one piece more or fewer")
+    freeze_feature_transformer: bool = recipe(
+        "freezeFeatureTransformer", False, SWITCH, "", "train only the layers after FT")
+    decisive_skip: bool = recipe(
+        "decisiveSkip", False, SWITCH, "", "thin out high scores that agree with the result")
+    piece_count_target: bool = recipe(
+        "pieceCountTarget", False, SWITCH, "", "sample towards a fixed distribution of piece counts")
+    hmc_skip_from_20: bool = recipe(
+        "hmcSkipFrom20", False, SWITCH, "", "skip by halfmove clock only above 20")
+    batch_size: int = recipe(
+        "batchSize", 32768, count(1, 262144), "N", "positions a step")
+    beta1: float = recipe(
+        "beta1", 0.9, BETA, "X", "decay of Adam's first moment")
+    beta2: float = recipe(
+        "beta2", 0.999, BETA, "X", "decay of Adam's second moment")
+    ft_decay: float = recipe(
+        "ftDecay", 0.0025, FRACTION, "X", "weight decay of FT and its factorizer")
+    positions_per_iteration: int = recipe(
+        "positionsPerIteration", 2097152, count(), "N", "rounded to whole batches; takes K, M and B")
+    validation_positions: int = recipe(
+        "validationPositions", 262144, count(1, 2**24), "N", "size of the validation set")
+    details_interval: int = recipe(
+        "detailsInterval", 10**9, count(), "N", "positions between rows of the weights and test tables")
+    best_by: str = recipe(
+        "bestBy", "train_rmse", values.matching("train_rmse|val_rmse", "train_rmse or val_rmse"), "COLUMN",
+        "whose mean over an interval picks the best snapshot: train_rmse or val_rmse")
+    iterations: int | None = process(
+        "iterations", None, integer(0, values.MAX_COUNT), "N", "stop after N iterations of this process")
+    stop_at: int | None = process(
+        "stopAt", None, count(0), "POSITIONS", "stop once the run has trained this many positions")
+    device: str = process(
+        "device", "auto", DEVICE, "auto|cpu|cuda[:N]", "where to train")
+    threads: int | None = process(
+        "threads", None, THREADS, "N", "CPU threads; otherwise all cores")
+    checkpoint_interval: int = process(
+        "checkpointInterval", 10**10, count(), "N", "positions between snapshots")
+    save_every: float = process(
+        "saveEvery", 30.0, number(0, 1e9), "MINUTES", "refresh the latest checkpoint this often")
+    keep_checkpoints: int | None = process(
+        "keepCheckpoints", None, integer(1, 10**9), "N", "keep only the last N snapshots; otherwise all")
+    overwrite: bool = process(
+        "overwrite", False, SWITCH, "", "replace a different run in the output folder")
+    # fmt: on
+
+    def __new__(cls, **given: Any) -> Self:
+        settings = super().__new__(cls)
+        vars(settings)["_given"] = frozenset(given)
+        return settings
+
+    def __post_init__(self) -> None:
+        for definition in fields(self):
+            option, value = OPTIONS[definition.name], getattr(self, definition.name)
+            if value is not None or definition.default is not None:
+                try:
+                    vars(self)[definition.name] = option.parse(value)
+                except ValueError as error:
+                    raise TrainerError(f"--{option.flag}: expected {error}, not {value!r}") from None
+        if not self.data:
+            raise TrainerError("--data: expected at least one folder")
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> Self:
+        """From values that are named as on the command line."""
+        for flag in flags.keys() - NAMES.keys():
+            close = difflib.get_close_matches(flag.lower(), [known.lower() for known in NAMES], 1)
+            hint = "".join(f"; did you mean {known}?" for known in NAMES if [known.lower()] == close)
+            raise TrainerError(f"unknown setting {flag!r}{hint}")
+        return cls(**{NAMES[flag]: value for flag, value in flags.items()})
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were passed, as opposed to defaults."""
+        return {name: getattr(self, name) for name in OPTIONS if name in vars(self)["_given"]}
+
+    def changed(self, **changes: Any) -> Self:
+        return type(self)(**self.given() | changes)
+
+    @property
+    def batches_per_iteration(self) -> int:
+        return max(1, (self.positions_per_iteration + self.batch_size // 2) // self.batch_size)
+
+    @property
+    def iteration_size(self) -> int:
+        return self.batches_per_iteration * self.batch_size
+
+
+OPTIONS: dict[str, Option] = {definition.name: definition.metadata["option"] for definition in fields(Settings)}
+NAMES = {option.flag: name for name, option in OPTIONS.items()}
