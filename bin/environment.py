@@ -4,6 +4,7 @@ Standard library only. As a script, `environment.py EXTRA ...` prints the interp
 """
 
 import configparser
+import contextlib
 import ctypes
 import fcntl
 import importlib.metadata
@@ -20,6 +21,7 @@ VENV = ROOT / ".venv"
 VENV_PYTHON = VENV / "bin" / "python"
 INSTALLED = VENV / "cudatrainer-requirements.json"
 CUDA_EXTRAS = {"cu12", "cu13"}
+COMMAND_EXTRAS = {"plotRuns": "plot", "inspectNet": "plot", "pgnToTrainingData": "pgn", "convertData": "pgn zstd"}
 COMPILER_PACKAGES = ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
 
 
@@ -62,6 +64,15 @@ def interpreter(*extras: str) -> Path:
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: could not set up {VENV}: {error}")
     return VENV_PYTHON
+
+
+def interpreter_for(arguments: list[str]) -> Path:
+    """The Python for a command. Our own .venv gets the command's extras; any other is left as it is."""
+    python = interpreter()
+    if python == VENV_PYTHON and arguments and arguments[0] in COMMAND_EXTRAS:
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):  # the command says what it lacks
+            update_venv(set(COMMAND_EXTRAS[arguments[0]].split()), needs_cuda=False)
+    return python
 
 
 def missing_extras(wanted: set[str], needs_cuda: bool) -> set[str] | None:

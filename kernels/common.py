@@ -5,6 +5,7 @@ Vocabulary, used throughout:
 pair         FT columns k and k + width/2, whose clamped product is one L1 input
 mirror       a layer's weights as the integers that the engine would load; the optimizer keeps it current
 perspective  a position as one side sees it, numbered 2 * position + side (side 0 is to move)
+half         the L1 weights that a perspective meets, numbered 2 * variant + side
 group        up to GROUP consecutive positions of one variant; a batch's positions are sorted by variant
 slot         a perspective's place when the batch is sorted by king bucket
 chunk        consecutive slots of one bucket, whose accumulator errors fit in shared memory or the L1 cache
@@ -145,9 +146,9 @@ class Shape:
 
 
 class FtLayout(NamedTuple):
-    """How a device stores an FT table whose file order is [row][half][pair]."""
+    """How a device stores an FT table whose file order is [row][first or second][pair]."""
 
-    tiled: bool  # True: [tile][row][half][pair in tile]. False: [row][pair][half]
+    tiled: bool  # True: [tile][row][2][pair in tile]. False: [row][pair][2]
 
     def to_device(self, table: NDArray[Any]) -> NDArray[Any]:
         split = table.reshape(len(table), 2, -1, TILE_PAIRS)
@@ -196,7 +197,7 @@ class Batch(Generic[B]):
 
     features: B  # [slot][MAX_PIECES], filled up with shape.padding
     perspectives: B  # [slot]
-    variants: B  # [slot]
+    halves: B  # [slot]
     slots: B  # [perspective]
     targets: B  # [position]
     groups: B  # [group] (variant, first position, positions, unused)
@@ -209,7 +210,7 @@ class Batch(Generic[B]):
         parts = {
             "features": (np.uint16, 2 * capacity * MAX_PIECES),
             "perspectives": (np.uint32, 2 * capacity),
-            "variants": (np.uint8, 2 * capacity),
+            "halves": (np.uint8, 2 * capacity),
             "slots": (np.uint32, 2 * capacity),
             "targets": (np.float32, capacity),
             "groups": (np.uint32, 4 * shape.max_groups(capacity)),

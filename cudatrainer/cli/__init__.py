@@ -18,6 +18,16 @@ COMMANDS = {
     "shell": ("shell", "try the nets of a folder at a prompt"),
     "inspectCheckpoint": ("inspect_checkpoint", "describe and verify a checkpoint or a net"),
     "convertCheckpoint": ("convert_checkpoint", "convert between Caissa's checkpoint, circle and .pnn"),
+    "convertData": ("convert_data", "convert other engines' training data"),
+    "plainTextToTrainingData": ("plain_text_to_training_data", "convertData for Caissa's text, as Caissa spells it"),
+    "pgnToTrainingData": ("pgn_to_training_data", "convertData for PGN, as Caissa spells it"),
+    "shuffleData": ("shuffle_data", "merge and shuffle data of any size"),
+    "dumpData": ("dump_data", "print records as text"),
+    "dataStats": ("data_stats", "check and describe data"),
+    "compareRuns": ("compare_runs", "compare the tables of runs"),
+    "plotRuns": ("plot_runs", "plot the tables of runs"),
+    "inspectNet": ("inspect_net", "diagnose a net"),
+    "permuteNet": ("permute_net", "reorder a net so that the engine runs it faster"),
 }
 USAGE_ERROR = 2
 
@@ -32,7 +42,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _dispatch(arguments: Sequence[str]) -> int | None:
-    listing = "".join(f"\n  {name:20}{summary}" for name, (_, summary) in COMMANDS.items())
+    listing = "".join(f"\n  {name:25}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = Parser(
         prog="cudatrainer",
         description="A trainer for the NNUE network of the Caissa chess engine.",

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from cudatrainer.compile_cache import compiled
 from cudatrainer.dataset.features import Examples
 from kernels.common import BUCKET_ROWS, GROUP, MAX_PIECES, SPILL_SLABS, Batch, Counts
-from kernels.cpu.simd import load, store
+from kernels.cpu.simd import load, peek, prefetch, store
 
 Array = NDArray[Any]
 
@@ -45,28 +45,25 @@ def _sort_positions(examples: Examples, targets: Array, groups: Array, variant_g
 
 
 @compiled
-def _sort_perspectives(
-    examples: Examples,
-    positions: Array,
-    classes: tuple,
-    features: Array,
-    perspectives: Array,
-    variants: Array,
-    slots: Array,
-) -> Array:
-    """Orders by bucket, then variant and side, so that neighbours share L1 weights. Returns the buckets' starts."""
-    buckets, halves = classes
+def _sort_perspectives(examples: Examples, positions: Array, sizes: tuple, lists: tuple) -> Array:
+    """Returns the buckets' starts. Within a bucket, neighbours share L1 weights and mostly a list length."""
+    buckets, variants, padding = sizes
+    features, perspectives, halves, slots = lists
     given = examples.features.reshape(-1)
     keys = np.empty(2 * len(positions), np.uint16)
     for index in range(len(keys)):
-        bucket = given[index * MAX_PIECES] // BUCKET_ROWS
-        keys[index] = bucket * halves + 2 * examples.variants[index >> 1] + (index & 1)
-    places, starts = _rank(keys, buckets * halves)
-    for index, slot in enumerate(places):
-        perspective = 2 * positions[index >> 1] + (index & 1)
+        at, variant = index * MAX_PIECES, peek(examples.variants, index >> 1)
+        is_long = peek(given, at + min(4 * variant + 4, MAX_PIECES - 1)) != padding
+        keys[index] = 4 * (peek(given, at) // BUCKET_ROWS * variants + variant) + 2 * (index & 1) + is_long
+    places, starts = _rank(keys, 4 * buckets * variants)
+    for index in range(len(keys)):
+        slot, perspective = peek(places, index), 2 * peek(positions, index >> 1) + (index & 1)
+        prefetch(features, peek(places, min(index + 16, len(keys) - 1)) * MAX_PIECES)
         store(features, slot * MAX_PIECES, load(given, index * MAX_PIECES, MAX_PIECES))
-        perspectives[slot], variants[slot], slots[perspective] = (perspective, examples.variants[index >> 1], slot)
-    return starts[::halves].copy()
+        perspectives[slot], slots[perspective] = perspective, slot
+    for key in range(len(starts) - 1):
+        halves[starts[key] : starts[key + 1]] = key % (4 * variants) // 2
+    return starts[:: 4 * variants].copy()
 
 
 @compiled
@@ -102,8 +99,8 @@ def arrange(examples: Examples, batch: Batch[Array]) -> NDArray[np.uint32]:
     shape = batch.shape
     assert 0 < len(examples.targets) <= batch.capacity
     positions = _sort_positions(examples, batch.targets, batch.groups, batch.variant_groups)
-    lists = batch.features, batch.perspectives, batch.variants, batch.slots
-    starts = _sort_perspectives(examples, positions, (shape.buckets, 2 * shape.variants), *lists)
+    lists = batch.features, batch.perspectives, batch.halves, batch.slots
+    starts = _sort_perspectives(examples, positions, (shape.buckets, shape.variants, shape.padding), lists)
     chunks, segments = _cut_buckets(starts, shape.chunk, batch.chunks, batch.segments, batch.bucket_spills)
     batch.counts = Counts(len(positions), int(batch.variant_groups[-1]), chunks, segments)
     return positions

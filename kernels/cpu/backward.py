@@ -1,4 +1,4 @@
-"""The backward pass on the CPU. The FT gradient is stored as [tile][slab][row][half][pair in tile]."""
+"""The backward pass on the CPU. The FT gradient is stored as [tile][slab][row][2][pair in tile]."""
 
 import math
 
@@ -29,27 +29,33 @@ from kernels.common import (
     Shape,
     Stream,
     Workspace,
+    ceil_div,
 )
 from kernels.cpu.forward import (
     BLOCK_ROWS,
     GROUP_INPUTS,
+    TILE_SPAN,
     fill_with_zeros,
     gather_products,
     l1_biases,
     multiply_block,
-    read_group,
+    read_entry,
+    tile_span,
 )
 from kernels.cpu.simd import (
     Memory,
     Vec,
+    advance,
     clamp,
     convert,
     fma,
     inline,
     load,
+    part,
     peek,
     prefetch,
     scratch,
+    spread,
     store,
     total,
     where,
@@ -57,12 +63,13 @@ from kernels.cpu.simd import (
 )
 from kernels.cpu.tasks import claimed, kernel
 
-SIDE_WEIGHTS = L1_OUTPUTS * TILE_PAIRS
+HALF_WEIGHTS = L1_OUTPUTS * TILE_PAIRS
 MAX_VARIANTS = 16
 MAX_CHUNK = Shape().chunk
-TILE_L1_WEIGHTS = 2 * MAX_VARIANTS * SIDE_WEIGHTS
+TILE_L1_WEIGHTS = 2 * MAX_VARIANTS * HALF_WEIGHTS
 CHUNK_ERRORS = (MAX_CHUNK + 1) * TILE
 LENGTH_CLASSES = MAX_CHUNK // 4 + 1
+LINE = 16  # floats
 SLAB = BUCKET_ROWS * TILE
 
 
@@ -97,7 +104,7 @@ def _backpropagate_head(
     w2, w2_transposed = scratch(np.float32, L2_WEIGHTS), scratch(np.float32, L2_WEIGHTS)
     h1, error2 = scratch(np.float32, L1_OUTPUTS), scratch(np.float32, L2_OUTPUTS)
     for group in claimed(tasks):
-        variant, first, count = read_group(groups, group)
+        variant, first, count = read_entry(groups, group)
         for k in range(L2_WEIGHTS):
             w2[k] = np.float32(l2[variant * L2_SIZE + k]) * L2_WEIGHT_UNIT
             w2_transposed[k % L2_OUTPUTS * L1_OUTPUTS + k // L2_OUTPUTS] = w2[k]
@@ -165,7 +172,7 @@ def _sum_l1_gradient(
 ) -> None:
     products = scratch(np.float32, GROUP_INPUTS)
     for group in claimed(tasks):
-        _, first, count = read_group(groups, group)
+        _, first, count = read_entry(groups, group)
         for tile in range(width // TILE):
             gather_products(products, accumulators, tile, slots, first, count, slot_count, 0)
             for k in range(0, TILE, BLOCK_ROWS):
@@ -239,23 +246,28 @@ def prepare_ft_gradient(stream: Stream, batch: Batch, work: Workspace) -> None:
 
 @inline
 def _transpose_l1_tile(weights: Memory, l1: Memory, tile: int, width: int) -> None:
-    """Fills weights[variant][side][output][pair in tile]."""
+    """Fills weights[half][output][pair in tile]."""
     for half in range(2 * l1.size // ((width + 1) * L1_OUTPUTS)):
         first = (half // 2 * (width + 1) + half % 2 * (width // 2) + tile * TILE_PAIRS) * L1_OUTPUTS
         for pair in range(TILE_PAIRS):
             for output in range(L1_OUTPUTS):
                 weight = np.float32(peek(l1, first + pair * L1_OUTPUTS + output))
-                weights[half * SIDE_WEIGHTS + output * TILE_PAIRS + pair] = weight * FT_ERROR_UNIT
+                weights[half * HALF_WEIGHTS + output * TILE_PAIRS + pair] = weight * FT_ERROR_UNIT
 
 
 @inline
-def _product_errors(weights: Memory, at: int, slot_errors: Memory, slot: int) -> Vec:
-    even = odd = zeros(np.float32, TILE_PAIRS)
-    for k in range(0, L1_OUTPUTS, 2):
-        error = slot * L1_OUTPUTS + k
-        even = fma(load(weights, at + k * TILE_PAIRS, TILE_PAIRS), peek(slot_errors, error), even)
-        odd = fma(load(weights, at + (k + 1) * TILE_PAIRS, TILE_PAIRS), peek(slot_errors, error + 1), odd)
-    return even + odd
+def _product_errors(weights: Vec, slot_errors: Memory, slot: int) -> Vec:
+    """`weights` is [output][pair in tile]. Two chains of multiply-adds, so that one hides the other's latency."""
+    at = slot * L1_OUTPUTS
+    sums = part(weights, 0, TILE) * spread(slot_errors, at, 1, 2, TILE_PAIRS)
+    sums = fma(part(weights, 32, TILE), spread(slot_errors, at + 2, 1, 2, TILE_PAIRS), sums)
+    sums = fma(part(weights, 64, TILE), spread(slot_errors, at + 4, 1, 2, TILE_PAIRS), sums)
+    sums = fma(part(weights, 96, TILE), spread(slot_errors, at + 6, 1, 2, TILE_PAIRS), sums)
+    sums = fma(part(weights, 128, TILE), spread(slot_errors, at + 8, 1, 2, TILE_PAIRS), sums)
+    sums = fma(part(weights, 160, TILE), spread(slot_errors, at + 10, 1, 2, TILE_PAIRS), sums)
+    sums = fma(part(weights, 192, TILE), spread(slot_errors, at + 12, 1, 2, TILE_PAIRS), sums)
+    sums = fma(part(weights, 224, TILE), spread(slot_errors, at + 14, 1, 2, TILE_PAIRS), sums)
+    return part(sums, 0, TILE_PAIRS) + part(sums, TILE_PAIRS, TILE_PAIRS)
 
 
 @inline
@@ -265,18 +277,45 @@ def _accumulator_error(product_error: Vec, own: Vec, partner: Vec) -> Vec:
 
 
 @inline
-def _add_planned_rows(slabs: Memory, slab: int, errors: Memory, plans: Memory, plan_bytes: Memory, plan: int) -> None:
-    for rank in range(peek(plans, plan) & 0xFFFF):
-        descriptor = peek(plans, plan + 1 + rank)
-        row, first = slab + (descriptor & 0x3FF) * TILE, plan + (descriptor >> 16)
-        sums = zeros(np.float32, TILE)
-        for word in range(first, first + (descriptor >> 10 & 0x3F)):
-            a = load(errors, peek(plan_bytes, 4 * word) * TILE, TILE)
-            b = load(errors, peek(plan_bytes, 4 * word + 1) * TILE, TILE)
-            c = load(errors, peek(plan_bytes, 4 * word + 2) * TILE, TILE)
-            d = load(errors, peek(plan_bytes, 4 * word + 3) * TILE, TILE)
+def _write_errors(
+    errors: Memory,
+    count: int,
+    halves: Memory,
+    weights: Memory,
+    slot_errors: Memory,
+    accumulators: Memory,
+    wanted: Memory,
+) -> None:
+    """A chunk's accumulator errors. Meanwhile it prefetches `wanted`, a line a slot."""
+    slot = 0
+    while slot < count:
+        half = peek(halves, slot)
+        half_weights = load(weights, half * HALF_WEIGHTS, HALF_WEIGHTS)  # in registers while the half stays
+        while slot < count and peek(halves, slot) == half:
+            prefetch(accumulators, (slot + MAX_CHUNK) * TILE)
+            prefetch(wanted, slot * LINE)
+            product_errors = _product_errors(half_weights, slot_errors, slot)
+            firsts = load(accumulators, slot * TILE, TILE_PAIRS)
+            seconds = load(accumulators, slot * TILE + TILE_PAIRS, TILE_PAIRS)
+            store(errors, slot * TILE, _accumulator_error(product_errors, firsts, seconds))
+            store(errors, slot * TILE + TILE_PAIRS, _accumulator_error(product_errors, seconds, firsts))
+            slot += 1
+
+
+@inline
+def _add_planned_rows(slab: Memory, errors: Memory, plan: Memory) -> None:
+    for rank in range(peek(plan, 0) & 0xFFFF):
+        descriptor = peek(plan, 1 + rank)
+        row, word = (descriptor & 0x3FF) * TILE, descriptor >> 16
+        end = word + (descriptor >> 10 & 0x3F)
+        sums = load(slab, row, TILE)
+        while word < end:
+            quad = peek(plan, word)
+            a, b = load(errors, (quad & 255) * TILE, TILE), load(errors, (quad >> 8 & 255) * TILE, TILE)
+            c, d = load(errors, (quad >> 16 & 255) * TILE, TILE), load(errors, (quad >> 24) * TILE, TILE)
             sums += a + b + c + d
-        store(slabs, row, sums + load(slabs, row, TILE))
+            word += 1
+        store(slab, row, sums)
 
 
 @kernel
@@ -284,10 +323,8 @@ def _sum_ft_gradient(
     tasks: Memory,
     segments: Memory,
     chunks: Memory,
-    perspectives: Memory,
-    variants: Memory,
+    halves: Memory,
     plans: Memory,
-    plan_bytes: Memory,
     accumulators: Memory,
     slot_errors: Memory,
     l1: Memory,
@@ -297,35 +334,31 @@ def _sum_ft_gradient(
     plan_words: int,
     no_slot: int,
 ) -> None:
-    """A task is one segment in one tile. A chunk's errors never leave the L1 cache."""
+    """A task is one segment in a few tiles. A chunk's errors never leave the L1 cache."""
     weights, errors = scratch(np.float32, TILE_L1_WEIGHTS), scratch(np.float32, CHUNK_ERRORS)
     fill_with_zeros(errors, no_slot * TILE, TILE)
     tiles = width // TILE
     for task in claimed(tasks):
-        segment, tile = 4 * (task // tiles), task % tiles
-        slab = tile * (slabs.size // tiles) + peek(segments, segment) * SLAB
-        fill_with_zeros(slabs, slab, SLAB)
-        _transpose_l1_tile(weights, l1, tile, width)
-        first_chunk = peek(segments, segment + 1)
-        for chunk in range(first_chunk, first_chunk + peek(segments, segment + 2)):
-            first = peek(chunks, 2 * chunk)
-            for k in range(peek(chunks, 2 * chunk + 1)):
-                slot = first + k
-                half = 2 * peek(variants, slot) + (peek(perspectives, slot) & 1)
-                product_errors = _product_errors(weights, half * SIDE_WEIGHTS, slot_errors, slot)
-                at = (tile * slot_count + slot) * TILE
-                prefetch(accumulators, at + MAX_CHUNK * TILE)
-                firsts = load(accumulators, at, TILE_PAIRS)
-                seconds = load(accumulators, at + TILE_PAIRS, TILE_PAIRS)
-                store(errors, k * TILE, _accumulator_error(product_errors, firsts, seconds))
-                store(errors, k * TILE + TILE_PAIRS, _accumulator_error(product_errors, seconds, firsts))
-            _add_planned_rows(slabs, slab, errors, plans, plan_bytes, chunk * plan_words)
+        segment, first_tile, end_tile = tile_span(task, tiles)
+        slab_number, first_chunk, chunk_count = read_entry(segments, segment)
+        for tile in range(first_tile, end_tile):
+            slab = advance(slabs, tile * (slabs.size // tiles) + slab_number * SLAB)
+            fill_with_zeros(slab, 0, SLAB)
+            _transpose_l1_tile(weights, l1, tile, width)
+            for k in range(chunk_count):
+                first, count = peek(chunks, 2 * (first_chunk + k)), peek(chunks, 2 * (first_chunk + k) + 1)
+                next_slab = advance(slab, slabs.size // tiles + min(k * MAX_CHUNK * LINE, SLAB - MAX_CHUNK * LINE))
+                sources = advance(slot_errors, first * L1_OUTPUTS)
+                gates = advance(accumulators, (tile * slot_count + first) * TILE)
+                _write_errors(errors, count, advance(halves, first), weights, sources, gates, next_slab)
+                _add_planned_rows(slab, errors, advance(plans, (first_chunk + k) * plan_words))
 
 
 def sum_ft_gradient(stream: Stream, batch: Batch, l1_mirror: Buffer, work: Workspace) -> None:
     shape = batch.shape
     assert shape.variants <= MAX_VARIANTS
-    lists = (batch.segments, batch.chunks, batch.perspectives, batch.variants, work.plans, work.plans.view(np.uint8))
+    tasks = batch.counts.segments * ceil_div(shape.tiles, TILE_SPAN)
+    lists = batch.segments, batch.chunks, batch.halves, work.plans
     values = work.accumulators, work.slot_errors, l1_mirror, work.gradients.ft
     sizes = 2 * batch.counts.positions, shape.width, shape.plan_words, shape.chunk
-    stream.launch(_sum_ft_gradient, batch.counts.segments * shape.tiles, *lists, *values, *sizes)
+    stream.launch(_sum_ft_gradient, tasks, *lists, *values, *sizes)

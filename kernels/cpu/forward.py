@@ -1,4 +1,4 @@
-"""The forward pass on the CPU. Accumulators are stored as [tile][slot][half][pair in tile]."""
+"""The forward pass on the CPU. Accumulators are stored as [tile][slot][2][pair in tile]."""
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from kernels.cpu.simd import (
     HAS_AVX512,
     Memory,
     Vec,
+    advance,
     clamp,
     convert,
     fma,
@@ -45,6 +46,7 @@ from kernels.cpu.simd import (
 from kernels.cpu.tasks import claimed, kernel
 
 RUN = 2048  # slots a task; their feature lists stay in L2 while the tiles go by
+TILE_SPAN = 4
 BLOCK_ROWS = 8 if HAS_AVX512 else 4  # eight registers of sums hide the latency of an FMA
 BLOCK = BLOCK_ROWS * L1_OUTPUTS
 GROUP_INPUTS = GROUP * TILE
@@ -52,31 +54,48 @@ GROUP_SUMS = GROUP * L1_OUTPUTS
 TILE_WEIGHTS = TILE * L1_OUTPUTS
 
 
+@inline
+def tile_span(task: int, tiles: int) -> tuple[int, int, int]:
+    """Splits a task's number into an item and a range of tiles. A thread that knows its next tile can prefetch it."""
+    spans = (tiles + TILE_SPAN - 1) // TILE_SPAN
+    first = task % spans * TILE_SPAN
+    return task // spans, first, min(first + TILE_SPAN, tiles)
+
+
+@inline
+def _sum_rows(table: Memory, features: Memory, pad: int) -> Vec:
+    sums = load(table, (pad - 1) * TILE, TILE)
+    for entry in range(0, MAX_PIECES, 4):
+        if peek(features, entry) == pad:
+            break
+        for k in range(4):
+            sums += load(table, peek(features, entry + k) * TILE, TILE)
+    return sums
+
+
 @kernel
 def _accumulate(tasks: Memory, features: Memory, mirror: Memory, out: Memory, slots: int, tiles: int, pad: int) -> None:
     for task in claimed(tasks):
-        first, tile = task // tiles * RUN, task % tiles
-        table = tile * (pad + 1) * TILE
-        bias = load(mirror, table + (pad - 1) * TILE, TILE)
-        for slot in range(first, min(first + RUN, slots)):
-            sums = bias
-            for entry in range(slot * MAX_PIECES, (slot + 1) * MAX_PIECES, 4):
-                if peek(features, entry) == pad:
-                    break
-                for k in range(4):
-                    sums += load(mirror, table + peek(features, entry + k) * TILE, TILE)
-            store(out, (tile * slots + slot) * TILE, convert(clamp(sums, 0, FT_SCALE), np.uint8))
+        run, first_tile, end_tile = tile_span(task, tiles)
+        for tile in range(first_tile, end_tile):
+            table = advance(mirror, tile * (pad + 1) * TILE)
+            for slot in range(run * RUN, min((run + 1) * RUN, slots)):
+                at = (tile * slots + slot) * TILE
+                prefetch(out, at + 32 * TILE)
+                sums = _sum_rows(table, advance(features, slot * MAX_PIECES), pad)
+                store(out, at, convert(clamp(sums, 0, FT_SCALE), np.uint8))
 
 
 def accumulate(stream: Stream, batch: Batch, ft_mirror: Buffer, accumulators: Buffer) -> None:
     shape, slots = batch.shape, 2 * batch.counts.positions
-    tasks = ceil_div(slots, RUN) * shape.tiles
+    tasks = ceil_div(slots, RUN) * ceil_div(shape.tiles, TILE_SPAN)
     stream.launch(_accumulate, tasks, batch.features, ft_mirror, accumulators, slots, shape.tiles, shape.padding)
 
 
 @inline
-def read_group(groups: Memory, group: int) -> tuple[int, int, int]:
-    return peek(groups, 4 * group), peek(groups, 4 * group + 1), peek(groups, 4 * group + 2)
+def read_entry(table: Memory, index: int) -> tuple[int, int, int]:
+    """The first three fields of a group or a segment."""
+    return peek(table, 4 * index), peek(table, 4 * index + 1), peek(table, 4 * index + 2)
 
 
 @inline
@@ -144,7 +163,7 @@ def _sum_l1(
     products, sums = scratch(np.float32, GROUP_INPUTS), scratch(out, GROUP_SUMS)
     fill_with_zeros(products, 0, GROUP_INPUTS)  # a last block reads past the group's end
     for group in claimed(tasks):
-        variant, first, count = read_group(groups, group)
+        variant, first, count = read_entry(groups, group)
         fill_with_zeros(sums, 0, GROUP_SUMS)
         for tile in range(width // TILE):
             gather_products(products, accumulators, tile, slots, first, count, slot_count, shift)
@@ -184,7 +203,7 @@ def _score_packed(
     tasks: Memory, groups: Memory, sums: Memory, l1: Memory, l2: Memory, l3: Memory, raw: Memory, width: int
 ) -> None:
     for group in claimed(tasks):
-        variant, first, count = read_group(groups, group)
+        variant, first, count = read_entry(groups, group)
         for position in range(first, first + count):
             z1 = load(sums, position * L1_OUTPUTS, L1_OUTPUTS) + l1_biases(l1, variant, width)
             z2 = _l2_sums(clamp(z1 >> HIDDEN_SHIFT, 0, HIDDEN_MAX), l2, variant)
@@ -212,7 +231,7 @@ def _score_float(
     products, sums = scratch(np.float32, GROUP_INPUTS), scratch(np.float32, GROUP_SUMS)
     fill_with_zeros(products, 0, GROUP_INPUTS)
     for group in claimed(tasks):
-        variant, first, count = read_group(groups, group)
+        variant, first, count = read_entry(groups, group)
         fill_with_zeros(sums, 0, GROUP_SUMS)
         for tile in range(width // TILE):
             table = tile * (inputs + BUCKET_ROWS + 1)

@@ -191,6 +191,12 @@ def peek(_: Any, memory: Any, index: Any) -> Any:
 
 
 @primitive
+def advance(_: Any, memory: Any, index: Any) -> Any:
+    """A pointer to memory[index]."""
+    return types.CPointer(memory.dtype)(memory, index), _address
+
+
+@primitive
 def prefetch(_: Any, memory: Any, index: Any) -> Any:
     """Asks for a cache line. The index may lie outside the memory."""
 
