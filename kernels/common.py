@@ -136,7 +136,7 @@ class Shape:
     @property
     def plan_words(self) -> int:
         """Room for a chunk's plan: a header, a word a row, and a byte an entry with each row padded to 4."""
-        return 1 + BUCKET_ROWS + (self.chunk * MAX_PIECES + 3 * BUCKET_ROWS) // 4
+        return 4 + BUCKET_ROWS + (self.chunk * MAX_PIECES + 3 * BUCKET_ROWS) // 4
 
     def max_groups(self, positions: int) -> int:
         return positions // GROUP + self.variants
@@ -290,10 +290,10 @@ class ForwardLaunchers(Protocol):
 
 class BackwardLaunchers(Protocol):
     def backpropagate_head(self, stream: Stream, batch: Batch, mirrors: Layers[Buffer], work: Workspace) -> None:
-        """Goes from L1's sums to the loss and back: L1's errors, and all gradients after L1's weights."""
+        """Goes from L1's sums to the loss and back: L1's errors, and the gradients of L2 and L3."""
 
     def sum_l1_gradient(self, stream: Stream, batch: Batch, work: Workspace) -> None:
-        """Sums the gradient of L1's weights, group by group."""
+        """Sums L1's gradient, group by group."""
 
     def prepare_ft_gradient(self, stream: Stream, batch: Batch, work: Workspace) -> None:
         """Clears the slabs and plans each chunk. It needs no weights, so it can run beside the forward pass.

@@ -96,7 +96,6 @@ def _backpropagate_head(
     l1_errors: Memory,
     slot_errors: Memory,
     losses: Memory,
-    l1_parts: Memory,
     l2_parts: Memory,
     l3_parts: Memory,
     width: int,
@@ -114,7 +113,6 @@ def _backpropagate_head(
         b3 = np.float32(l3[variant * L3_SIZE + L2_OUTPUTS]) * L3_BIAS_UNIT
 
         fill_with_zeros(l2_parts, group * L2_SIZE, L2_WEIGHTS)
-        b1_gradient = zeros(np.float32, L1_OUTPUTS)
         b2_gradient = w3_gradient = zeros(np.float32, L2_OUTPUTS)
         b3_gradient = loss = 0.0
         for position in range(first, first + count):
@@ -141,13 +139,11 @@ def _backpropagate_head(
             for k in range(L2_OUTPUTS):
                 error1 = fma(load(w2_transposed, k * L1_OUTPUTS, L1_OUTPUTS), error2[k], error1)
             error1 = _through_crelu(error1, z1)
-            b1_gradient += error1
             store(l1_errors, position * L1_OUTPUTS, error1)
             for side in range(2):
                 store(slot_errors, peek(slots, 2 * position + side) * L1_OUTPUTS, error1)
 
         losses[group] += loss
-        store(l1_parts, (group * (width + 1) + width) * L1_OUTPUTS, b1_gradient)
         store(l2_parts, group * L2_SIZE + L2_WEIGHTS, b2_gradient)
         store(l3_parts, group * L3_SIZE, w3_gradient)
         l3_parts[group * L3_SIZE + L2_OUTPUTS] = b3_gradient
@@ -155,7 +151,7 @@ def _backpropagate_head(
 
 def backpropagate_head(stream: Stream, batch: Batch, mirrors: Layers[Buffer], work: Workspace) -> None:
     inputs = batch.groups, batch.slots, batch.targets, work.l1_sums, *mirrors[1:]
-    outputs = work.l1_errors, work.slot_errors, work.losses, *work.gradients[1:]
+    outputs = work.l1_errors, work.slot_errors, work.losses, *work.gradients[2:]
     stream.launch(_backpropagate_head, batch.counts.groups, *inputs, *outputs, batch.shape.width)
 
 
@@ -173,6 +169,10 @@ def _sum_l1_gradient(
     products = scratch(np.float32, GROUP_INPUTS)
     for group in claimed(tasks):
         _, first, count = read_entry(groups, group)
+        bias_gradient = zeros(np.float32, L1_OUTPUTS)
+        for position in range(first, first + count):
+            bias_gradient += load(errors, position * L1_OUTPUTS, L1_OUTPUTS)
+        store(parts, (group * (width + 1) + width) * L1_OUTPUTS, bias_gradient)
         for tile in range(width // TILE):
             gather_products(products, accumulators, tile, slots, first, count, slot_count, 0)
             for k in range(0, TILE, BLOCK_ROWS):

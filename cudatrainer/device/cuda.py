@@ -1,0 +1,258 @@
+"""An NVIDIA card as a device, through cuda-python's driver API. Every call is checked.
+
+Kernels are launched by hand, from a parameter block that is laid out once. numba's dispatcher would take up to
+0.1 ms a launch, and a step has a dozen.
+"""
+
+import ctypes
+import struct
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from cuda.bindings import driver
+from numpy.typing import DTypeLike, NDArray
+
+from cudatrainer.device import cuda_compiler
+from cudatrainer.device.base import Device
+from cudatrainer.errors import TrainerError
+from kernels import backward, forward, optimizer
+from kernels.common import AdamStep, FtLayout, Launchers
+from kernels.definition import Kernel
+
+SUCCESS = driver.CUresult.CUDA_SUCCESS
+OLDEST_CAPABILITY = 7, 5
+MAX_LOADER_THREADS = 16
+
+
+class CudaError(TrainerError):
+    def __init__(self, function: Any, status: Any) -> None:
+        found, text = driver.cuGetErrorString(status)
+        super().__init__(
+            f"{function.__name__} failed with {status.name}" + (f" ({text.decode()})" if found == SUCCESS else "")
+        )
+        self.status = status
+
+
+def check(function: Callable[..., Any], *arguments: Any) -> Any:
+    """cuda-python returns a status and then the results."""
+    status, *results = function(*arguments)
+    if status != SUCCESS:
+        raise CudaError(function, status)
+    return results[0] if len(results) == 1 else results
+
+
+class CudaBuffer:
+    __slots__ = ("address", "dtype", "size")
+
+    def __init__(self, address: int, size: int, dtype: np.dtype[Any]) -> None:
+        self.address, self.size, self.dtype = address, size, dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __getitem__(self, span: slice) -> Self:
+        start, stop, _ = span.indices(self.size)
+        return type(self)(self.address + start * self.dtype.itemsize, stop - start, self.dtype)
+
+    def view(self, dtype: DTypeLike) -> Self:
+        dtype = np.dtype(dtype)
+        return type(self)(self.address, self.nbytes // dtype.itemsize, dtype)
+
+
+class LoadedKernel:
+    """A kernel's function, and the table of pointers to its parameters that a launch takes."""
+
+    def __init__(self, kernel: Kernel, function: Any) -> None:
+        self.function, self._kernel = function, kernel
+        codes = "".join(
+            "Q" if is_pointer else "f" * len(AdamStep._fields) if dtype is AdamStep else np.dtype(dtype).char
+            for dtype, is_pointer in kernel.parameters
+        )
+        self._layout = struct.Struct(codes)
+        self._values = (ctypes.c_uint64 * len(codes))()
+        offsets = (struct.calcsize(codes[: k + 1]) - struct.calcsize(code) for k, code in enumerate(codes))
+        self._table = (ctypes.c_void_p * len(codes))(*(ctypes.addressof(self._values) + offset for offset in offsets))
+
+    def parameters(self, arguments: tuple[Any, ...]) -> int:
+        """The driver copies the values during the launch call, so the block can be reused at once."""
+        values: list[Any] = []
+        for (dtype, is_pointer), argument in zip(self._kernel.parameters, arguments, strict=True):
+            if is_pointer and argument.dtype.type is not dtype:
+                raise TypeError(f"{self._kernel.name} takes a buffer of {dtype.__name__}, not of {argument.dtype}")
+            values += (argument.address,) if is_pointer else argument if dtype is AdamStep else (argument,)
+        self._layout.pack_into(self._values, 0, *values)
+        return ctypes.addressof(self._table)
+
+
+class CudaEvent:
+    def __init__(self, device: "CudaDevice", timed: bool) -> None:
+        # Loader threads wait on the untimed events, and should sleep rather than spin.
+        flags = driver.CUevent_flags
+        untimed = flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC
+        self._call = device.call
+        self.handle = device.create(driver.cuEventCreate, driver.cuEventDestroy, 0 if timed else int(untimed))
+
+    def synchronize(self) -> None:
+        self._call(driver.cuEventSynchronize, self.handle)
+
+    def milliseconds_since(self, earlier: "CudaEvent") -> float:
+        return self._call(driver.cuEventElapsedTime, earlier.handle, self.handle)
+
+
+class CudaStream:
+    def __init__(self, device: "CudaDevice") -> None:
+        self._device, self._call = device, device.call
+        non_blocking = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._handle = device.create(driver.cuStreamCreate, driver.cuStreamDestroy, non_blocking)
+
+    def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
+        loaded, grid = self._device.load(kernel), (blocks, 1, 1, kernel.threads, 1, 1)
+        self._call(driver.cuLaunchKernel, loaded.function, *grid, 0, self._handle, loaded.parameters(arguments), 0)
+
+    def zero(self, buffer: Any) -> None:
+        self._call(driver.cuMemsetD32Async, buffer.address, 0, buffer.nbytes // 4, self._handle)
+
+    def upload(self, target: CudaBuffer, source: NDArray[Any]) -> None:
+        assert source.flags.c_contiguous and (source.dtype, source.size) == (target.dtype, target.size)
+        self._call(driver.cuMemcpyHtoDAsync, target.address, source.ctypes.data, source.nbytes, self._handle)
+
+    def download(self, target: NDArray[Any], source: CudaBuffer) -> None:
+        assert target.flags.c_contiguous and (source.dtype, source.size) == (target.dtype, target.size)
+        self._call(driver.cuMemcpyDtoHAsync, target.ctypes.data, source.address, target.nbytes, self._handle)
+
+    def record(self, event: CudaEvent) -> None:
+        self._call(driver.cuEventRecord, event.handle, self._handle)
+
+    def wait(self, event: CudaEvent) -> None:
+        self._call(driver.cuStreamWaitEvent, self._handle, event.handle, 0)
+
+    def synchronize(self) -> None:
+        self._call(driver.cuStreamSynchronize, self._handle)
+
+
+def driver_version() -> tuple[int, int]:
+    major, rest = divmod(check(driver.cuDriverGetVersion), 1000)
+    return major, rest // 10
+
+
+def _check_toolkit() -> None:
+    newest = driver_version()
+    if newest[0] < 12:
+        raise TrainerError("the driver supports only CUDA {}.{}; update it to version 525 or later".format(*newest))
+    remedy = f"install the extra that suits the driver: pip install '.[cu{min(newest[0], 13)}]'"
+    try:
+        toolkit = cuda_compiler.toolkit_version()
+    except (RuntimeError, OSError) as error:
+        raise TrainerError(f"the CUDA compiler's libraries are missing; {remedy}") from error
+    if toolkit[0] > newest[0]:
+        raise TrainerError(f"the CUDA {toolkit[0]} packages are too new for this CUDA {newest[0]} driver; {remedy}")
+
+
+def _free_pinned(context: Any, address: int) -> None:
+    driver.cuCtxSetCurrent(context)
+    driver.cuMemFreeHost(address)
+
+
+class CudaDevice(Device):
+    launchers = Launchers(forward, backward, optimizer, FtLayout(tiled=False))
+
+    def __init__(self, ordinal: int, threads: int) -> None:
+        try:
+            check(driver.cuInit, 0)
+        except RuntimeError as error:
+            raise TrainerError("libcuda.so.1 cannot be loaded; install the driver's libraries") from error
+        except CudaError as error:
+            raise TrainerError(f"{error}; check nvidia-smi and CUDA_VISIBLE_DEVICES") from error
+        if ordinal >= (count := check(driver.cuDeviceGetCount)):
+            raise TrainerError(f"there is no device {ordinal}; this machine has {count}, numbered from 0")
+        self._handle = check(driver.cuDeviceGet, ordinal)
+        name = check(driver.cuDeviceGetName, 256, self._handle).split(b"\0")[0].decode()
+        self.capability = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
+        if self.capability < OLDEST_CAPABILITY:
+            raise TrainerError("the {} is sm_{}{}; sm_75 or later is needed".format(name, *self.capability))
+        _check_toolkit()
+
+        # The primary context is kept for the life of the process, as numba and PyTorch keep it.
+        self._context = check(driver.cuDevicePrimaryCtxRetain, self._handle)
+        self._owned: list[tuple[Any, Any]] = []
+        self._pinned: list[Any] = []
+        self._kernels: dict[Kernel, LoadedKernel] = {}
+        self._allocated = 0
+        self.label, self.loader_threads = f"cuda:{ordinal}", min(threads, MAX_LOADER_THREADS)
+        memory = self.call(driver.cuMemGetInfo)[1]
+        self.description = "{}, sm_{}{}, {:.0f} GB".format(name, *self.capability, memory / 2**30)
+        try:
+            self.load(optimizer._update_dense)  # proves the whole toolchain before any output is touched
+        except TrainerError:
+            raise
+        except Exception as error:
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise TrainerError(f"no kernel compiles for the {name} ({cause}); update the CUDA packages") from error
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return check(driver.cuDeviceGetAttribute, attribute, self._handle)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A checked call in this device's context, from any thread."""
+        if self._context is None:
+            raise TrainerError("the device is closed")
+        check(driver.cuCtxSetCurrent, self._context)
+        return check(function, *arguments)
+
+    def create(self, constructor: Callable[..., Any], destructor: Callable[..., Any], *arguments: Any) -> Any:
+        self._owned.append((destructor, self.call(constructor, *arguments)))
+        return self._owned[-1][1]
+
+    def load(self, kernel: Kernel) -> LoadedKernel:
+        if kernel not in self._kernels:
+            check(driver.cuCtxSetCurrent, self._context)  # numba asks which device is current
+            binary = cuda_compiler.build(kernel, self.capability)
+            module = self.create(driver.cuModuleLoadData, driver.cuModuleUnload, binary.cubin)
+            function = self.call(driver.cuModuleGetFunction, module, binary.entry.encode())
+            self._kernels[kernel] = LoadedKernel(kernel, function)
+        return self._kernels[kernel]
+
+    def allocate(self, count: int, dtype: DTypeLike) -> CudaBuffer:
+        buffer = CudaBuffer(0, count, np.dtype(dtype))
+        try:
+            buffer.address = int(self.create(driver.cuMemAlloc, driver.cuMemFree, buffer.nbytes))
+        except CudaError as error:
+            if error.status != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                raise
+            available = self._allocated + self.call(driver.cuMemGetInfo)[0]
+            raise TrainerError(
+                f"too little device memory: {self.label} has {available >> 20} MB for this run, which needs over "
+                f"{self._allocated + buffer.nbytes >> 20} MB; free the card, or lower --batchSize or --accumulatorSize"
+            ) from None
+        self._allocated += buffer.nbytes
+        return buffer
+
+    def allocate_pinned(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
+        size = count * np.dtype(dtype).itemsize
+        address = int(self.call(driver.cuMemHostAlloc, size, 0))
+        memory = (ctypes.c_uint8 * size).from_address(address)
+        ctypes.memset(address, 0, size)
+        # Freed when the device is closed and the last view of it is gone, so that no array ever dangles.
+        weakref.finalize(memory, _free_pinned, self._context, address).atexit = False
+        self._pinned.append(memory)
+        return np.frombuffer(memory, dtype)
+
+    def stream(self) -> CudaStream:
+        return CudaStream(self)
+
+    def event(self, timed: bool = False) -> CudaEvent:
+        return CudaEvent(self, timed)
+
+    def close(self) -> None:
+        """Results are not checked here: after a fault every call fails, and would hide the first error."""
+        context, self._context = self._context, None
+        if context is not None:
+            driver.cuCtxSetCurrent(context)
+            driver.cuCtxSynchronize()
+            for destructor, handle in reversed(self._owned):
+                destructor(handle)
+            self._pinned.clear()

@@ -1,0 +1,91 @@
+"""Turns a kernel into a cubin for one architecture, through a disk cache.
+
+The driver gets machine code, not PTX: an older driver of the same CUDA major cannot compile a newer toolkit's PTX.
+"""
+
+import importlib.metadata
+import re
+import warnings
+import zlib
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from cuda.bindings import nvjitlink, nvvm
+from numba import cuda
+
+from cudatrainer.compile_cache import cache_folder
+from cudatrainer.errors import TrainerError
+from cudatrainer.formats.atomic import atomic_write
+from kernels.common import AdamStep
+from kernels.definition import Kernel, Parameter
+
+Capability = tuple[int, int]
+
+# numba-cuda 0.30 still calls this alias, which numpy 2.5 removed.
+vars(np).setdefault("row_stack", np.vstack)
+
+
+class Binary(NamedTuple):
+    entry: str
+    report: str  # registers, shared memory and spills, as ptxas prints them
+    cubin: bytes
+
+
+def toolkit_version() -> tuple[int, int]:
+    """Of the compiler's libraries. Raises RuntimeError if one is missing."""
+    nvvm.version()
+    return tuple(nvjitlink.version())
+
+
+def _numba_type(parameter: Parameter) -> Any:
+    if parameter.dtype is AdamStep:
+        return numba.types.NamedUniTuple(numba.float32, len(AdamStep._fields), AdamStep)
+    scalar = numba.from_dtype(np.dtype(parameter.dtype))
+    return numba.types.CPointer(scalar) if parameter.is_pointer else scalar
+
+
+def compile_ptx(kernel: Kernel, capability: Capability) -> str:
+    signature = tuple(map(_numba_type, kernel.parameters))
+    # Older cards hold 1024 threads an SM, and ptxas ignores a bound that cannot be met.
+    bounds = kernel.threads, min(kernel.resident, 1024 // kernel.threads)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return cuda.compile(
+            kernel.function, signature, device=False, abi="numba", cc=capability, fastmath=True, launch_bounds=bounds
+        )[0]
+
+
+def link(ptx: str, capability: Capability) -> Binary:
+    # With -lineinfo the cubin carries its PTX, which profilers and sanitizers show. The code stays the same.
+    options = ["-arch=sm_{}{}".format(*capability), "-lineinfo", "-Xptxas=-v", "-verbose"]
+    linker = nvjitlink.create(len(options), options)
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx.encode()), "kernel")
+        nvjitlink.complete(linker)
+        cubin, log = bytearray(nvjitlink.get_linked_cubin_size(linker)), bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        nvjitlink.get_info_log(linker, log)
+    finally:
+        nvjitlink.destroy(linker)
+    entry = re.findall(r"\.entry\s+(\w+)", ptx)[0]
+    return Binary(entry, log.replace(b"\0", b"").decode().replace(entry, "kernel"), bytes(cubin))
+
+
+def build(kernel: Kernel, capability: Capability) -> Binary:
+    folder = cache_folder("cuda")
+    if folder is None:
+        return link(compile_ptx(kernel, capability), capability)
+    tools = "{}-{}.{}".format(importlib.metadata.version("numba-cuda"), *toolkit_version())
+    path = folder / "{}-sm{}{}-{}".format(kernel.name, *capability, tools)
+    with suppress(OSError, ValueError):
+        checksum, content = path.read_bytes().split(b"\0", 1)
+        if int(checksum) == zlib.crc32(content):
+            entry, report, cubin = content.split(b"\0", 2)
+            return Binary(entry.decode(), report.decode(), cubin)
+    binary = link(compile_ptx(kernel, capability), capability)
+    content = b"\0".join([binary.entry.encode(), binary.report.encode(), binary.cubin])
+    with suppress(TrainerError), atomic_write(path) as file:
+        file.write(b"%d\0%s" % (zlib.crc32(content), content))
+    return binary
