@@ -56,7 +56,7 @@ from kernels.definition import (
     u32,
 )
 from kernels.forward import FEATURE_WORDS, TEAM
-from kernels.intrinsics import dot4_signed, load2, load4, lowest_bit, shuffle_xor, store
+from kernels.intrinsics import dot4_signed, load2, load4, lowest_bit, store
 
 # The head keeps a line of these values for each position, and sums them over the group.
 H1_AT = 0
