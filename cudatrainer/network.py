@@ -43,14 +43,14 @@ class Network:
         self.layers = Layers(*(WeightsStorage(device, shape, spec) for spec in SPECS))
         self.mirrors = Layers(*(layer.parameters.mirror for layer in self.layers))
         self.weights = Layers(*(layer.parameters.weights for layer in self.layers))
-        self._work = Workspace(shape, batch_size, optimizer.trains_ft, device.allocate)
+        self.work = Workspace(shape, batch_size, optimizer.trains_ft, device.allocate)
         self._main, self._aux, self._copy = device.stream(), device.stream(), device.stream()
         self._forked, self._joined = device.event(), device.event()
         # Two device batches, each with the event after its last reader: one trains while the other arrives.
         self._batches = [(Batch(shape, batch_size, device.allocate), device.event()) for _ in range(2)]
         self._times: list[StepTimes] = []
         self._steps = 0
-        self._main.zero(self._work.losses)
+        self._main.zero(self.work.losses)
 
     def load(self, model: Model) -> None:
         for storage, state in zip(self.layers, model, strict=True):
@@ -58,6 +58,9 @@ class Network:
 
     def snapshot(self, masters: int = 3) -> Layers[LayerSnapshot]:
         return Layers(*(LayerSnapshot(self._main, storage, masters) for storage in self.layers))
+
+    def read_model(self) -> Model:
+        return Layers(*(layer.take_state() for layer in self.snapshot()))
 
     def fork(self) -> Stream:
         """The aux stream, caught up with main. What is put on it is done before the next update begins."""
@@ -93,7 +96,7 @@ class Network:
 
     def _compute_gradients(self, batch: Batch) -> None:
         forward, backward, *_ = self.device.launchers
-        main, work, mirrors = self._main, self._work, self.mirrors
+        main, work, mirrors = self._main, self.work, self.mirrors
         if self._optimizer.trains_ft:
             backward.prepare_ft_gradient(self.fork(), batch, work)
         forward.accumulate(main, batch, mirrors.ft, work.accumulators)
@@ -105,7 +108,7 @@ class Network:
             backward.sum_ft_gradient(main, batch, mirrors.l1, work)
 
     def _update(self, batch: Batch, rate: float) -> None:
-        launchers, gradients, betas = (self.device.launchers.optimizer, self._work.gradients, self._optimizer.betas)
+        launchers, gradients, betas = self.device.launchers.optimizer, self.work.gradients, self._optimizer.betas
         for layer, parts in zip(self.layers[1:], gradients[1:], strict=True):
             step = layer.next_step(rate, betas, decay=0)
             launchers.update_dense(self._main, batch, layer.spec, layer.parameters, parts, step)
@@ -115,8 +118,8 @@ class Network:
 
     def finish(self) -> Totals:
         """Waits for the steps since the last call, and sums them up."""
-        losses = download(self._main, self._work.losses)
-        self._main.zero(self._work.losses)
+        losses = download(self._main, self.work.losses)
+        self._main.zero(self.work.losses)
         times, self._steps = self._times[: self._steps], 0
         return Totals(
             float(losses.sum(dtype=np.float64)),

@@ -29,14 +29,15 @@ class Supply:
         self.keep_by_piece_count = None
         if settings.piece_count_target:
             self._rules = self._rules.keeping(np.ones(17))
-            self.keep_by_piece_count = keep_for_target(self._draw(data, "piece counts", PIECE_COUNT_SAMPLE))
+            self.keep_by_piece_count = keep_for_target(self.draw("piece counts", PIECE_COUNT_SAMPLE))
             self._rules = self._rules.keeping(self.keep_by_piece_count)
-        records = self._draw(held_out or data, "validation", settings.validation_positions)
+        records = self.draw("validation", settings.validation_positions, held_out)
         labelling = Labelling(symmetries=True, key=random_key(settings.seed, "validation symmetries"))
         self.validation = make_examples(records, labelling)
 
-    def _draw(self, data: DataSet, purpose: str, count: int) -> Records:
-        with Sampler(data, self._rules, random_key(self._settings.seed, purpose), self.damage) as sampler:
+    def draw(self, purpose: str, count: int, data: DataSet | None = None) -> Records:
+        key = random_key(self._settings.seed, purpose)
+        with Sampler(data or self.data, self._rules, key, self.damage) as sampler:
             return np.concatenate(sampler.take(count))
 
     @contextmanager

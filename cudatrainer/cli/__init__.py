@@ -18,6 +18,8 @@ COMMANDS = {
     "shell": ("shell", "try the nets of a folder at a prompt"),
     "inspectCheckpoint": ("inspect_checkpoint", "describe and verify a checkpoint or a net"),
     "convertCheckpoint": ("convert_checkpoint", "convert between Caissa's checkpoint, circle and .pnn"),
+    "selfTest": ("self_test", "check the installation and every kernel on this machine"),
+    "benchmark": ("benchmark", "time each kernel, the step, the loader and validation"),
     "convertData": ("convert_data", "convert other engines' training data"),
     "plainTextToTrainingData": ("plain_text_to_training_data", "convertData for Caissa's text, as Caissa spells it"),
     "pgnToTrainingData": ("pgn_to_training_data", "convertData for PGN, as Caissa spells it"),

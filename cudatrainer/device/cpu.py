@@ -77,6 +77,10 @@ class CpuStream:
 
     download = upload
 
+    def copy(self, target: NDArray[Any], source: NDArray[Any]) -> None:
+        pieces = np.array_split(target, self._threads), np.array_split(source, self._threads)
+        self._enqueue(lambda: list(self._pool.map(np.copyto, *pieces)))
+
     def record(self, event: CpuEvent) -> None:
         event.reached = self._enqueue(time.perf_counter)
 

@@ -123,6 +123,10 @@ class CudaStream:
         assert target.flags.c_contiguous and (source.dtype, source.size) == (target.dtype, target.size)
         self._call(driver.cuMemcpyDtoHAsync, target.ctypes.data, source.address, target.nbytes, self._handle)
 
+    def copy(self, target: CudaBuffer, source: CudaBuffer) -> None:
+        assert target.nbytes == source.nbytes
+        self._call(driver.cuMemcpyDtoDAsync, target.address, source.address, source.nbytes, self._handle)
+
     def record(self, event: CudaEvent) -> None:
         self._call(driver.cuEventRecord, event.handle, self._handle)
 
@@ -179,7 +183,7 @@ class CudaDevice(Device):
         self._context = check(driver.cuDevicePrimaryCtxRetain, self._handle)
         self._owned: list[tuple[Any, Any]] = []
         self._pinned: list[Any] = []
-        self._kernels: dict[Kernel, LoadedKernel] = {}
+        self.kernels: dict[Kernel, LoadedKernel] = {}
         self._allocated = 0
         self.label, self.loader_threads = f"cuda:{ordinal}", min(threads, MAX_LOADER_THREADS)
         memory = self.call(driver.cuMemGetInfo)[1]
@@ -208,13 +212,13 @@ class CudaDevice(Device):
         return self._owned[-1][1]
 
     def load(self, kernel: Kernel) -> LoadedKernel:
-        if kernel not in self._kernels:
+        if kernel not in self.kernels:
             check(driver.cuCtxSetCurrent, self._context)  # numba asks which device is current
             binary = cuda_compiler.build(kernel, self.capability)
             module = self.create(driver.cuModuleLoadData, driver.cuModuleUnload, binary.cubin)
             function = self.call(driver.cuModuleGetFunction, module, binary.entry.encode())
-            self._kernels[kernel] = LoadedKernel(kernel, function)
-        return self._kernels[kernel]
+            self.kernels[kernel] = LoadedKernel(kernel, function)
+        return self.kernels[kernel]
 
     def allocate(self, count: int, dtype: DTypeLike) -> CudaBuffer:
         buffer = CudaBuffer(0, count, np.dtype(dtype))

@@ -17,14 +17,14 @@ from cudatrainer.runs.settings_file import write_settings_file
 from cudatrainer.runs.start import Start
 from cudatrainer.runs.tables import TEST_FENS
 from cudatrainer.supply import Supply
-from kernels.common import ENGINE_WIDTH, Layers
+from kernels.common import ENGINE_WIDTH
 
 MEMORISING_PASSES = 4
 
 
 class Run:
     def __init__(self, start: Start, model: Model, console: Console) -> None:
-        self.start, self.settings, self.state, self.positions = (start, start.settings, start.state, start.positions)
+        self.start, self.settings, self.state, self.positions = start, start.settings, start.state, start.positions
         self._console = console
         settings, shape = start.settings, shape_of(model)
         self.device, reason = open_device(settings.device, settings.threads)
@@ -63,8 +63,7 @@ class Run:
         return eval_of(self._tests.evaluate(self.network.fork(), self.network.mirrors)).tolist()
 
     def checkpoint(self) -> Checkpoint:
-        model = Layers(*(layer.take_state() for layer in self.network.snapshot()))
-        return Checkpoint(model, self.positions, self.state.as_trailer())
+        return Checkpoint(self.network.read_model(), self.positions, self.state.as_trailer())
 
     def write_settings(self, folder: RunFolder) -> None:
         data, keep = self.start.data, self.supply.keep_by_piece_count

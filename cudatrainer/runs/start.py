@@ -65,6 +65,7 @@ class Planner:
         state = self._leading_state
         if state and (command in state.commands or not differences(state.identity(), command)):
             if self._fingerprints(settings) == state.fingerprints:
+                # Default paths count as given: the data is the same, and the recorded paths may be stale.
                 settings = settings.changed(data=settings.data, validation_data=settings.validation_data)
             return self._repeat(settings)
         return self._begin(settings, command)

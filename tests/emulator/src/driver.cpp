@@ -178,6 +178,9 @@ void* absent_function(const char* name, std::index_sequence<K...>) {
 
 }  // namespace
 
+// For tests that provoke faults: how many there were since the last call. They no longer fail the command.
+extern "C" int emulator_take_faults() { return faults.exchange(0); }
+
 CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult* status) {
     // cuda.h renames most of the functions below, and the callers ask for the plain names.
     Dl_info self;
@@ -292,6 +295,15 @@ CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t size, CUstre
         if (Pinned* pinned = find_pinned(target)) target = pinned->begin_copy(target, size, download, stream->clock, true);
         else wait_for(stream->clock);  // a download to ordinary memory blocks
         std::memcpy(target, bytes, size);
+    });
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream) {
+    return call([&] {
+        Operation copy = enqueue(stream, "a copy");
+        if (is_dry_run()) return;
+        const std::byte* bytes = state.memory.read(source, size, copy, stream->clock);
+        std::memmove(state.memory.write(target, size, copy, stream->clock), bytes, size);
     });
 }
 

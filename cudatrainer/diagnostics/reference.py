@@ -1,8 +1,16 @@
 """The network in plain float64 NumPy, written from the specification and sharing no code with the kernels."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
+
+from cudatrainer.dataset.features import Examples
+from cudatrainer.model import LayerState
+
+Array: TypeAlias = NDArray[Any]
+Arrays: TypeAlias = Sequence[Array]  # one for each layer
 
 A = 255 * 255 / 512
 WEIGHT_SCALES = (255, 64, 64, 262144 / A)
@@ -11,23 +19,23 @@ WEIGHT_CLIPS = (6, 127 / 64, 127 / 64, 32767 * A / 262144)
 BIAS_CLIPS = (6, 64, 64, 64)
 
 
-def round_away(values):
+def round_away(values: Array) -> Array:
     values = np.asarray(values, np.float64)
     return np.sign(values) * np.floor(np.abs(values) + 0.5)
 
 
-def by_row(layer, weights, biases):
+def by_row(layer: Array, weights: float, biases: float) -> Array:
     return np.array([weights] * (layer.shape[1] - 1) + [biases])[:, None]
 
 
-def folded(weights):
+def folded(weights: Arrays) -> list[Array]:
     """The layers, with the factorizer added to FT's bucket rows."""
     ft = weights[0][0]
     buckets = ft[:-769].reshape(-1, 768, ft.shape[1]) + ft[-769:-1]
     return [np.concatenate([buckets.reshape(-1, ft.shape[1]), ft[-1:]])[None], *weights[1:]]
 
 
-def integers(weights):
+def integers(weights: Arrays) -> list[Array]:
     """The packed net. The files hold float32, so that is what is multiplied."""
     return [
         round_away(layer * by_row(layer, *scales).astype(np.float32))
@@ -35,12 +43,12 @@ def integers(weights):
     ]
 
 
-def accumulate(table, features):
+def accumulate(table: Array, features: Array) -> Array:
     inputs = len(table) - 1
     return np.array([[table[row[row < inputs]].sum(0) + table[-1] for row in pair] for pair in features])
 
 
-def dense(inputs, layer, variants):
+def dense(inputs: Array, layer: Array, variants: Array) -> Array:
     outputs = np.zeros((len(inputs), layer.shape[2]), np.result_type(inputs, layer))
     for variant, weights in enumerate(layer):
         outputs[variants == variant] = inputs[variants == variant] @ weights[:-1] + weights[-1]
@@ -48,16 +56,16 @@ def dense(inputs, layer, variants):
 
 
 class Activations(NamedTuple):
-    layers: list
-    accumulators: np.ndarray
-    x: np.ndarray
-    h1: np.ndarray
-    h2: np.ndarray
-    logits: np.ndarray
-    scores: np.ndarray
+    layers: list[Array]
+    accumulators: Array
+    x: Array
+    h1: Array
+    h2: Array
+    logits: Array
+    scores: Array
 
 
-def forward(weights, examples, quantized=True):
+def forward(weights: Arrays, examples: Examples, quantized: bool = True) -> Activations:
     if quantized:
         whole = integers(weights)
         scales = zip(whole, WEIGHT_SCALES, BIAS_SCALES, strict=True)
@@ -74,15 +82,15 @@ def forward(weights, examples, quantized=True):
     return Activations(layers, accumulators, x, h1, h2, logits, 1 / (1 + np.exp(-logits)))
 
 
-def loss(weights, examples, quantized=True):
+def loss(weights: Arrays, examples: Examples, quantized: bool = True) -> float:
     return np.sum((forward(weights, examples, quantized).scores - examples.targets) ** 2)
 
 
-def gate(values):
+def gate(values: Array) -> Array:
     return (values > 0) & (values < 1)
 
 
-def dense_backward(inputs, layer, variants, errors):
+def dense_backward(inputs: Array, layer: Array, variants: Array, errors: Array) -> tuple[Array, Array]:
     """The layer's gradient and its inputs' errors."""
     gradient, input_errors = np.zeros(layer.shape), np.zeros(inputs.shape)
     for variant, weights in enumerate(layer):
@@ -92,27 +100,39 @@ def dense_backward(inputs, layer, variants, errors):
     return gradient, input_errors
 
 
-def gradients(weights, examples, quantized=True):
-    """Of the summed squared error, shaped like the masters."""
-    layers, accumulators, x, h1, h2, _, scores = forward(weights, examples, quantized)
+class Backward(NamedTuple):
+    gradients: list[Array]  # of the summed squared error, shaped like the masters
+    l1_errors: Array
+
+
+def backward(activations: Activations, examples: Examples) -> Backward:
+    layers, accumulators, x, h1, h2, _, scores = activations
     errors = (2 * (scores - examples.targets) * scores * (1 - scores))[:, None]
     l3, errors = dense_backward(h2, layers[3], examples.variants, errors)
     l2, errors = dense_backward(h1, layers[2], examples.variants, errors * gate(h2))
-    l1, errors = dense_backward(x, layers[1], examples.variants, errors * gate(h1))
+    l1_errors = errors * gate(h1)
+    l1, errors = dense_backward(x, layers[1], examples.variants, l1_errors)
 
     first, second = np.split(accumulators.clip(0, 1), 2, axis=2)
     errors = errors.reshape(first.shape)
     errors = np.concatenate([errors * second, errors * first], axis=2) * gate(accumulators)
-    ft = np.zeros(weights[0].shape[1:])
-    inputs = len(ft) - 769
+    inputs = layers[0].shape[1] - 1
+    ft = np.zeros((inputs + 769, accumulators.shape[2]))
     for row, error in zip(examples.features.reshape(-1, 32), errors.reshape(-1, ft.shape[1]), strict=True):
         ft[row[row < inputs]] += error
     ft[inputs:-1] = ft[:inputs].reshape(-1, 768, ft.shape[1]).sum(0)
     ft[-1] = errors.sum((0, 1))
-    return [ft[None], l1, l2, l3]
+    return Backward([ft[None], l1, l2, l3], l1_errors)
 
 
-def adamw(number, state, gradient, rate, betas=(0.9, 0.999), decay=0.0):
+def adamw(
+    number: int,
+    state: LayerState,
+    gradient: Array,
+    rate: float,
+    decay: float = 0.0,
+    betas: Sequence[float] = (0.9, 0.999),
+) -> tuple[Array, Array, Array]:
     """One step of layer `number`. Returns its weights and both moments."""
     weights, first, second = (array.astype(np.float64) for array in state.arrays)
     t = state.steps + 1
@@ -126,7 +146,7 @@ def adamw(number, state, gradient, rate, betas=(0.9, 0.999), decay=0.0):
     return weights.clip(-clips, clips), first, second
 
 
-def engine(net, examples):
+def engine(net: Arrays, examples: Examples) -> Array:
     """The engine's raw outputs."""
     ft, l1, l2, l3 = (layer.astype(np.int64) for layer in net)
     accumulators = accumulate(ft[0], examples.features).astype(np.int16).astype(np.int64)
@@ -137,5 +157,5 @@ def engine(net, examples):
     return dense(h2, l3, examples.variants)[:, 0]
 
 
-def relative_error(found, expected):
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+def relative_error(found: Any, expected: Any) -> float:
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))

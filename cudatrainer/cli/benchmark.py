@@ -1,0 +1,68 @@
+"""Times each kernel, the step, the loader and validation on real batches. It takes about a minute."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cudatrainer.cli import warn
+from cudatrainer.cli.options import add_device, add_setting, checked
+from cudatrainer.settings import NAMES, Settings
+from cudatrainer.values import abbreviated, number
+from kernels.common import ENGINE_WIDTH
+
+CHECKOUT_SAMPLE = Path(__file__).parents[2] / "data" / "trainingData"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    defaults = Settings()
+    add_device(parser, "auto")
+    add_setting(parser, "data", str(CHECKOUT_SAMPLE) if CHECKOUT_SAMPLE.is_dir() else defaults.data[0], "training data")
+    add_setting(parser, "accumulator_size", ENGINE_WIDTH, "FT width")
+    add_setting(parser, "batch_size", defaults.batch_size, "positions a step")
+    add_setting(parser, "positions_per_iteration", defaults.positions_per_iteration, "positions an iteration")
+    add_setting(parser, "validation_positions", defaults.validation_positions, "size of the validation set")
+    parser.add_argument(
+        "--seconds", type=checked(number(0, 600, above=True)), default=3, help="for each measurement (default: 3)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def settings_of(arguments: argparse.Namespace) -> Settings:
+    return Settings.from_flags({flag: value for flag, value in vars(arguments).items() if flag in NAMES})
+
+
+def _report(results: dict[str, Any]) -> Iterator[str]:
+    bandwidth, step = results["copy_bytes_per_second"], results["step_ms"]
+    yield f"Device: {results['device']}"
+    yield f"Width {results['width']}, batches of {results['batch_size']}; a plain copy moves {bandwidth / 1e9:.1f} GB/s"
+    yield f"\n{'':24}{'ms':>10}{'least MB':>10}{'GB/s':>9}{'of a copy':>11}"
+    kernels = [tuple(kernel.values()) for kernel in results["kernels"]]
+    for name, ms, size in [*kernels, ("whole step", step, sum(kernel[2] for kernel in kernels))]:
+        speed = 1000 * size / max(ms, 1e-6)
+        yield f"{name:24}{ms:10.3f}{size / 1e6:10.0f}{speed / 1e9:9.1f}{speed / bandwidth:11.0%}"
+
+    yield f"\n{'':24}{'ms':>10}{'positions/s':>13}"
+    for name, key, size in (
+        ("step", "step_ms", "batch_size"),
+        ("step, frozen FT", "frozen_step_ms", "batch_size"),
+        ("step, one thread", "one_thread_step_ms", "batch_size"),
+        ("step, the host's share", "host_ms", "batch_size"),
+        ("validation", "validation_ms", "validation_size"),
+        ("whole iteration", "iteration_ms", "iteration_size"),
+    ):
+        if key in results:
+            yield f"{name:24}{results[key]:10.3f}{abbreviated(1000 * results[size] / max(results[key], 1e-6)):>13}"
+    for loader in results["loader"]:
+        name = f"loader, {loader['threads']} thread{'s' * (loader['threads'] > 1)}"
+        yield f"{name:34}{abbreviated(loader['positions_per_second']):>13}"
+    share = step * results["iteration_size"] / results["batch_size"] / results["iteration_ms"]
+    yield f"\nA whole iteration runs at {share:.0%} of the step's rate"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from cudatrainer.diagnostics.benchmark import Benchmark
+
+    results = Benchmark(settings_of(arguments), warn, arguments.seconds).run()
+    print(json.dumps(results, indent=2) if arguments.json else "\n".join(_report(results)))

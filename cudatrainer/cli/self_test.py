@@ -1,0 +1,39 @@
+"""Reports the versions in use, and checks every kernel, whole steps and repeatability on this machine's device."""
+
+import argparse
+import itertools
+
+from cudatrainer.cli.options import add_device, add_setting
+from cudatrainer.diagnostics.versions import findings
+from cudatrainer.errors import TrainerError
+from kernels.common import ENGINE_WIDTH, Shape
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_device(parser, "auto")
+    add_setting(parser, "accumulator_size", ENGINE_WIDTH, "FT width")
+    add_setting(parser, "batch_size", 2000, "positions a step")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    for name, version, remedy in findings():
+        print(f"{name}: {version}" + (f" - MISMATCH: {remedy}" if remedy else ""), flush=True)
+
+    from cudatrainer.device import open_device
+    from cudatrainer.diagnostics.checks import check_kernels, check_steps
+    from cudatrainer.diagnostics.rig import Rig, lively_model, random_examples
+
+    device, reason = open_device(arguments.device, arguments.threads)
+    # The CPU's own peer is the CPU on another number of threads.
+    with device, open_device("cpu", 3 if arguments.threads == 1 else 1)[0] as peer:
+        print(f"Device: {device.label}, {device.description} ({reason})", flush=True)
+        shape = Shape(arguments.accumulatorSize)
+        model, batches = lively_model(shape), [random_examples(shape, arguments.batchSize, seed) for seed in (1, 2)]
+        rig, checks = Rig(device, model, batches), []
+        for check in itertools.chain(check_kernels(rig, model, batches[0]), check_steps(rig, model, batches, peer)):
+            found = f"error {check.error:.1e}, limit {check.limit:.0e}" if check.limit else f"{check.error} differ"
+            print(f"{'ok' if check.passed else 'FAILED':7}{check.kernel:20}{check.subject}: {found}", flush=True)
+            checks.append(check)
+    if failed := sum(not check.passed for check in checks):
+        raise TrainerError(f"{failed} of {len(checks)} checks failed on {device.label}; do not train on it")
+    print(f"All {len(checks)} checks passed")

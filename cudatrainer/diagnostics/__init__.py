@@ -1,0 +1,1 @@
+"""Checks and measurements that a user can run on their own device."""
