@@ -56,7 +56,7 @@ from kernels.definition import (
     u32,
 )
 from kernels.forward import FEATURE_WORDS, TEAM
-from kernels.intrinsics import dot4_signed, load2, load4, lowest_bit, store
+from kernels.intrinsics import dot4_signed, dot_bytes, load2, load4, load4_at_byte, lowest_bit, shuffle_xor, store
 
 # The head keeps a line of these values for each position, and sums them over the group.
 H1_AT = 0
@@ -208,6 +208,21 @@ def _product(word: Any, pair: int) -> Any:
     return f32(i32(byte(word, 2 * pair) * byte(word, 2 * pair + 1)))
 
 
+@device_function
+def _store_in_sectors(parts: Any, at: Any, sums: Any, is_odd: Any, is_wanted: Any) -> None:
+    """Two neighbouring lanes write the even one's sums and then the odd one's, a whole 32-byte sector at a time."""
+    even, odd = cuda.local.array(4, f32), cuda.local.array(4, f32)
+    at = u32(at - (THREAD_SUMS - 4 if is_odd else 0))
+    for k in range(0, THREAD_SUMS, 8):
+        for i in range(4):
+            low, high = sums[k + i] * PRODUCT_UNIT, sums[k + 4 + i] * PRODUCT_UNIT
+            received = shuffle_xor(low if is_odd else high, 1)
+            even[i], odd[i] = (received, high) if is_odd else (low, received)
+        if is_wanted:
+            store(parts, at + k, (even[0], even[1], even[2], even[3]))
+            store(parts, at + k + THREAD_SUMS, (odd[0], odd[1], odd[2], odd[3]))
+
+
 @kernel(L1_THREADS, resident=4)
 def _sum_l1_gradient(groups: U32s, accumulators: U32s, l1_errors: F32s, parts: F32s, width: U32) -> None:
     """A block takes 512 inputs of a group. A thread owns four inputs' 64 sums, and walks through the positions."""
@@ -225,16 +240,17 @@ def _sum_l1_gradient(groups: U32s, accumulators: U32s, l1_errors: F32s, parts: F
         for position in range(count):
             bias_gradient += errors[position * L1_OUTPUTS + thread]
         parts[(group * (width + 1) + width) * L1_OUTPUTS + thread] = bias_gradient
-    if row >= width:
+    if row >= width + thread % WARP * 4:  # only whole warps may leave before the shuffles
         return
     for k in range(THREAD_SUMS):
         sums[k] = ZERO
-    following = load2(accumulators, first * (width >> 1) + (row >> 1))
+    word = min(row, u32(width - 4)) >> 1
+    following = load2(accumulators, first * (width >> 1) + word)
     position = u32(0)
     while position < count:
         low, high = following
         # Fetched a turn ahead, so that the multiply-adds hide the wait.
-        following = load2(accumulators, (first + min(u32(position + 1), u32(count - 1))) * (width >> 1) + (row >> 1))
+        following = load2(accumulators, (first + min(u32(position + 1), u32(count - 1))) * (width >> 1) + word)
         x = _product(low, 0), _product(low, 1), _product(high, 0), _product(high, 1)
         for output in range(0, L1_OUTPUTS, 4):
             four = load4(errors, position * L1_OUTPUTS + output)
@@ -242,14 +258,7 @@ def _sum_l1_gradient(groups: U32s, accumulators: U32s, l1_errors: F32s, parts: F
                 for k in range(4):
                     sums[i * L1_OUTPUTS + output + k] += x[i] * four[k]
         position = u32(position + 1)
-    for k in range(0, THREAD_SUMS, 4):
-        scaled = (
-            sums[k] * PRODUCT_UNIT,
-            sums[k + 1] * PRODUCT_UNIT,
-            sums[k + 2] * PRODUCT_UNIT,
-            sums[k + 3] * PRODUCT_UNIT,
-        )
-        store(parts, (group * (width + 1) + row) * L1_OUTPUTS + k, scaled)
+    _store_in_sectors(parts, (group * (width + 1) + row) * L1_OUTPUTS, sums, thread & 1, row < width)
 
 
 def sum_l1_gradient(stream: Stream, batch: Batch, work: Workspace) -> None:
@@ -365,19 +374,20 @@ def _write_errors(errors: Any, at: Any, words: Any, low: Any, high: Any, unit: A
 
 
 @device_function
-def _add_planned_rows(slabs: Any, at: Any, width: Any, plan: Any, errors: Any, thread: Any) -> None:
+def _add_planned_rows(slabs: Any, at: Any, width: Any, plan: Any, errors: Any, thread: Any, is_first: Any) -> None:
     """A team owns a row at a time, and a lane four of its columns. A warp's rows are about equally long."""
     column, rank, rows = thread % TEAM * 4, u32(thread // TEAM), u32(plan[0] & 0xFFFF)
     while rank < rows:
         descriptor = plan[rank + 1]
         row_at, word = at + (descriptor & 0x3FF) * width + column, u32(descriptor >> 16)
         end = u32(word + (descriptor >> 10 & 0x3F))
-        before = load4(slabs, row_at)  # not needed until the end, so the loop hides the wait
-        sums = ZERO, ZERO, ZERO, ZERO
+        before = sums = ZERO, ZERO, ZERO, ZERO
+        if not is_first:
+            before = load4(slabs, row_at)  # not needed until the end, so the loop hides the wait
         while True:
             quad = plan[word]
-            for k in range(4):
-                sums = add4(sums, load4(errors, byte(quad, k) * ERROR_STRIDE + column))
+            for k in range(4):  # one dp4a picks a slot number and makes it an address
+                sums = add4(sums, load4_at_byte(errors, dot_bytes(quad, 4 * ERROR_STRIDE << 8 * k, 4 * column)))
             word = u32(word + 1)
             if word == end:
                 break
@@ -415,7 +425,7 @@ def _sum_ft_gradient_kernel(variants: int) -> Kernel:
         weights = cuda.shared.array(weight_words, u32, alignment=16)  # [half][pair][output], as bytes
         thread, block, tiles = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32(width // TILE)
         tile = u32(block % tiles)
-        slab, chunk, chunk_count, _ = load4(segments, 4 * u32(block // tiles))
+        slab, first_chunk, chunk_count, _ = load4(segments, 4 * u32(block // tiles))
         if chunk_count == 0:
             return
         for k in range(thread, weight_words, FT_THREADS):
@@ -426,7 +436,7 @@ def _sum_ft_gradient_kernel(variants: int) -> Kernel:
         if thread < TILE:
             errors[chunk_size * ERROR_STRIDE + thread] = ZERO  # what fills up a list
 
-        end = u32(chunk + chunk_count)
+        chunk, end = first_chunk, u32(first_chunk + chunk_count)
         while chunk < end:
             first, count = load2(chunks, 2 * chunk)
             words = u32(plans[u32(chunk * plan_words)] >> 16)
@@ -444,7 +454,8 @@ def _sum_ft_gradient_kernel(variants: int) -> Kernel:
                     errors, thread * ERROR_STRIDE + TILE // 2, back, low, high, unit, weights, half_at + HALF_WORDS // 2
                 )
             cuda.syncthreads()
-            _add_planned_rows(slabs, slab * BUCKET_ROWS * width + tile * TILE, width, plan, errors, thread)
+            tile_at = slab * BUCKET_ROWS * width + tile * TILE
+            _add_planned_rows(slabs, tile_at, width, plan, errors, thread, chunk == first_chunk)
             chunk = u32(chunk + 1)
 
     return _sum_ft_gradient

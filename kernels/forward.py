@@ -47,7 +47,7 @@ from kernels.definition import (
     pack_bytes,
     u32,
 )
-from kernels.intrinsics import dot4_unsigned, load4, shuffle_xor, store
+from kernels.intrinsics import add_high_half, dot4_unsigned, load4, shuffle_xor, store
 
 TEAM = 8  # lanes that share a row: at 16 bytes each, they read one 128-byte line
 FEATURE_WORDS = MAX_PIECES // 2
@@ -71,9 +71,10 @@ def _add_pairs(words: Any, highs: Any, a: Any, b: Any) -> Any:
 
 @device_function
 def _add_high_halves(sums: Any, row: Any) -> Any:
+    """One instruction each, either way. Two of each kind keep the multiply and the integer pipe equally busy."""
     return (
-        u32(sums[0] + (row[0] >> 16)),
-        u32(sums[1] + (row[1] >> 16)),
+        add_high_half(row[0], sums[0]),
+        add_high_half(row[1], sums[1]),
         u32(sums[2] + (row[2] >> 16)),
         u32(sums[3] + (row[3] >> 16)),
     )

@@ -39,10 +39,12 @@ def _instruction(text: str, signature: Any) -> tuple[Any, Any]:
     return signature, generate
 
 
-def _vector_address(context: Any, builder: Any, memory: Any, arguments: Any, lanes: int) -> Any:
+def _vector_address(context: Any, builder: Any, memory: Any, arguments: Any, lanes: int, in_bytes: bool = False) -> Any:
     base = arguments[0]
     if not isinstance(memory, types.CPointer):
         base = context.make_array(memory)(context, builder, base).data
+    if in_bytes:
+        base = builder.bitcast(base, ir.IntType(8).as_pointer())
     # The move costs nothing, and hides from LLVM that the index is widened again. Otherwise it would do all the
     # arithmetic before it in 64 bits, with five times the instructions.
     index = builder.asm(ir.FunctionType(I32, [I32]), "mov.b32 $0, $1;", "=r,r", [arguments[1]], side_effect=False)
@@ -50,11 +52,11 @@ def _vector_address(context: Any, builder: Any, memory: Any, arguments: Any, lan
     return builder.bitcast(element, ir.VectorType(context.get_value_type(memory.dtype), lanes).as_pointer())
 
 
-def _load(memory: Any, lanes: int) -> tuple[Any, Any]:
+def _load(memory: Any, lanes: int, in_bytes: bool = False) -> tuple[Any, Any]:
     result = types.UniTuple(memory.dtype, lanes)
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        vector = builder.load(_vector_address(context, builder, memory, arguments, lanes), align=4 * lanes)
+        vector = builder.load(_vector_address(context, builder, memory, arguments, lanes, in_bytes), align=4 * lanes)
         return context.make_tuple(builder, result, [builder.extract_element(vector, I32(k)) for k in range(lanes)])
 
     return result(memory, types.uint32), generate
@@ -80,6 +82,17 @@ def load4(memory: Any, index: Any) -> Any:
 @_compiled_as(load4)
 def _load4(_: Any, memory: Any, index: Any) -> Any:
     return _load(memory, 4)
+
+
+def load4_at_byte(memory: Any, offset: Any) -> Any:
+    """The same, where the caller can scale the index for free."""
+    assert offset % 4 == 0
+    return load4(memory, offset // 4)
+
+
+@_compiled_as(load4_at_byte)
+def _load4_at_byte(_: Any, memory: Any, offset: Any) -> Any:
+    return _load(memory, 4, in_bytes=True)
 
 
 def store(memory: Any, index: Any, values: Any) -> None:
@@ -132,6 +145,26 @@ def dot4_signed(low: Any, high: Any, weights: Any, total: Any) -> Any:
 @_compiled_as(dot4_signed)
 def _dot4_signed(_: Any, low: Any, high: Any, weights: Any, total: Any) -> Any:
     return _two_dp2a("s32")
+
+
+def dot_bytes(word: Any, weights: Any, total: Any) -> Any:
+    """`total` plus the dot product of two words of four uint8."""
+    return np.uint32(int(total) + sum(map(int.__mul__, _parts(word, np.uint8), _parts(weights, np.uint8))))
+
+
+@_compiled_as(dot_bytes)
+def _dot_bytes(_: Any, word: Any, weights: Any, total: Any) -> Any:
+    return _instruction("dp4a.u32.u32 $0, $1, $2, $3;", types.uint32(types.uint32, types.uint32, types.uint32))
+
+
+def add_high_half(word: Any, total: Any) -> Any:
+    """total + (word >> 16), as a dot product."""
+    return np.uint32(int(total) + (int(word) >> 16))
+
+
+@_compiled_as(add_high_half)
+def _add_high_half(_: Any, word: Any, total: Any) -> Any:
+    return _instruction("dp2a.lo.u32.u32 $0, $1, 256, $2;", types.uint32(types.uint32, types.uint32))
 
 
 def pick_bytes(low: Any, high: Any, selector: int) -> Any:

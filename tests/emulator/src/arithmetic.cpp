@@ -200,6 +200,12 @@ Handler bit_fields(const Opcode& opcode) {
     if (opcode.parts == Parts{"dp2a", "hi", "u32", "s32"}) return dot_product<u16, int8_t, 2>();
     if (opcode.parts == Parts{"dp2a", "lo", "s32", "s32"}) return dot_product<s16, int8_t, 0>();
     if (opcode.parts == Parts{"dp2a", "hi", "s32", "s32"}) return dot_product<s16, int8_t, 2>();
+    if (opcode.parts == Parts{"dp2a", "lo", "u32", "u32"}) return dot_product<u16, uint8_t, 0>();
+    if (opcode.parts == Parts{"dp4a", "u32", "u32"})
+        return lanewise<u32, u32, u32, u32>([](u32 a, u32 b, u32 c) {
+            auto product = [&](int shift) { return (a >> shift & 0xFF) * (b >> shift & 0xFF); };
+            return c + product(0) + product(8) + product(16) + product(24);
+        });
     if (opcode.parts == Parts{"prmt", "b32"})
         return lanewise<u32, u32, u32, u32>([](u32 low, u32 high, u32 selector) {
             auto pick = [&](u32 digit) {
