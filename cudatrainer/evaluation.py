@@ -31,7 +31,7 @@ class ResidentPositions:
         self._starts = sorted({0, *cuts, *range(max(cuts, default=0), self.count, BATCH_SIZE), self.count})
         for first, end in zip(self._starts, self._starts[1:], strict=False):
             host = Batch(shape, end - first, np.zeros)
-            self.order[first:end] = first + arrange(Examples(*(part[first:end] for part in examples)), host)
+            self.order[first:end] = first + arrange(examples.part(slice(first, end)), host)
             batch = Batch(shape, end - first, device.allocate)
             batch.counts = host.counts
             upload(stream, batch.memory, host.memory)

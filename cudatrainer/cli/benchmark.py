@@ -9,7 +9,7 @@ from typing import Any
 from cudatrainer.cli import warn
 from cudatrainer.cli.options import add_device, add_setting, checked
 from cudatrainer.settings import NAMES, Settings
-from cudatrainer.values import abbreviated, number
+from cudatrainer.values import abbreviated, number, paths
 from kernels.common import ENGINE_WIDTH
 
 CHECKOUT_SAMPLE = Path(__file__).parents[2] / "data" / "trainingData"
@@ -18,7 +18,8 @@ CHECKOUT_SAMPLE = Path(__file__).parents[2] / "data" / "trainingData"
 def configure(parser: argparse.ArgumentParser) -> None:
     defaults = Settings()
     add_device(parser, "auto")
-    add_setting(parser, "data", str(CHECKOUT_SAMPLE) if CHECKOUT_SAMPLE.is_dir() else defaults.data[0], "training data")
+    sample = str(CHECKOUT_SAMPLE) if CHECKOUT_SAMPLE.is_dir() else paths(defaults.data)[0]
+    add_setting(parser, "data", sample, "training data")
     add_setting(parser, "accumulator_size", ENGINE_WIDTH, "FT width")
     add_setting(parser, "batch_size", defaults.batch_size, "positions a step")
     add_setting(parser, "positions_per_iteration", defaults.positions_per_iteration, "positions an iteration")

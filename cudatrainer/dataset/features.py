@@ -39,6 +39,9 @@ class Examples(NamedTuple):
     variants: NDArray[np.uint8]
     targets: NDArray[np.float32]  # for the side to move
 
+    def part(self, span: slice) -> "Examples":
+        return Examples(self.features[span], self.variants[span], self.targets[span])
+
 
 class Labelling(NamedTuple):
     """How records become examples. The default takes each position as it is."""

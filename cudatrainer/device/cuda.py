@@ -243,7 +243,7 @@ class CudaDevice(Device):
         # Freed when the device is closed and the last view of it is gone, so that no array ever dangles.
         weakref.finalize(memory, _free_pinned, self._context, address).atexit = False
         self._pinned.append(memory)
-        return np.frombuffer(memory, dtype)
+        return np.frombuffer(memoryview(memory), dtype)
 
     def stream(self) -> CudaStream:
         return CudaStream(self)

@@ -22,6 +22,7 @@ from cudatrainer.initialization import random_model
 from cudatrainer.model import Model
 from cudatrainer.settings import Settings
 from cudatrainer.supply import Supply
+from cudatrainer.values import paths
 from kernels.common import ENGINE_WIDTH, Shape
 
 BATCHES = 4
@@ -95,7 +96,7 @@ class Benchmark:
     def __init__(self, settings: Settings, warn: Callable[[str], None], seconds: float = 3) -> None:
         """`seconds` is about what each of the shorter measurements takes."""
         self._settings, self._seconds = settings, seconds
-        self._supply = supply = Supply(settings, DataSet(map(Path, map(str, settings.data)), warn), None, warn)
+        self._supply = supply = Supply(settings, DataSet(map(Path, paths(settings.data)), warn), None, warn)
         self.shape = Shape(settings.accumulator_size or ENGINE_WIDTH)
         self.model: Model = random_model(self.shape, settings.seed, settings.ft_init)
         records = np.split(supply.draw("benchmark", BATCHES * settings.batch_size), BATCHES)

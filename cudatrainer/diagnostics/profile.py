@@ -13,7 +13,7 @@ from cudatrainer.dataset.features import Examples
 from cudatrainer.device.base import Device, Event, PinnedBatch, Stream
 from cudatrainer.diagnostics.rig import Rig
 from cudatrainer.model import Model
-from kernels.common import BUCKET_ROWS, L1_OUTPUTS
+from kernels.common import BUCKET_ROWS, L1_OUTPUTS, Launchers
 
 
 class KernelTime(NamedTuple):
@@ -28,7 +28,7 @@ class _Timed:
     def __init__(self, launchers: Any, device: Device, spans: list[tuple[str, Event, Event]]) -> None:
         self._launchers, self._device, self._spans = launchers, device, spans
 
-    def __getattr__(self, name: str) -> Callable[..., None]:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         def launch(stream: Stream, *arguments: Any) -> None:
             began, ended = self._device.event(timed=True), self._device.event(timed=True)
             stream.record(began)
@@ -62,8 +62,9 @@ def profile_step(device: Device, model: Model, batches: list[Examples], steps: i
     """Medians over `steps`. All the work goes to one stream here, so that no launcher is timed beside another."""
     spans: list[tuple[str, Event, Event]] = []
     serial, stream = copy.copy(device), device.stream()
-    timed = (_Timed(module, device, spans) for module in device.launchers[:3])
-    vars(serial).update(stream=lambda: stream, launchers=device.launchers._make([*timed, device.launchers.ft_layout]))
+    forward, backward, optimizer = (_Timed(module, device, spans) for module in device.launchers[:3])
+    launchers = Launchers(forward, backward, optimizer, device.launchers.ft_layout)
+    vars(serial).update(stream=lambda: stream, launchers=launchers)
     rig = Rig(serial, model, batches)
     rig.train(2)  # compiles, and touches every page
     spans.clear()

@@ -83,7 +83,7 @@ def forward(weights: Arrays, examples: Examples, quantized: bool = True) -> Acti
 
 
 def loss(weights: Arrays, examples: Examples, quantized: bool = True) -> float:
-    return np.sum((forward(weights, examples, quantized).scores - examples.targets) ** 2)
+    return float(np.sum((forward(weights, examples, quantized).scores - examples.targets) ** 2))
 
 
 def gate(values: Array) -> Array:

@@ -54,7 +54,7 @@ def _cuda_findings() -> Iterator[Finding]:
     too_old = driver[0] < min(COMPILERS)
     yield Finding("NVIDIA driver", f"for CUDA {dotted(driver)}", "update it to version 525 or later" * too_old)
     remedy = f"pip install '.[cu{max(min(driver[0], max(COMPILERS)), min(COMPILERS))}]'"
-    compilers = [(name, version) for name in COMPILERS.values() if (version := _installed(name))]
+    compilers = [(name, _installed(name)) for name in COMPILERS.values() if _installed(name)]
     for name, version in [("cuda-bindings", _installed("cuda-bindings")), *(compilers or [("CUDA compiler", None)])]:
         suits = version is not None and _numbers(version)[0] <= driver[0]
         yield Finding(name, version or "no package", "" if suits else remedy)

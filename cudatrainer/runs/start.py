@@ -20,6 +20,7 @@ from cudatrainer.runs.settings_file import read_settings_files
 from cudatrainer.runs.state import Identity, RunState, anchored, as_text, differences, digest, identity
 from cudatrainer.schedule import WARMUP_ITERATIONS
 from cudatrainer.settings import OPTIONS, Kind, Settings
+from cudatrainer.values import paths
 from kernels.common import ENGINE_WIDTH, Shape
 
 
@@ -75,10 +76,10 @@ class Planner:
         return None if checkpoint.run is None else RunState.from_trailer(path, checkpoint.run)
 
     def _data(self, settings: Settings) -> tuple[DataSet, DataSet | None]:
-        training, held_out = tuple(map(str, settings.data)), tuple(map(str, settings.validation_data))
-        for paths in (training, held_out):
-            if paths and paths not in self._data_sets:
-                self._data_sets[paths] = DataSet(map(Path, paths), self._console.warn)
+        training, held_out = paths(settings.data), paths(settings.validation_data)
+        for folders in (training, held_out):
+            if folders and folders not in self._data_sets:
+                self._data_sets[folders] = DataSet(map(Path, folders), self._console.warn)
         return self._data_sets[training], self._data_sets.get(held_out)
 
     def _fingerprints(self, settings: Settings) -> list[str]:
