@@ -52,7 +52,9 @@ def count_launches(work: Any) -> dict[str, Counter[str]]:
     with tempfile.NamedTemporaryFile("r") as log, mock.patch.dict(os.environ, EMULATOR_COUNTS=log.name):
         work()
         for launch in map(json.loads, log):
-            kernels.setdefault(launch.pop("kernel"), Counter()).update(launch)
+            totals = kernels.setdefault(launch.pop("kernel"), Counter())
+            totals.update(launch)
+            totals["barriers"] = launch["barriers"]  # those in the code
     return kernels
 
 

@@ -1,3 +1,44 @@
+"""Some tests need another process than this one: docs/testing.md says which, and `test_stand_ins.py` starts them."""
+
+import ctypes
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+
+
+def _environments():
+    if os.environ.get("NUMBA_ENABLE_CUDASIM") == "1":
+        from tests.kernels.simulator import accept_compiler_hints
+
+        accept_compiler_hints()
+        return {"simulator"}
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return set()
+    return {"cuda", "emulator"} if hasattr(driver, "emulator_take_faults") else {"cuda"}
+
+
+UNAVAILABLE = {"cuda", "emulator", "simulator"} - _environments()
+
+
+def pytest_collection_modifyitems(config, items):
+    elsewhere = [item for item in items if any(mark.name in UNAVAILABLE for mark in item.iter_markers())]
+    config.hook.pytest_deselected(items=elsewhere)
+    # The longest first, so that both workers end together.
+    items[:] = sorted((i for i in items if i not in elsewhere), key=lambda item: not item.get_closest_marker("long"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device_name(request):
+    return request.param
+
+
+@pytest.fixture
+def device(device_name):
+    from cudatrainer.device import open_device
+
+    with open_device(device_name, 2)[0] as opened:
+        yield opened

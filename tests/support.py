@@ -1,7 +1,10 @@
 """Paths and small helpers that many tests use."""
 
 import csv
+import hashlib
 import io
+import subprocess
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +14,9 @@ import numpy as np
 from cudatrainer.cli import main
 from cudatrainer.dataset.bits import random_key
 from cudatrainer.dataset.features import Labelling, make_examples
+from cudatrainer.dataset.fen import parse_fens
 from cudatrainer.dataset.records import as_words
+from cudatrainer.formats.exchange import read_any
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -29,6 +34,7 @@ TINY_RUN = {
     "validationPositions": 512,
     "LR": 1e-3,
 }
+PROCESS_COLUMNS = {"iteration", "elapsed_s", "train_ms", "gpu_ms", "loader_ms", "validation_ms"}
 
 
 class Outcome(NamedTuple):
@@ -82,3 +88,36 @@ def sample_records(count):
 
 def sample_examples(count, bucket_leak=0.0):
     return make_examples(sample_records(count), Labelling(1.0, bucket_leak, True, random_key("tests")))
+
+
+def golden_evals():
+    """The rows of `golden/evals.tsv`, and their positions as examples."""
+    rows = read_table(GOLDEN / "evals.tsv")
+    return rows, make_examples(parse_fens(row["fen"] for row in rows), Labelling())
+
+
+def assert_same_state(first, second):
+    """Two checkpoint files hold the same weights, moments and counters, bit for bit."""
+    first, second = read_any(first), read_any(second)
+    assert first.positions == second.positions
+    for a, b in zip(first.model, second.model, strict=True):
+        assert a.steps == b.steps
+        assert all(
+            np.array_equal(x.view(np.uint32), y.view(np.uint32)) for x, y in zip(a.arrays, b.arrays, strict=True)
+        )
+
+
+def results(folder):
+    """A run's three tables, without the columns that belong to a process."""
+    tables = (read_table(folder / f"{folder.name}-{name}.tsv") for name in ("progress", "weights", "test-positions"))
+    return [[{k: v for k, v in row.items() if k not in PROCESS_COLUMNS} for row in table] for table in tables]
+
+
+def contents(folder):
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
+
+
+def in_a_process(*arguments, **options):
+    """Starts a cudatrainer command in a process of its own."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT} | options
+    return subprocess.Popen([sys.executable, "-m", "cudatrainer", *map(str, arguments)], **options)

@@ -39,7 +39,7 @@ class Examples(NamedTuple):
     variants: NDArray[np.uint8]
     targets: NDArray[np.float32]  # for the side to move
 
-    def part(self, span: slice) -> "Examples":
+    def part(self, span: slice | NDArray[np.intp]) -> "Examples":
         return Examples(self.features[span], self.variants[span], self.targets[span])
 
 

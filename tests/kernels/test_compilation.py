@@ -1,0 +1,30 @@
+"""Every CUDA kernel, compiled to a cubin without a driver."""
+
+import re
+from unittest import mock
+
+import pytest
+
+from cudatrainer.device import cuda_compiler
+from kernels import backward, forward, optimizer
+from kernels.definition import Kernel
+
+pytestmark = pytest.mark.long
+
+KERNELS = [
+    *(value for module in (forward, backward, optimizer) for value in vars(module).values() if type(value) is Kernel),
+    *map(forward._sum_l1_kernel, (False, True)),
+    *map(backward._sum_ft_gradient_kernel, (8, 16)),
+]
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0), (12, 0)], ids="sm_{0[0]}{0[1]}".format)
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_no_float64_no_float_atomics_and_no_spills(kernel, capability):
+    with mock.patch("numba.cuda.dispatcher.get_current_device") as current:
+        current.return_value.compute_capability = capability
+        ptx = cuda_compiler.compile_ptx(kernel, capability)
+    assert not re.findall(r".*(?:\.f64|\b(?:atom|red)\S*\.f32|\.local|\bcall\b).*", ptx)
+    binary = cuda_compiler.link(ptx, capability)
+    assert binary.cubin.startswith(b"\x7fELF")
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", binary.report)) == {"0"}

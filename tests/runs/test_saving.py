@@ -1,0 +1,158 @@
+"""What is saved when, and what a failure, a signal or a kill leaves behind."""
+
+import builtins
+import errno
+import itertools
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+from cudatrainer.formats.checkpoint import read_summary
+from cudatrainer.formats.exchange import read_any
+from cudatrainer.network import Network
+from tests.runs.kill_at_random import kill_at_random
+from tests.support import (
+    assert_refused,
+    assert_same_state,
+    command,
+    contents,
+    in_a_process,
+    results,
+    train,
+    train_arguments,
+)
+
+
+def test_the_best_has_the_lowest_interval_mean_and_survives_a_resume(tmp_path):
+    run, flags = tmp_path / "run", {"checkpointInterval": 2048, "bestBy": "val_rmse"}
+    train(run, iterations=8, **flags)
+    train(run, iterations=4, resume="auto", LR=1)  # ruins the net
+    metrics = {path: read_summary(path).run["metric"] for path in sorted(run.glob("run-0*.ckpt"))}
+    best = min(metrics, key=metrics.get)
+    assert len(metrics) == 6 and read_summary(best).positions <= 8192
+    assert best.samefile(run / "run-best.ckpt") and best.with_suffix(".pnn").samefile(run / "run-best.pnn")
+    assert (run / "run.ckpt").samefile(run / "run-0.000012288B.ckpt")
+    second_interval = [float(row["val_rmse"]) for row in results(run)[0][:2]]
+    assert metrics[run / "run-0.000004096B.ckpt"] == pytest.approx(np.mean(second_interval))
+    assert f"{run / 'run-best.ckpt'} at" in train(run, resume="best", iterations=0, overwrite=True).out
+
+
+def test_pruning_spares_the_latest_and_the_best(tmp_path):
+    train(tmp_path / "run", iterations=5, checkpointInterval=1024, keepCheckpoints=2)
+    stems = ["run", "run-0.000004096B", "run-0.00000512B", "run-best"]
+    for extension in ("ckpt", "pnn"):
+        assert sorted(path.stem for path in (tmp_path / "run").glob(f"*.{extension}")) == stems
+
+
+def test_save_every_refreshes_the_latest_checkpoint(tmp_path):
+    assert train(tmp_path / "often", iterations=3, saveEvery=0).out.count("Saved") == 3
+    assert train(tmp_path / "seldom", iterations=3).out.count("Saved") == 1
+
+
+def test_a_nan_loss_leaves_the_files_alone(tmp_path, monkeypatch):
+    train(tmp_path / "run", iterations=2)
+    before, finish = contents(tmp_path / "run"), Network.finish
+    monkeypatch.setattr(Network, "finish", lambda network: finish(network)._replace(squared_error=np.nan))
+    assert_refused(command(*train_arguments(tmp_path / "run", saveEvery=0)), "NaN")
+    assert before.items() <= contents(tmp_path / "run").items()
+
+
+class FailingDisk:
+    """Counts writes, syncs and renames, and fails the one of that number."""
+
+    def __init__(self, patch, number):
+        self._calls, self._number, self.failed = itertools.count(), number, None
+        real_open = builtins.open
+        for name in ("fsync", "replace"):
+            patch.setattr(os, name, self._guarded(getattr(os, name)))
+
+        def guarded_open(path, mode="r", *arguments, **options):
+            file = real_open(path, mode, *arguments, **options)
+            if set(mode) & set("wa"):
+                file.write = self._guarded(file.write)
+            return file
+
+        patch.setattr(builtins, "open", guarded_open)
+
+    def _guarded(self, operation):
+        def guarded(*arguments):
+            if next(self._calls) == self._number:
+                self.failed = operation.__name__
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return operation(*arguments)
+
+        return guarded
+
+
+@pytest.mark.long
+def test_each_write_sync_and_rename_of_a_save_may_fail(tmp_path):
+    flags = {"checkpointInterval": 1024, "detailsInterval": 1024, "stopAt": 2048}
+    train(tmp_path / "start/run", iterations=1, **flags)
+    whole = shutil.copytree(tmp_path / "start/run", tmp_path / "whole/run")
+    train(whole, **flags)
+    nets = {name: digest for name, digest in contents(whole).items() if name.endswith((".pnn", ".ckpt"))}
+    assert (whole / "run-best.ckpt").samefile(whole / "run.ckpt")
+    failures = []
+    for number in itertools.count():
+        run = shutil.copytree(tmp_path / "start/run", tmp_path / "failing/run")
+        with pytest.MonkeyPatch.context() as patch:
+            disk = FailingDisk(patch, number)
+            outcome = command(*train_arguments(run, **flags))
+        if not disk.failed:
+            break
+        failures.append(disk.failed)
+        assert_refused(outcome, "No space left on device", run)
+        assert not list(run.glob(".*")) and all(read_any(path) for path in run.iterdir() if path.name in nets)
+        train(run, **flags)
+        assert nets.items() <= contents(run).items() and results(run) == results(whole), (number, disk.failed)
+        shutil.rmtree(run)
+    assert min(map(failures.count, ("write", "fsync", "replace"))) >= 7
+
+
+def test_without_hard_links_files_are_copied(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "no links here")
+
+    monkeypatch.setattr(os, "link", refuse)
+    train(tmp_path / "run", iterations=1, checkpointInterval=1024)
+    assert_same_state(tmp_path / "run/run.ckpt", tmp_path / "run/run-best.ckpt")
+
+
+def started(run, **flags):
+    process = in_a_process(*train_arguments(run, **flags))
+    assert any(line.startswith("Iteration 0") for line in process.stdout)
+    return process
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_finishes_the_iteration_and_saves(tmp_path, number):
+    with started(tmp_path / "run") as process:
+        process.send_signal(number)
+        assert "Final net" in process.communicate()[0] and process.returncode == 0
+    train(tmp_path / "whole", stopAt=read_summary(tmp_path / "run/run.ckpt").positions)
+    assert_same_state(tmp_path / "run/run.ckpt", tmp_path / "whole/whole.ckpt")
+
+
+def test_a_second_signal_exits_at_once(tmp_path):
+    with started(tmp_path / "run", positionsPerIteration="200K") as process:
+        process.terminate()
+        assert any("second signal" in line for line in process.stderr)
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+    assert not (tmp_path / "run/run.ckpt").exists()
+
+
+def test_one_process_to_a_folder_and_a_kill_leaves_no_lock(tmp_path):
+    with started(tmp_path / "run") as process:
+        try:
+            assert_refused(command(*train_arguments(tmp_path / "run")), "another process")
+        finally:
+            process.kill()
+    train(tmp_path / "run", iterations=1)
+
+
+def test_kills_at_random_moments(tmp_path):
+    assert kill_at_random(tmp_path, kills=6, seed=1) >= 1

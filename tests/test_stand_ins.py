@@ -1,0 +1,32 @@
+"""Runs the tests that need the emulator or the simulator. Neither can be switched on within a process."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.long
+
+
+def assert_passes(*command, **environment):
+    finished = subprocess.run(
+        [*command, "-q", "-p", "no:cacheprovider"],
+        cwd=ROOT,
+        env={key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")} | environment,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    print(finished.stdout)
+    assert finished.returncode == 0 and " passed" in finished.stdout
+
+
+def test_in_the_emulator():
+    assert_passes(sys.executable, "tests/emulator/run", "python", "-m", "pytest", "-m", "cuda or emulator")
+
+
+def test_in_the_simulator():
+    assert_passes(sys.executable, "-m", "pytest", "tests/kernels/test_simulated.py", NUMBA_ENABLE_CUDASIM="1")
