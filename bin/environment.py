@@ -69,9 +69,11 @@ def interpreter(*extras: str) -> Path:
 def interpreter_for(arguments: list[str]) -> Path:
     """The Python for a command. Our own .venv gets the command's extras; any other is left as it is."""
     python = interpreter()
-    if python == VENV_PYTHON and arguments and arguments[0] in COMMAND_EXTRAS:
+    extras = set(COMMAND_EXTRAS.get(arguments[0] if arguments else "", "").split())
+    extras |= {"mpi" for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK") if name in os.environ}
+    if python == VENV_PYTHON and extras:
         with contextlib.suppress(OSError, subprocess.CalledProcessError):  # the command says what it lacks
-            update_venv(set(COMMAND_EXTRAS[arguments[0]].split()), needs_cuda=False)
+            update_venv(extras, needs_cuda=False)
     return python
 
 

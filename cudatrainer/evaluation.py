@@ -1,7 +1,7 @@
 """Scoring fixed positions on the device, with the engine's integer arithmetic."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from cudatrainer.dataset.batches import arrange
 from cudatrainer.dataset.features import Examples
 from cudatrainer.device.base import Device, Stream
 from cudatrainer.model import PackedNet, score_of, shape_of_packed
-from cudatrainer.network import Network
+from cudatrainer.network import CompleteSums, Network, already_complete
 from cudatrainer.weights_storage import LayerLayout, download, upload
 from kernels.common import L1_OUTPUTS, SPECS, Batch, Buffer, Layers, Shape
 
@@ -22,9 +22,15 @@ class ResidentPositions:
     """Examples that stay on the device. No batch straddles one of the `cuts`."""
 
     def __init__(
-        self, device: Device, stream: Stream, shape: Shape, examples: Examples, cuts: Sequence[int] = ()
+        self,
+        device: Device,
+        stream: Stream,
+        shape: Shape,
+        examples: Examples,
+        cuts: Sequence[int] = (),
+        complete_sums: CompleteSums = already_complete,
     ) -> None:
-        self._forward = device.launchers.forward
+        self._forward, self._complete_sums = device.launchers.forward, complete_sums
         self.count = len(examples.targets)
         self.order = np.empty(self.count, np.int64)  # the place of each example's output
         self._batches: list[Batch] = []
@@ -41,20 +47,29 @@ class ResidentPositions:
         self._sums = device.allocate(largest * L1_OUTPUTS, np.int32)
         self.raw = device.allocate(self.count, np.int32)
 
-    def _spans(self) -> Iterator[tuple[Batch, slice]]:
-        return zip(self._batches, map(slice, self._starts, self._starts[1:]), strict=True)
+    @classmethod
+    def beside(cls, network: Network, examples: Examples, cuts: Sequence[int] = ()) -> Self:
+        return cls(network.device, network.fork(), network.shape, examples, cuts, network.complete_sums)
+
+    def _spans(self) -> Iterator[tuple[Batch, slice, Buffer]]:
+        for batch, first, end in zip(self._batches, self._starts, self._starts[1:], strict=False):
+            yield batch, slice(first, end), self._sums[: batch.capacity * L1_OUTPUTS]
 
     def score_packed(self, stream: Stream, mirrors: Layers[Buffer]) -> None:
-        for batch, span in self._spans():
+        for batch, span, sums in self._spans():
             self._forward.accumulate(stream, batch, mirrors.ft, self._accumulators)
-            self._forward.sum_l1(stream, batch, self._accumulators, mirrors.l1, self._sums)
-            self._forward.score_packed(stream, batch, self._sums, mirrors, self.raw[span])
+            self._forward.sum_l1(stream, batch, self._accumulators, mirrors.l1, sums)
+            self._complete_sums(stream, sums)
+            self._forward.score(stream, batch, sums, mirrors, self.raw[span])
 
     def score_float(self, stream: Stream, weights: Layers[Buffer], logits: Buffer) -> None:
         """Scores as many examples as `logits` has room for; that must be a cut."""
-        for batch, span in self._spans():
+        for batch, span, room in self._spans():
             if span.stop <= logits.size:
-                self._forward.score_float(stream, batch, weights, logits[span])
+                sums = room.view(np.float32)
+                self._forward.sum_l1_float(stream, batch, weights, sums)
+                self._complete_sums(stream, sums)
+                self._forward.score(stream, batch, sums, weights, logits[span])
 
     def evaluate(self, stream: Stream, mirrors: Layers[Buffer]) -> NDArray[np.int32]:
         """The raw outputs, in the examples' order. Waits for them."""
@@ -79,7 +94,7 @@ class Validation:
     def __init__(self, network: Network, examples: Examples) -> None:
         device, subset = network.device, min(FLOAT_SUBSET, len(examples.targets))
         self._network = network
-        self._positions = ResidentPositions(device, network.fork(), network.shape, examples, [subset])
+        self._positions = ResidentPositions.beside(network, examples, [subset])
         self._targets = np.empty_like(examples.targets)
         self._targets[self._positions.order] = examples.targets
         self._logits = device.allocate(subset, np.float32)

@@ -4,9 +4,10 @@ main   forward, head, L1 gradient, FT gradient, updates
 aux    validation, then the FT gradient's clear and plan, beside the forward pass
 copy   the next batch's upload, beside the previous step
 
-Nothing here waits for the device until `finish`.
+On one device, nothing here waits for it until `finish`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,8 +15,15 @@ import numpy as np
 
 from cudatrainer.device.base import Device, Event, PinnedBatch, Stream
 from cudatrainer.model import Model
-from cudatrainer.weights_storage import LayerSnapshot, WeightsStorage, download
-from kernels.common import SPECS, Batch, Layers, Shape, Workspace
+from cudatrainer.weights_storage import LayerSnapshot, Snapshot, WeightsStorage, download
+from kernels.common import SPECS, Batch, Buffer, Layers, Shape, Workspace
+
+# Where a network holds only a slice of the pairs, this adds the other slices' shares to L1's sums.
+CompleteSums = Callable[[Stream, Buffer], None]
+
+
+def already_complete(stream: Stream, sums: Buffer) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -38,8 +46,15 @@ class Totals(NamedTuple):
 
 
 class Network:
-    def __init__(self, device: Device, shape: Shape, batch_size: int, optimizer: Optimizer) -> None:
-        self.device, self.shape, self._optimizer = device, shape, optimizer
+    def __init__(
+        self,
+        device: Device,
+        shape: Shape,
+        batch_size: int,
+        optimizer: Optimizer,
+        complete_sums: CompleteSums = already_complete,
+    ) -> None:
+        self.device, self.shape, self._optimizer, self.complete_sums = device, shape, optimizer, complete_sums
         self.layers = Layers(*(WeightsStorage(device, shape, spec) for spec in SPECS))
         self.mirrors = Layers(*(layer.parameters.mirror for layer in self.layers))
         self.weights = Layers(*(layer.parameters.weights for layer in self.layers))
@@ -56,7 +71,7 @@ class Network:
         for storage, state in zip(self.layers, model, strict=True):
             storage.load(self._main, state)
 
-    def snapshot(self, masters: int = 3) -> Layers[LayerSnapshot]:
+    def snapshot(self, masters: int = 3) -> Layers[Snapshot]:
         return Layers(*(LayerSnapshot(self._main, storage, masters) for storage in self.layers))
 
     def read_model(self) -> Model:
@@ -101,6 +116,7 @@ class Network:
             backward.prepare_ft_gradient(self.fork(), batch, work)
         forward.accumulate(main, batch, mirrors.ft, work.accumulators)
         forward.sum_l1(main, batch, work.accumulators, mirrors.l1, work.l1_sums)
+        self.complete_sums(main, work.l1_sums)
         backward.backpropagate_head(main, batch, mirrors, work)
         backward.sum_l1_gradient(main, batch, work)
         self._join()

@@ -115,6 +115,8 @@ class Settings:
         "device", "auto", DEVICE, "auto|cpu|cuda[:N]", "where to train")
     threads: int | None = process(
         "threads", None, THREADS, "N", "CPU threads; otherwise all cores")
+    cuda_aware_mpi: bool = process(
+        "cudaAwareMpi", False, SWITCH, "", "under mpiexec: exchange directly between the GPUs")
     checkpoint_interval: int = process(
         "checkpointInterval", 10**10, count(), "N", "positions between snapshots")
     save_every: float = process(

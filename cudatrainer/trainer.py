@@ -2,24 +2,27 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from cudatrainer import schedule
 from cudatrainer.dataset.loader import Loader
-from cudatrainer.dataset.sampler import Cursor
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import layout_of, read_any, write_any
+from cudatrainer.model import Model
+from cudatrainer.ranks import ALONE, Ranks
+from cudatrainer.ranks.agreement import agree_on_start
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.run import Run
-from cudatrainer.runs.saver import Save, Saver
-from cudatrainer.runs.start import Planner
+from cudatrainer.runs.saver import Contributor, Save, Saver
+from cudatrainer.runs.start import Planner, Start
 from cudatrainer.runs.tables import ProgressRow
 from cudatrainer.settings import Settings
 from kernels.common import ceil_div
 
-FIRST_RECORDED_ITERATION = 2
 ITERATIONS_PER_NET = 50
 REPORT_SECONDS = 10
 
@@ -35,16 +38,20 @@ class Result(NamedTuple):
 class Trainer:
     """A training run. Creating it checks all input and loads the weights; only `run` writes to the folder."""
 
-    def __init__(self, settings: Settings, *, quiet: bool = False) -> None:
-        self._asked, self._console, self._folder = settings, Console(quiet), RunFolder(settings.name)
-        self._stopping = False
+    def __init__(self, settings: Settings, *, quiet: bool = False, _ranks: Ranks = ALONE) -> None:
+        self._asked, self._folder, self._ranks = settings, RunFolder(settings.name), _ranks
+        self._console = Console(quiet or not _ranks.leads, warns=_ranks.leads)
+        self._stopping = self._has_run = False
+        self._run = Run(*agree_on_start(_ranks, settings, self._plan), self._console, _ranks)
+
+    def _plan(self) -> tuple[Start, Model]:
         if self._folder.path.exists():
             with self._folder.locked():
                 pass  # fail now, not after loading
         self._seen = self._folder.contents()
-        start, model = Planner(self._folder, self._console).plan(settings)
+        start, model = Planner(self._folder, self._console).plan(self._asked)
         start.check_overwrite()
-        self._run, self._has_run = Run(start, model, self._console), False
+        return start, model
 
     def __enter__(self) -> Self:
         return self
@@ -74,7 +81,7 @@ class Trainer:
         if layout_of(path) == "pnn":
             raise TrainerError(f"{path}: a packed net is no checkpoint; start from it with Settings(net=...)")
         seen, planner = self._folder.contents(), Planner(self._folder, self._console)
-        run = Run(*planner.resume(self._asked.changed(net=None), path, read_any(path), None), self._console)
+        run = Run(*planner.resume(self._asked.changed(net=None), path, read_any(path), None), self._console, ALONE)
         self._run.close()
         self._run, self._seen, self._has_run = run, seen, False
 
@@ -85,21 +92,26 @@ class Trainer:
         run, folder = self._run, self._folder
         run.start.check_overwrite()
         limit = self._iteration_limit()
-        with (
-            run.supply.loader(run.ring, run.device.loader_threads, run.positions, Cursor(*run.state.cursor)) as loader,
-            folder.locked(),
-        ):
-            if folder.contents() != self._seen:
-                raise TrainerError(f"{folder.path}: another process has changed the folder meanwhile; try again")
-            self._has_run = True
-            saver = Saver(folder, run.network, run.start, self._console)
-            if limit != 0 or not run.start.is_saved:
-                run.write_settings(folder)
-            with saver:
-                iterations, is_saved = self._iterate(loader, saver, limit)
-                val_rmse = self._finish(saver, is_saved)
+        with run.loader() as loader, self._saver(limit) as saver:
+            iterations, is_saved = self._iterate(loader, saver, limit)
+            val_rmse = self._finish(saver, is_saved)
         self._stopping = False
         return Result(run.positions, iterations, val_rmse, folder.file(".pnn"), folder.file(".ckpt"))
+
+    @contextmanager
+    def _saver(self, limit: int | None) -> Iterator[Contributor]:
+        run, folder = self._run, self._folder
+        with ExitStack() as stack:
+            saver = Contributor(run)
+            if self._ranks.leads:
+                stack.enter_context(folder.locked())
+                if folder.contents() != self._seen:
+                    raise TrainerError(f"{folder.path}: another process has changed the folder meanwhile; try again")
+                self._has_run = True
+                saver = Saver(run, folder, self._console)
+                if limit != 0 or not run.start.is_saved:
+                    run.write_settings(folder)
+            yield stack.enter_context(saver)
 
     def _iteration_limit(self) -> int | None:
         settings = self._run.settings
@@ -110,21 +122,20 @@ class Trainer:
                 self._console.say(f"The run is already at {self.positions:,} positions: --stopAt is reached")
         return min(limits, default=None)
 
-    def _iterate(self, loader: Loader, saver: Saver, limit: int | None) -> tuple[int, bool]:
+    def _iterate(self, loader: Loader, saver: Contributor, limit: int | None) -> tuple[int, bool]:
         """Returns how many iterations it ran, and whether the last one's checkpoint is saved."""
         run, settings = self._run, self._run.settings
         goal = (
             round(settings.training_length * 1e9) if limit is None else run.positions + limit * settings.iteration_size
         )
-        began = reported_at = saved_at = time.monotonic()
+        began, reported_at, saved_at = time.monotonic(), 0.0, 0.0
         iteration, reported, is_saved = 0, 0, run.start.is_saved and not run.start.ahead
         with self._console.progress(run.positions, goal):
-            while iteration != limit and not self._stopping:
+            while iteration != limit and not any(self._ranks.from_all(self._stopping)):
                 row = self._train_iteration(loader, iteration, began)
-                saver.check()
-                if iteration >= FIRST_RECORDED_ITERATION:
-                    saver.tables.progress.append(row.positions, [row.cells()])
-                iteration, now = iteration + 1, time.monotonic()
+                saver.record(row)
+                # All ranks go by the leader's clock, since reports and saves need them all.
+                iteration, now = iteration + 1, self._ranks.share(row.elapsed_s)
                 if iteration in (1, limit) or now - reported_at >= REPORT_SECONDS:
                     sizes = settings.iteration_size, settings.validation_positions
                     self._console.report(row, sizes, (now - reported_at) / (iteration - reported), run.test_evals())
@@ -167,6 +178,7 @@ class Trainer:
             raise TrainerError(
                 f"the loss is NaN or infinite after {run.positions:,} positions; the saved files are left as they were"
             )
+        run.check_replicas()
         run.positions += settings.iteration_size
         state.cursor = list(loader.cursor)
         return ProgressRow(
@@ -175,10 +187,9 @@ class Trainer:
             *(totals.train_ms, totals.device_ms, 1000 * (loader.busy_seconds - loader_seconds), errors.milliseconds),
         )
 
-    def _finish(self, saver: Saver, is_saved: bool) -> float:
+    def _finish(self, saver: Contributor, is_saved: bool) -> float:
         run = self._run
-        saver.wait()
-        has_details = not any(table.lacks(run.positions) for table in saver.tables[1:])
+        has_details = self._ranks.share(saver.has_details(run.positions))
         trailer = None if is_saved else run.state.as_trailer()
         saver.save(Save(run.positions, net=True, run=trailer, test_evals=None if has_details else run.test_evals()))
         run.validation.begin()

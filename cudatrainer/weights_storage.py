@@ -1,7 +1,7 @@
 """One layer on the device: its weights, Adam moments, step count and mirror."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +67,14 @@ class WeightsStorage:
     def next_step(self, rate: float, betas: tuple[float, float], decay: float) -> AdamStep:
         self.steps += 1
         return AdamStep.at(self.steps, rate, *betas, decay)
+
+
+class Snapshot(Protocol):
+    """A layer as it was at one moment, in the order of the files."""
+
+    def packed(self) -> NDArray[Any]: ...
+    def weights(self) -> NDArray[np.float32]: ...
+    def take_state(self) -> LayerState: ...
 
 
 class LayerSnapshot:

@@ -281,11 +281,11 @@ class ForwardLaunchers(Protocol):
     def sum_l1(self, stream: Stream, batch: Batch, accumulators: Buffer, mirror: Buffer, sums: Buffer) -> None:
         """Multiplies pair products by L1's weights: whole into float32 sums, as the engine does into int32."""
 
-    def score_packed(self, stream: Stream, batch: Batch, sums: Buffer, mirrors: Layers[Buffer], raw: Buffer) -> None:
-        """Finishes the engine's integer evaluation from L1's int32 sums."""
+    def sum_l1_float(self, stream: Stream, batch: Batch, weights: Layers[Buffer], sums: Buffer) -> None:
+        """Goes from the features to L1's sums with the unquantized master weights."""
 
-    def score_float(self, stream: Stream, batch: Batch, weights: Layers[Buffer], logits: Buffer) -> None:
-        """Evaluates the unquantized master weights, up to the sigmoid."""
+    def score(self, stream: Stream, batch: Batch, sums: Buffer, layers: Layers[Buffer], outputs: Buffer) -> None:
+        """Finishes from L1's sums: as the engine does with int32 mirrors, or up to the sigmoid with float32 masters."""
 
 
 class BackwardLaunchers(Protocol):

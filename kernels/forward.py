@@ -168,7 +168,8 @@ def _fold_across_lanes(values: Any, count: int, lane: Any, distance: int) -> Non
 
 @functools.cache
 def _sum_l1_kernel(as_engine: bool) -> Kernel:
-    number, Sums = (i32, I32s) if as_engine else (f32, F32s)
+    number = i32 if as_engine else f32
+    Sums: Any = I32s if as_engine else F32s
 
     @device_function
     def products(word: Any) -> Any:
@@ -177,7 +178,7 @@ def _sum_l1_kernel(as_engine: bool) -> Kernel:
         return u32(both >> PRODUCT_SHIFT & 0x7F007F) if as_engine else both
 
     @kernel(L1_THREADS, resident=2, variant="_as_engine" * as_engine)
-    def _sum_l1(groups: U32s, accumulators: U32s, mirror: I32s, out: Sums, width: U32) -> None:  # type: ignore[valid-type]
+    def _sum_l1(groups: U32s, accumulators: U32s, mirror: I32s, out: Sums, width: U32) -> None:
         """A block takes a group. A team owns four positions, and each lane every eighth octet of their inputs.
 
         The products are 16-bit and the weights 8-bit, so dp2a does two exact multiply-adds an instruction.
@@ -246,30 +247,38 @@ def _engine_activation(total: Any) -> Any:
     return min(max(i32(i32(total) >> HIDDEN_SHIFT), i32(0)), i32(HIDDEN_MAX))
 
 
-@kernel(GROUP)
-def _score_packed(groups: U32s, sums: I32s, l1: I32s, l2: I32s, l3: I32s, raw: I32s, width: U32) -> None:
-    """A block takes a group, and a thread a position. All lanes read the same weights, which L1 broadcasts."""
-    h1 = cuda.local.array(L1_OUTPUTS, i32)
-    variant, first, count, _ = load4(groups, 4 * cuda.blockIdx.x)
-    if cuda.threadIdx.x >= count:
-        return
-    position = first + u32(cuda.threadIdx.x)
-    for output in range(0, L1_OUTPUTS, 4):
-        biases = load4(l1, (variant * (width + 1) + width) * L1_OUTPUTS + output)
-        z1 = add4(load4(sums, position * L1_OUTPUTS + output), biases)
-        for k in range(4):
-            h1[output + k] = _engine_activation(z1[k])
-    total = l3[variant * L3_SIZE + L2_OUTPUTS]
-    for output in range(L2_OUTPUTS):
-        z2 = l2[variant * L2_SIZE + L2_WEIGHTS + output]
-        for k in range(L1_OUTPUTS):
-            z2 = i32(z2 + h1[k] * l2[variant * L2_SIZE + k * L2_OUTPUTS + output])
-        total = i32(total + _engine_activation(z2) * l3[variant * L3_SIZE + output])
-    raw[position] = total
+@functools.cache
+def _score_kernel(as_engine: bool) -> Kernel:
+    number, activation = (i32, _engine_activation) if as_engine else (f32, crelu)
+    Numbers: Any = I32s if as_engine else F32s
+
+    @kernel(GROUP, variant="_as_engine" * as_engine)
+    def _score(groups: U32s, sums: Numbers, l1: Numbers, l2: Numbers, l3: Numbers, out: Numbers, width: U32) -> None:
+        """A block takes a group, and a thread a position. All lanes read the same weights, which L1 broadcasts."""
+        h1 = cuda.local.array(L1_OUTPUTS, number)
+        variant, first, count, _ = load4(groups, 4 * cuda.blockIdx.x)
+        if cuda.threadIdx.x >= count:
+            return
+        position = first + u32(cuda.threadIdx.x)
+        for output in range(0, L1_OUTPUTS, 4):
+            biases = load4(l1, (variant * (width + 1) + width) * L1_OUTPUTS + output)
+            z1 = add4(load4(sums, position * L1_OUTPUTS + output), biases)
+            for k in range(4):
+                h1[output + k] = activation(z1[k])
+        total = l3[variant * L3_SIZE + L2_OUTPUTS]
+        for output in range(L2_OUTPUTS):
+            z2 = l2[variant * L2_SIZE + L2_WEIGHTS + output]
+            for k in range(L1_OUTPUTS):
+                z2 = number(z2 + h1[k] * l2[variant * L2_SIZE + k * L2_OUTPUTS + output])
+            total = number(total + activation(z2) * l3[variant * L3_SIZE + output])
+        out[position] = total
+
+    return _score
 
 
-def score_packed(stream: Stream, batch: Batch, sums: Buffer, mirrors: Layers[Buffer], raw: Buffer) -> None:
-    stream.launch(_score_packed, batch.counts.groups, batch.groups, sums, *mirrors[1:], raw, batch.shape.width)
+def score(stream: Stream, batch: Batch, sums: Buffer, layers: Layers[Buffer], outputs: Buffer) -> None:
+    buffers = batch.groups, sums, *layers[1:], outputs
+    stream.launch(_score_kernel(sums.dtype == np.int32), batch.counts.groups, *buffers, batch.shape.width)
 
 
 FLOAT_THREADS = 128
@@ -291,22 +300,11 @@ def _float_products(ft: Any, features: Any, slot: Any, column: Any, width: Any, 
 
 
 @kernel(FLOAT_THREADS, resident=4)
-def _score_float(
-    features: U32s,
-    slots: U32s,
-    halves: U8s,
-    ft: F32s,
-    l1: F32s,
-    l2: F32s,
-    l3: F32s,
-    logits: F32s,
-    width: U32,
-    inputs: U32,
+def _sum_l1_float(
+    features: U32s, slots: U32s, halves: U8s, ft: F32s, l1: F32s, out: F32s, width: U32, inputs: U32
 ) -> None:
-    """A block takes a position. Each thread sums a share of L1's inputs; then ever fewer threads finish the layers."""
+    """A block takes a position. Each thread sums a share of L1's inputs; then a thread an output adds the shares."""
     shares = cuda.shared.array(FLOAT_SHARES, f32)
-    h1 = cuda.shared.array(L1_OUTPUTS, f32)
-    terms = cuda.shared.array(L2_OUTPUTS, f32)
     sums = cuda.local.array(L1_OUTPUTS, f32)
     thread, position = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x)
     variant = u32(halves[slots[2 * position]] >> 1)
@@ -327,26 +325,12 @@ def _score_float(
     cuda.syncthreads()
 
     if thread < L1_OUTPUTS:
-        z1 = l1[(variant * (width + 1) + width) * L1_OUTPUTS + thread]
+        total = ZERO
         for k in range(FLOAT_THREADS):
-            z1 += shares[k * SHARE_STRIDE + thread]
-        h1[thread] = crelu(z1)
-    cuda.syncthreads()
-
-    if thread < L2_OUTPUTS:
-        z2 = l2[variant * L2_SIZE + L2_WEIGHTS + thread]
-        for k in range(L1_OUTPUTS):
-            z2 += h1[k] * l2[variant * L2_SIZE + k * L2_OUTPUTS + thread]
-        terms[thread] = crelu(z2) * l3[variant * L3_SIZE + thread]
-    cuda.syncthreads()
-
-    if thread == 0:
-        logit = l3[variant * L3_SIZE + L2_OUTPUTS]
-        for k in range(L2_OUTPUTS):
-            logit += terms[k]
-        logits[position] = logit
+            total += shares[k * SHARE_STRIDE + thread]
+        out[position * L1_OUTPUTS + thread] = total
 
 
-def score_float(stream: Stream, batch: Batch, weights: Layers[Buffer], logits: Buffer) -> None:
+def sum_l1_float(stream: Stream, batch: Batch, weights: Layers[Buffer], sums: Buffer) -> None:
     lists, sizes = (batch.features.view(u32), batch.slots, batch.halves), (batch.shape.width, batch.shape.inputs)
-    stream.launch(_score_float, batch.counts.positions, *lists, *weights, logits, *sizes)
+    stream.launch(_sum_l1_float, batch.counts.positions, *lists, weights.ft, weights.l1, sums, *sizes)

@@ -5,11 +5,13 @@ import importlib
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
 from cudatrainer import __version__
 from cudatrainer.errors import TrainerError
+from cudatrainer.ranks import ALONE, Ranks, join_world
 
 # A module is imported only when its command is asked for, and imports numba only in `run`.
 COMMANDS = {
@@ -38,12 +40,16 @@ def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
 
 
+class UsageError(TrainerError):
+    pass
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(USAGE_ERROR, f"error: {message} (see {self.prog} --help)\n")
+        raise UsageError(f"{message} (see {self.prog} --help)")
 
 
-def _dispatch(arguments: Sequence[str]) -> int | None:
+def _dispatch(arguments: Sequence[str], ranks: Ranks) -> int | None:
     listing = "".join(f"\n  {name:25}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = Parser(
         prog="cudatrainer",
@@ -56,22 +62,31 @@ def _dispatch(arguments: Sequence[str]) -> int | None:
     name = parser.parse_args(arguments[:1]).command
     command = importlib.import_module(f"{__name__}.{COMMANDS[name][0]}")
     parser = Parser(prog=f"cudatrainer {name}", description=command.__doc__, allow_abbrev=False)
+    parser.set_defaults(ranks=ranks)
     command.configure(parser)
     return command.run(parser.parse_intermixed_args(arguments[1:]))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments, ranks = sys.argv[1:] if arguments is None else arguments, ALONE
     try:
-        status = _dispatch(sys.argv[1:] if arguments is None else arguments) or 0
+        if "trainCudaNetwork" in arguments[:1]:
+            ranks = join_world()  # first of all, so that any error can end the other ranks
+        status = _dispatch(arguments, ranks) or 0
         sys.stdout.flush()
         return status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
         return 128 + signal.SIGPIPE
-    except (TrainerError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-    except MemoryError as error:
-        print(f"error: too little memory: {error}", file=sys.stderr)
+    except (TrainerError, OSError, MemoryError) as error:
+        ranks.fail(f"error: {'too little memory: ' * isinstance(error, MemoryError)}{error}")
+        return USAGE_ERROR if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
+        if ranks.count > 1:
+            ranks.fail("error: interrupted")
         return 128 + signal.SIGINT
-    return 1
+    except Exception:
+        if ranks.count == 1:
+            raise
+        ranks.fail(traceback.format_exc().rstrip())
+        return 1

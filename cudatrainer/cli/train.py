@@ -33,13 +33,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         groups[option.kind].add_argument(f"--{option.flag}", default=argparse.SUPPRESS, **details)
 
 
-def _stop_on_signals(stop: Callable[[], None]) -> None:
+def _stop_on_signals(stop: Callable[[], None], says_so: bool) -> None:
     def first(number: int, _: object) -> None:
         for each in STOP_SIGNALS:
             signal.signal(each, lambda number, _: os._exit(128 + number))
         stop()
-        with suppress(OSError):
-            os.write(2, b"\nFinishing the iteration and saving; a second signal exits at once\n")
+        if says_so:
+            with suppress(OSError):
+                os.write(2, b"\nFinishing the iteration and saving; a second signal exits at once\n")
 
     for number in STOP_SIGNALS:
         signal.signal(number, first)
@@ -51,9 +52,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     from cudatrainer.trainer import Trainer
 
-    with Trainer(settings) as trainer:
+    with Trainer(settings, _ranks=arguments.ranks) as trainer:
         handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-        _stop_on_signals(trainer.stop)
+        _stop_on_signals(trainer.stop, says_so=arguments.ranks.leads)
         try:
             trainer.run()
         finally:

@@ -20,7 +20,7 @@ def _has_nvidia_driver() -> bool:
     return True
 
 
-def open_device(choice: str, threads: int | None = None) -> tuple[Device, str]:
+def open_device(choice: str, threads: int | None = None, local_rank: int = 0) -> tuple[Device, str]:
     """Opens `auto`, `cpu`, `cuda` or `cuda:N`. Also returns the reason for the choice."""
     threads = threads or usable_cores()
     if choice == "cpu" or not _has_nvidia_driver():
@@ -31,9 +31,10 @@ def open_device(choice: str, threads: int | None = None) -> tuple[Device, str]:
         return CpuDevice(threads), "as asked" if choice == "cpu" else "auto: no NVIDIA driver was found"
 
     try:
-        from cudatrainer.device.cuda import CudaDevice
+        from cudatrainer.device.cuda import CudaDevice, device_count
 
-        device = CudaDevice(int(choice.partition(":")[2] or 0), threads)
+        # A scheduler may show each rank only its own card.
+        device = CudaDevice(int(choice.partition(":")[2] or local_rank % max(device_count(), 1)), threads)
     except (ImportError, TrainerError) as error:
         cause = str(error).splitlines()[0]
         if isinstance(error, ImportError):

@@ -142,6 +142,16 @@ def driver_version() -> tuple[int, int]:
     return major, rest // 10
 
 
+def device_count() -> int:
+    try:
+        check(driver.cuInit, 0)
+    except RuntimeError as error:
+        raise TrainerError("libcuda.so.1 cannot be loaded; install the driver's libraries") from error
+    except CudaError as error:
+        raise TrainerError(f"{error}; check nvidia-smi and CUDA_VISIBLE_DEVICES") from error
+    return check(driver.cuDeviceGetCount)
+
+
 def _check_toolkit() -> None:
     newest = driver_version()
     if newest[0] < 12:
@@ -164,13 +174,7 @@ class CudaDevice(Device):
     launchers = Launchers(forward, backward, optimizer, FtLayout(tiled=False))
 
     def __init__(self, ordinal: int, threads: int) -> None:
-        try:
-            check(driver.cuInit, 0)
-        except RuntimeError as error:
-            raise TrainerError("libcuda.so.1 cannot be loaded; install the driver's libraries") from error
-        except CudaError as error:
-            raise TrainerError(f"{error}; check nvidia-smi and CUDA_VISIBLE_DEVICES") from error
-        if ordinal >= (count := check(driver.cuDeviceGetCount)):
+        if ordinal >= (count := device_count()):
             raise TrainerError(f"there is no device {ordinal}; this machine has {count}, numbered from 0")
         self._handle = check(driver.cuDeviceGet, ordinal)
         name = check(driver.cuDeviceGetName, 256, self._handle).split(b"\0")[0].decode()

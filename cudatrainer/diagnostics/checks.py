@@ -43,12 +43,12 @@ def _check_scoring(network: Network, model: Model, examples: Examples) -> Iterat
     stream, count = network.fork(), len(examples.targets)
     positions = ResidentPositions(network.device, stream, network.shape, examples, [count])
     raw = positions.evaluate(stream, network.mirrors)
-    yield Check("score_packed", "the engine's outputs", _differing(raw, reference.engine(pack(model), examples)), 0)
+    yield Check("score", "the engine's outputs", _differing(raw, reference.engine(pack(model), examples)), 0)
     logits = network.device.allocate(count, np.float32)
     positions.score_float(stream, network.weights, logits)
     expected = reference.forward([layer.weights for layer in model], examples, quantized=False).logits
     error = relative_error(download(stream, logits)[positions.order], expected)
-    yield Check("score_float", "the unquantized outputs", error, ROUNDING_LIMIT)
+    yield Check("sum_l1_float", "the unquantized outputs", error, ROUNDING_LIMIT)
 
 
 def _check_passes(rig: Rig, model: Model, examples: Examples, gradients: list[Array]) -> Iterator[Check]:

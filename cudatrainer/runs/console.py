@@ -23,8 +23,8 @@ def _write(stream: TextIO, text: str) -> None:
 
 
 class Console:
-    def __init__(self, quiet: bool = False) -> None:
-        self._quiet = quiet
+    def __init__(self, quiet: bool = False, warns: bool = True) -> None:
+        self._quiet, self._warns = quiet, warns
         self._bar: Progress | None = None
         self._goal, self._time_left = 1, "time left unknown"
 
@@ -33,7 +33,8 @@ class Console:
             _write(sys.stdout, text)
 
     def warn(self, text: str) -> None:
-        _write(sys.stderr, f"warning: {text}")
+        if self._warns:
+            _write(sys.stderr, f"warning: {text}")
 
     @contextmanager
     def progress(self, positions: int, goal: int) -> Iterator[None]:

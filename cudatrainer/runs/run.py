@@ -2,50 +2,63 @@
 
 import math
 import weakref
+import zlib
+from contextlib import AbstractContextManager
 
 from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.dataset.fen import parse_fens
+from cudatrainer.dataset.loader import Loader
+from cudatrainer.dataset.sampler import Cursor
 from cudatrainer.device import open_device, usable_cores
 from cudatrainer.device.base import PinnedBatch
 from cudatrainer.evaluation import ResidentPositions, Validation
 from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.model import Model, eval_of, shape_of
-from cudatrainer.network import Network, Optimizer
+from cudatrainer.network import Network, Optimizer, already_complete
+from cudatrainer.ranks import Ranks
+from cudatrainer.ranks.agreement import require_alike
+from cudatrainer.ranks.exchange import SumExchange
+from cudatrainer.ranks.shards import join
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.settings_file import write_settings_file
 from cudatrainer.runs.start import Start
 from cudatrainer.runs.tables import TEST_FENS
 from cudatrainer.supply import Supply
-from kernels.common import ENGINE_WIDTH
+from cudatrainer.weights_storage import Snapshot, download
+from kernels.common import ENGINE_WIDTH, Layers, Shape
 
 MEMORISING_PASSES = 4
+MAX_FILLING = 64  # batches in pinned memory
 
 
 class Run:
-    def __init__(self, start: Start, model: Model, console: Console) -> None:
+    def __init__(self, start: Start, shard: Model, console: Console, ranks: Ranks) -> None:
         self.start, self.settings, self.state, self.positions = start, start.settings, start.state, start.positions
-        self._console = console
-        settings, shape = start.settings, shape_of(model)
-        self.device, reason = open_device(settings.device, settings.threads)
+        self._console, self._ranks = console, ranks
+        settings, shape = start.settings, shape_of(shard)
+        self._threads = settings.threads or ranks.cores or usable_cores()
+        self.device, reason = open_device(settings.device, self._threads, ranks.local_rank)
         self.close = weakref.finalize(self, self.device.close)
+        require_alike(ranks, {"device": self.device.label.partition(":")[0]}, "kinds of device")
         self.supply = Supply(settings, start.data, start.held_out, console.warn)
 
         optimizer = Optimizer(
             (settings.beta1, settings.beta2), settings.ft_decay, not settings.freeze_feature_transformer
         )
-        self.network = Network(self.device, shape, settings.batch_size, optimizer)
+        exchange = SumExchange(ranks, self.device, settings.cuda_aware_mpi) if ranks.count > 1 else already_complete
+        self.network = Network(self.device, shape, settings.batch_size, optimizer, exchange)
         self.validation = Validation(self.network, self.supply.validation)
-        tests = make_examples(parse_fens(TEST_FENS), Labelling())
-        self._tests = ResidentPositions(self.device, self.network.fork(), shape, tests)
+        self._tests = ResidentPositions.beside(self.network, make_examples(parse_fens(TEST_FENS), Labelling()))
         # A batch for each loader thread, and a few that wait for the device.
-        self.ring = [
-            PinnedBatch(self.device, shape, settings.batch_size) for _ in range(self.device.loader_threads + 3)
-        ]
-        self.network.load(model)
+        filling = min(sum(ranks.from_all(self.device.loader_threads)), MAX_FILLING)
+        self._ring = [PinnedBatch(self.device, shape, settings.batch_size) for _ in range(filling + 3)]
+        self.network.load(shard)
+        shape = Shape(shape.width * ranks.count)
         self._may_memorise = start.data.records < math.prod(shape.layers.ft)
 
-        console.say(f"Device: {self.device.label}, {self.device.description} ({reason})")
+        for rank, device in enumerate(ranks.collect(f"{self.device.label}, {self.device.description} ({reason})")):
+            console.say(f"Device{f' of rank {rank}' * (ranks.count > 1)}: {device}")
         console.say(f"Network: (32x768 -> {shape.width})x2 -> 16 -> 32 -> 1, {shape.variants} variants")
         console.say(f"Data: {start.data.records:,} positions in {len(start.data.files):,} files")
         if settings.iteration_size != settings.positions_per_iteration:
@@ -59,6 +72,22 @@ class Run:
                 f"width instead of {ENGINE_WIDTH}"
             )
 
+    def loader(self) -> AbstractContextManager[Loader]:
+        cursor = Cursor(*self.state.cursor)
+        return self.supply.loader(self._ring, self.device.loader_threads, self.positions, cursor, self._ranks)
+
+    def snapshot(self, masters: int) -> Layers[Snapshot] | None:
+        """The whole network for the leader."""
+        shards = self._ranks.collect(self.network.snapshot(masters))
+        return join(shards) if shards else None
+
+    def check_replicas(self) -> None:
+        """Unlike devices can round differently, and their copies of the small layers would drift apart."""
+        if self._ranks.count > 1:
+            layers = (download(self.network.fork(), weights).data for weights in self.network.weights[2:])
+            checksum = "-".join(f"{zlib.crc32(layer):08x}" for layer in layers)
+            require_alike(self._ranks, {"checksum": checksum}, "copies of L2 and L3 (use one model of device for all)")
+
     def test_evals(self) -> list[int]:
         return eval_of(self._tests.evaluate(self.network.fork(), self.network.mirrors)).tolist()
 
@@ -69,7 +98,8 @@ class Run:
         data, keep = self.start.data, self.supply.keep_by_piece_count
         facts = {
             "device": f"{self.device.label} ({self.device.description})",
-            "threads": self.settings.threads or usable_cores(),
+            "threads": self._threads,
+            "ranks": self._ranks.count,
             "startPositions": self.positions,
             "warmupIterations": self.state.warmup_iterations,
             "dataFiles": len(data.files),

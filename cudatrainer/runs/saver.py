@@ -12,13 +12,14 @@ from cudatrainer.formats.atomic import atomic_link
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary, write_checkpoint
 from cudatrainer.formats.pnn import write_net
 from cudatrainer.model import weight_statistics
-from cudatrainer.network import Network
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import MILESTONE, RunFolder, milestone_of
-from cudatrainer.runs.start import Start
-from cudatrainer.runs.tables import TEST_FENS, Tables
-from cudatrainer.weights_storage import LayerSnapshot
+from cudatrainer.runs.run import Run
+from cudatrainer.runs.tables import TEST_FENS, ProgressRow, Tables
+from cudatrainer.weights_storage import Snapshot
 from kernels.common import SPECS, Layers
+
+FIRST_RECORDED_ITERATION = 2
 
 
 class Save(NamedTuple):
@@ -30,10 +31,45 @@ class Save(NamedTuple):
     milestone: int | None = None
     test_evals: list[int] | None = None  # if detail rows are due
 
+    @property
+    def masters(self) -> int:
+        """How many of each layer's three float arrays it takes."""
+        return 3 if self.run else 1 if self.test_evals else 0
 
-class Saver:
-    def __init__(self, folder: RunFolder, network: Network, start: Start, console: Console) -> None:
-        self._folder, self._network, self._start, self._console = folder, network, start, console
+
+class Contributor:
+    """What a rank other than the leader does for a save: it hands over its shard."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._start = run, run.start
+
+    def __enter__(self) -> Self:
+        if self._start.own_source and not self._start.resumed:
+            # The run began from a file that it replaces. That file goes only when the run has a checkpoint.
+            self.save(Save(0, net=True, run=self._start.state.as_trailer()))
+            self.wait()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def save(self, save: Save) -> None:
+        self._run.snapshot(save.masters)
+
+    def wait(self) -> None:
+        pass
+
+    def record(self, row: ProgressRow) -> None:
+        pass
+
+    def has_details(self, positions: int) -> bool:
+        return False
+
+
+class Saver(Contributor):
+    def __init__(self, run: Run, folder: RunFolder, console: Console) -> None:
+        super().__init__(run)
+        self._folder, self._console, start = folder, console, run.start
         self._worker = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
         self._best_ahead: float | None = None
@@ -48,13 +84,10 @@ class Saver:
     def __enter__(self) -> Self:
         """Opens the tables. The settings file, which says whose folder this is, must be there by now."""
         start = self._start
-        self.tables = Tables.open(self._folder, start.ahead[1] if start.ahead else start.positions or -1)
-        if start.own_source and not start.resumed:
-            # The run began from a file that it replaces. That file goes only when the run has a checkpoint.
-            self.save(Save(0, net=True, run=start.state.as_trailer()))
-            self.wait()
-            if start.own_source.stem != self._folder.prefix:
-                self._folder.remove([start.own_source])
+        self._tables = Tables.open(self._folder, start.ahead[1] if start.ahead else start.positions or -1)
+        super().__enter__()
+        if start.own_source and not start.resumed and start.own_source.stem != self._folder.prefix:
+            self._folder.remove([start.own_source])
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -81,15 +114,23 @@ class Saver:
         if pending:
             pending.result()
 
-    def check(self) -> None:
+    def record(self, row: ProgressRow) -> None:
+        """Also raises the error of a save that has failed meanwhile."""
         if self._pending and self._pending.done():
             self.wait()
+        if row.iteration >= FIRST_RECORDED_ITERATION:
+            self._tables.progress.append(row.positions, [row.cells()])
+
+    def has_details(self, positions: int) -> bool:
+        self.wait()
+        return not any(table.lacks(positions) for table in self._tables[1:])
 
     def save(self, save: Save) -> None:
         """Returns as soon as the weights are off the device."""
         self.wait()  # one copy in memory at a time
-        masters = 3 if save.run else 1 if save.test_evals else 0
-        self._pending = self._worker.submit(self._write, save, self._network.snapshot(masters))
+        layers = self._run.snapshot(save.masters)
+        assert layers
+        self._pending = self._worker.submit(self._write, save, layers)
 
     def _names(self, save: Save, extension: str) -> list[Path]:
         names = [] if save.milestone is None else [self._folder.snapshot(save.milestone, extension)]
@@ -97,22 +138,22 @@ class Saver:
             names.append(self._folder.file(f"-best{extension}"))
         return [*names, self._folder.file(extension)]
 
-    def _write(self, save: Save, layers: Layers[LayerSnapshot]) -> None:
+    def _write(self, save: Save, layers: Layers[Snapshot]) -> None:
         positions = save.positions
         if save.test_evals or save.milestone:
             statistics = weight_statistics(Layers(*(layer.weights() for layer in layers)))
         if save.test_evals:
             cells = ([f"{value:.8g}" for spread in spreads for value in spread] for spreads in statistics)
-            self.tables.weights.append(positions, ([positions, s.name, *c] for s, c in zip(SPECS, cells, strict=True)))
+            self._tables.weights.append(positions, ([positions, s.name, *c] for s, c in zip(SPECS, cells, strict=True)))
             evals = enumerate(zip(save.test_evals, TEST_FENS, strict=True))
-            self.tables.test_positions.append(positions, ([positions, index, *row] for index, row in evals))
+            self._tables.test_positions.append(positions, ([positions, index, *row] for index, row in evals))
         if save.net:
             first, *others = self._names(save, ".pnn")
             write_net(first, Layers(*(layer.packed() for layer in layers)))
             for name in others:
                 atomic_link(first, name)
         if save.run:
-            for table in self.tables:
+            for table in self._tables:
                 table.sync()
             first, *others = self._names(save, ".ckpt")
             write_checkpoint(first, Checkpoint(Layers(*(layer.take_state() for layer in layers)), positions, save.run))

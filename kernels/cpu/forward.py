@@ -210,21 +210,31 @@ def _score_packed(
             raw[position] = _l3_sum(clamp(z2 >> HIDDEN_SHIFT, 0, HIDDEN_MAX), l3, variant)
 
 
-def score_packed(stream: Stream, batch: Batch, sums: Buffer, mirrors: Layers[Buffer], raw: Buffer) -> None:
-    stream.launch(_score_packed, batch.counts.groups, batch.groups, sums, *mirrors[1:], raw, batch.shape.width)
+@kernel
+def _score_float(
+    tasks: Memory, groups: Memory, sums: Memory, l1: Memory, l2: Memory, l3: Memory, logits: Memory, width: int
+) -> None:
+    for group in claimed(tasks):
+        variant, first, count = read_entry(groups, group)
+        for position in range(first, first + count):
+            z1 = load(sums, position * L1_OUTPUTS, L1_OUTPUTS) + l1_biases(l1, variant, width)
+            logits[position] = _l3_sum(clamp(_l2_sums(clamp(z1, 0, 1), l2, variant), 0, 1), l3, variant)
+
+
+def score(stream: Stream, batch: Batch, sums: Buffer, layers: Layers[Buffer], outputs: Buffer) -> None:
+    chosen = _score_packed if sums.dtype == np.int32 else _score_float
+    stream.launch(chosen, batch.counts.groups, batch.groups, sums, *layers[1:], outputs, batch.shape.width)
 
 
 @kernel
-def _score_float(
+def _sum_l1_float(
     tasks: Memory,
     groups: Memory,
     slots: Memory,
     features: Memory,
     ft: Memory,
     l1: Memory,
-    l2: Memory,
-    l3: Memory,
-    logits: Memory,
+    out: Memory,
     width: int,
     inputs: int,
 ) -> None:
@@ -247,10 +257,9 @@ def _score_float(
                 store(products, k * TILE_PAIRS, part(active, 0, TILE_PAIRS) * part(active, TILE_PAIRS, TILE_PAIRS))
             _add_tile(sums, products, count, l1, variant, tile, width)
         for k in range(count):
-            z1 = load(sums, k * L1_OUTPUTS, L1_OUTPUTS) + l1_biases(l1, variant, width)
-            logits[first + k] = _l3_sum(clamp(_l2_sums(clamp(z1, 0, 1), l2, variant), 0, 1), l3, variant)
+            store(out, (first + k) * L1_OUTPUTS, load(sums, k * L1_OUTPUTS, L1_OUTPUTS))
 
 
-def score_float(stream: Stream, batch: Batch, weights: Layers[Buffer], logits: Buffer) -> None:
+def sum_l1_float(stream: Stream, batch: Batch, weights: Layers[Buffer], sums: Buffer) -> None:
     lists, sizes = (batch.groups, batch.slots, batch.features), (batch.shape.width, batch.shape.inputs)
-    stream.launch(_score_float, batch.counts.groups, *lists, *weights, logits, *sizes)
+    stream.launch(_sum_l1_float, batch.counts.groups, *lists, weights.ft, weights.l1, sums, *sizes)

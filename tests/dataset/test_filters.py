@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from cudatrainer.dataset.filters import TARGET_SHARES, SkipRules, filter_and_shuffle
 from cudatrainer.dataset.files import DataSet
+from cudatrainer.dataset.filters import TARGET_SHARES, SkipRules, filter_and_shuffle
 from cudatrainer.dataset.records import BLACK_WINS, DRAW, WHITE_WINS
 from cudatrainer.settings import Settings
 from cudatrainer.supply import Supply

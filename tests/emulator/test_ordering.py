@@ -51,7 +51,7 @@ def test_removing_any_barrier_is_caught(monkeypatch, take_faults):
     launches = count_launches(run_every_kernel)
     assert take_faults() == ""
     barriers = [f"{name}:{k}" for name, counts in launches.items() for k in range(counts["barriers"])]
-    assert len(barriers) >= 15
+    assert len(barriers) >= 13
     for barrier in barriers:
         monkeypatch.setenv("EMULATOR_DROP_BARRIER", barrier)
         run_every_kernel()

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.long
 KERNELS = [
     *(value for module in (forward, backward, optimizer) for value in vars(module).values() if type(value) is Kernel),
     *map(forward._sum_l1_kernel, (False, True)),
+    *map(forward._score_kernel, (False, True)),
     *map(backward._sum_ft_gradient_kernel, (8, 16)),
 ]
 

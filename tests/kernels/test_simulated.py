@@ -100,17 +100,20 @@ def test_sum_l1_as_engine(case):
     np.testing.assert_array_equal(sums, case.engine_sums)
 
 
-def test_score_packed(case):
+def test_score_as_engine(case):
     raw = poisoned(POSITIONS, np.int32)
-    forward.score_packed(STREAM, case.batch, case.engine_sums.astype(np.int32), case.mirrors, raw)
+    forward.score(STREAM, case.batch, case.engine_sums.astype(np.int32), case.mirrors, raw)
     np.testing.assert_array_equal(raw, reference.engine(case.net, case.examples))
 
 
-def test_score_float(case):
-    logits = poisoned(POSITIONS, np.float32)
+def test_sum_l1_float_and_score(case):
+    sums, logits = poisoned(POSITIONS * L1_OUTPUTS, np.float32), poisoned(POSITIONS, np.float32)
     weights = Layers(LAYOUT.to_device(case.weights[0][0]), *map(np.ravel, case.weights[1:]))
-    forward.score_float(STREAM, case.batch, weights, logits)
-    assert relative_error(logits, reference.forward(case.weights, case.examples, quantized=False).logits) < 1e-5
+    expected = reference.forward(case.weights, case.examples, quantized=False)
+    forward.sum_l1_float(STREAM, case.batch, weights, sums)
+    assert relative_error(sums, case.without_bias(expected.x, expected.layers[1])) < 1e-5
+    forward.score(STREAM, case.batch, sums, weights, logits)
+    assert relative_error(logits, expected.logits) < 1e-5
 
 
 def test_backpropagate_head(case, after_head):
