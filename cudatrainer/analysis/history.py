@@ -1,0 +1,129 @@
+"""All that a run's folder tells about the run. Nothing is locked or written, so the run may still be going."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from cudatrainer.analysis.cells import parse_number
+from cudatrainer.analysis.sheets import LAYOUTS, Cadence, Numbers, Sheet, Warn, read_sheet
+from cudatrainer.errors import TrainerError, file_errors
+from cudatrainer.formats.text import read_text
+from cudatrainer.runs.folder import SETTINGS_FILES
+from cudatrainer.settings import Settings
+
+Process: TypeAlias = dict[str, str]  # one settings file
+
+TABLE_EXTENSIONS = (".tsv", ".csv", ".txt")  # the trainer's own first
+RUN_FILE = re.compile(rf"(?![.~])(.+?)(-({'|'.join(LAYOUTS)})\.(tsv|csv|txt)|{SETTINGS_FILES})")
+
+
+def count_in(process: Process, key: str, default: int = 0) -> int:
+    try:
+        count = parse_number(process.get(key, ""), is_whole=True)
+    except ValueError:
+        return default
+    return int(count) if math.isfinite(count) and count > 0 else default
+
+
+@dataclass
+class History:
+    label: str
+    files: list[Path]
+    processes: list[Process]  # in the order of their starting positions
+    tables: dict[str, Sheet]
+
+    @property
+    def progress(self) -> Sheet:
+        return self.tables["progress"]
+
+    def count_by_row(self, key: str) -> Numbers:
+        """A setting as it was at each progress row; NaN where it is not recorded."""
+        counts = np.full(len(self.progress.keys), np.nan)
+        for process in self.processes:
+            counts[self.progress.positions > count_in(process, "startPositions")] = count_in(process, key) or np.nan
+        return counts
+
+    def iteration_sizes(self) -> Numbers:
+        """By progress row: from the settings, or else from the spacing of the rows."""
+        steps, iterations = np.diff(self.progress.positions), np.nan_to_num(np.diff(self.progress["iteration"]), nan=1)
+        spacings = steps[iterations > 0] / iterations[iterations > 0]
+        sizes = self.count_by_row("positionsPerIteration")
+        return np.where(np.isnan(sizes), np.median(spacings) if spacings.size else np.nan, sizes)
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def _find_files(path: Path) -> tuple[Path, dict[str, Path]]:
+    """The path that names the run, and its files by suffix. A folder that was renamed keeps its old prefix."""
+    folder = path.parent if path.is_file() else path
+    runs: dict[str, dict[str, Path]] = {}
+    with file_errors(path, "read the run"):
+        for file in sorted(folder.iterdir()):
+            if found := RUN_FILE.fullmatch(file.name):
+                runs.setdefault(found[1], {})[found[2]] = file
+    folder = Path(os.path.abspath(folder))
+    if path.is_file():
+        if not (named := RUN_FILE.fullmatch(path.name)):
+            raise TrainerError(f"{path}: expected a run's folder, or one of its tables")
+        return folder if named[1] == folder.name else folder / named[1], runs[named[1]]
+    if not runs:
+        raise TrainerError(f"{path}: not a run's folder: it has no *-progress.tsv and no *-settings.txt")
+    if folder.name not in runs and len(runs) > 1:
+        raise TrainerError(f"{path}: it holds several runs ({', '.join(runs)}); give one's -progress.tsv instead")
+    return folder, runs.get(folder.name) or next(iter(runs.values()))
+
+
+def _read_process(path: Path) -> Process:
+    process = {}
+    for line in read_text(path).split("\n"):
+        line = line.strip()
+        if len(line) > 1 and line[0] == line[-1] == '"':  # a spreadsheet quotes a line that holds a comma
+            line = line[1:-1].replace('""', '"')
+        key, equals, value = line.partition("=")
+        if equals and not key.startswith(("#", ";")):
+            process[printable(key.strip())] = printable(value.strip())
+    return process
+
+
+def _read_history(label: str, files: dict[str, Path], warn: Warn) -> History:
+    processes = [_read_process(path) for suffix, path in files.items() if re.fullmatch(SETTINGS_FILES, suffix)]
+    # Not by the files' times, which copying a folder changes.
+    processes = sorted(filter(None, processes), key=lambda p: (count_in(p, "startPositions"), p.get("started", "")))
+    steps = {
+        count_in(process, "startPositions"): count_in(process, "positionsPerIteration", Settings().iteration_size)
+        for process in processes or [{}]
+    }
+    cadences, tables = [Cadence(*step) for step in steps.items()], {}
+    for name, layout in LAYOUTS.items():
+        paths = [files[suffix] for extension in TABLE_EXTENSIONS if (suffix := f"-{name}{extension}") in files]
+        tables[name] = read_sheet(paths[0], layout, cadences, warn) if paths else Sheet()
+    if not tables["progress"].keys:
+        warn(f"{label} has no progress rows")
+    return History(label, list(files.values()), processes, tables)
+
+
+def _labels(paths: Sequence[Path]) -> list[str]:
+    """As many trailing parts of each path as tell it from the others."""
+    labels: list[str] = []
+    for index, path in enumerate(paths):
+        others = [other for other in paths if other != path]
+        depth = 1
+        while any(other.parts[-depth:] == path.parts[-depth:] for other in others):
+            depth += 1
+        repeats = paths[:index].count(path)
+        labels.append(printable(str(Path(*path.parts[-depth:]))) + (f" ({repeats + 1})" if repeats else ""))
+    return labels
+
+
+def read_histories(paths: Sequence[Path], warn: Warn) -> list[History]:
+    found = [_find_files(path) for path in paths]
+    labels = _labels([name for name, _ in found])
+    return [_read_history(label, files, warn) for label, (_, files) in zip(labels, found, strict=True)]

@@ -1,0 +1,111 @@
+"""How the settings of runs differ, and whether that spoils a comparison of their errors."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from cudatrainer.analysis.history import History, Process, count_in
+from cudatrainer.runs.state import as_text
+from cudatrainer.settings import OPTIONS, Settings
+from cudatrainer.values import abbreviated
+
+ABSENT = "-"
+# These differ between any two runs.
+BOOKKEEPING = ("command", "started", "name", "run")
+# These say how a process began or ended, so a resume changes them without changing the run.
+OF_ONE_PROCESS = (*BOOKKEEPING, "net", "resume", "restartSchedule", "startPositions", "warmupIterations")
+# A run of Caissa's trainer lacks the keys that only we write, and behaves as their defaults say.
+DEFAULTS = {option.flag: as_text(getattr(Settings(), name)) for name, option in OPTIONS.items()}
+VALIDATION_KEYS = ("seed", "validationPositions", "decisiveSkip", "pieceCountTarget", "hmcSkipFrom20")
+
+
+class SettingRow(NamedTuple):
+    key: str
+    values: list[str]  # by run
+    differs: bool
+
+
+def _meaning(value: str) -> str:
+    """The same for 1e-4, 0.0001, and that number's float32 printed in full."""
+    if value.lower() in ("true", "false"):
+        return value.lower()
+    if not value.isdigit():
+        with suppress(ValueError):
+            number = float(re.sub(r"^([0-9]+),([0-9]+)", r"\1.\2", value))
+            return str(int(number)) if number.is_integer() else f"{number:.6g}"
+    return value
+
+
+def _changes(run: History, key: str) -> list[tuple[int, str]]:
+    """The setting's values, each with the positions from which it held."""
+    changes: list[tuple[int, str]] = []
+    for process in run.processes[:1] if key in OF_ONE_PROCESS else run.processes:
+        if key in process and not (changes and _meaning(changes[-1][1]) == _meaning(process[key])):
+            changes.append((count_in(process, "startPositions"), process[key]))
+    return changes
+
+
+def _describe(changes: list[tuple[int, str]]) -> str:
+    texts = [f"{value or 'none'} from {abbreviated(positions)}" for positions, value in changes[1:]]
+    return ", then ".join([changes[0][1] or "none", *texts]) if changes else ABSENT
+
+
+def setting_rows(runs: Sequence[History]) -> list[SettingRow]:
+    rows = []
+    for key in dict.fromkeys(key for run in runs for process in run.processes for key in process):
+        by_run = [_changes(run, key) for run in runs]
+        courses = {
+            (_meaning(changes[0][1]), *((positions, _meaning(value)) for positions, value in changes[1:]))
+            if changes
+            else (_meaning(DEFAULTS.get(key, "")),)
+            for run, changes in zip(runs, by_run, strict=True)
+            if changes or (run.processes and not key.endswith("Fingerprint"))
+        }
+        rows.append(SettingRow(key, list(map(_describe, by_run)), len(courses) > 1 and key not in BOOKKEEPING))
+    resumes = [", ".join(abbreviated(count_in(p, "startPositions")) for p in run.processes[1:]) for run in runs]
+    if any(resumes):
+        rows.append(SettingRow("resumed at", [text or "never" for text in resumes], len(set(resumes)) > 1))
+    return rows
+
+
+def _validation_recipe(process: Process) -> dict[str, str]:
+    """All that decides which positions the validation set holds."""
+    recipe = {key: _meaning(process.get(key, DEFAULTS[key])) for key in VALIDATION_KEYS}
+    recipe["pieceCountKeepProb"] = process.get("pieceCountKeepProb", "")
+    recipe["trainer"] = "cudatrainer" if process.get("build", "").startswith("cudatrainer") else "Caissa"
+    fingerprint = process.get("validationFingerprint") or process.get("dataFingerprint")
+    recipe["data"] = fingerprint or f"{count_in(process, 'dataFiles')}:{count_in(process, 'dataBytes')}"
+    return recipe
+
+
+def _causes(first: Process, second: Process) -> list[str]:
+    one, other = _validation_recipe(first), _validation_recipe(second)
+    if one["trainer"] != other["trainer"]:  # only one of them has a fingerprint: compare files and bytes
+        one["data"], other["data"] = (":".join(recipe["data"].split(":")[:2]) for recipe in (one, other))
+    return [key for key in one if one[key] != other[key]]
+
+
+def _process_at(run: History, positions: int | None) -> Process:
+    begun = [p for p in run.processes if positions is None or count_in(p, "startPositions") < positions]
+    return begun[-1] if begun else run.processes[0]
+
+
+def validation_warnings(runs: Sequence[History], positions: int | None = None) -> Iterator[str]:
+    """About the validation sets that were in use at `positions`, or last."""
+    known = [run for run in runs if run.processes]
+    for run in runs:
+        if not run.processes and len(runs) > 1:
+            yield f"{run.label} has no settings file, so its validation set may differ from the others'"
+        for before, after in zip(run.processes, run.processes[1:], strict=False):
+            if causes := _causes(before, after):
+                yield (
+                    f"{run.label} changed its validation set at {count_in(after, 'startPositions'):,} positions "
+                    f"({', '.join(causes)}): its validation errors before and after are not comparable"
+                )
+    for run in known[1:]:
+        if causes := _causes(_process_at(known[0], positions), _process_at(run, positions)):
+            yield (
+                f"the validation sets of {known[0].label} and {run.label} differ ({', '.join(causes)}): "
+                "their validation errors are not comparable"
+            )

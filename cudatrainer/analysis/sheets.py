@@ -1,0 +1,205 @@
+"""Reads one table of a run: from either trainer, while it is being written, or after a trip through a spreadsheet."""
+
+import csv
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudatrainer.analysis.cells import parse_number, significant_digits
+from cudatrainer.errors import TrainerError
+from cudatrainer.formats.text import read_text
+from cudatrainer.runs.tables import PROGRESS_COLUMNS, TEST_COLUMNS, WEIGHTS_COLUMNS
+from cudatrainer.values import MAX_COUNT
+
+Numbers: TypeAlias = NDArray[np.float64]
+Key: TypeAlias = tuple[int, str]  # positions, and the layer or FEN
+Warn: TypeAlias = Callable[[str], None]
+
+WHOLE_COLUMNS = ("positions", "iteration", "index", "eval")
+FEN_FIELDS = 6
+
+
+class Layout(NamedTuple):
+    columns: Sequence[str]
+    subject: str = ""  # the column that tells apart the rows of one position count
+
+
+LAYOUTS = {
+    "progress": Layout(PROGRESS_COLUMNS),
+    "weights": Layout(WEIGHTS_COLUMNS, "layer"),
+    "test-positions": Layout(TEST_COLUMNS, "fen"),
+}
+
+
+class Cadence(NamedTuple):
+    """A process writes rows only at `start` plus a multiple of `step`."""
+
+    start: int
+    step: int
+
+
+@dataclass
+class Sheet:
+    """Rows in ascending positions, one for each key. An empty cell is NaN."""
+
+    keys: list[Key] = field(default_factory=list)
+    columns: dict[str, Numbers] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.positions = np.array([positions for positions, _ in self.keys], np.int64)
+        self.rows = {key: row for row, key in enumerate(self.keys)}
+
+    def __getitem__(self, column: str) -> Numbers:
+        return self.columns[column] if column in self.columns else np.full(len(self.keys), np.nan)
+
+    @property
+    def subjects(self) -> list[str]:
+        return list(dict.fromkeys(subject for _, subject in self.keys))
+
+    def value(self, key: Key, column: str) -> float:
+        return float(self[column][self.rows[key]]) if key in self.rows else math.nan
+
+    def series(self, subject: str, column: str) -> tuple[NDArray[np.int64], Numbers]:
+        chosen = np.array([key[1] == subject for key in self.keys], bool)
+        return self.positions[chosen], self[column][chosen]
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip("# \t\u00a0\ufeff").lower())
+
+
+def _split_lines(path: Path, lines: list[str]) -> Iterator[tuple[int, list[str]]]:
+    """Numbered rows from the header on. The header shows what separates the cells."""
+    for first, line in enumerate(lines):
+        for delimiter in "\t;,|" if "positions" in line.lower() else "":
+            names = [_column_name(cell.strip(' "')) for cell in line.split(delimiter)]
+            if "positions" in names and len(names) > 1:
+                reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
+                try:
+                    yield from ((first + reader.line_num, cells) for cells in reader)
+                except csv.Error as error:
+                    raise TrainerError(f"{path}, line {first + reader.line_num}: {error}") from None
+                return
+    if any(line.strip() for line in lines[:-1]):  # a lone unfinished line may be a header that is being written
+        raise TrainerError(f"{path}: no header row with a `positions` column and others")
+
+
+class _Header:
+    def __init__(self, path: Path, cells: list[str], layout: Layout) -> None:
+        self._path, self._known = path, layout.columns
+        names = list(map(_column_name, cells))
+        self.width = len(names)
+        for name in ("positions", layout.subject, *layout.columns):
+            if name and (names.count(name) > 1 or (name in ("positions", layout.subject) and name not in names)):
+                raise TrainerError(f"{path}: the header has {names.count(name)} columns named `{name}`; it needs one")
+        self.key = names.index("positions")
+        self.subject = names.index(layout.subject) if layout.subject else None
+        self.shortest = 1 + max(place for place, name in enumerate(names) if name in layout.columns)
+        self._places = [place for place, name in enumerate(names) if name and place != self.subject]
+        self._whole = [place for place in self._places if names[place] in WHOLE_COLUMNS]
+        self.names = [names[place] for place in self._places]
+
+    def fits(self, cells: list[str]) -> bool:
+        """A crash leaves a short row, or a long one when the next process appends to it."""
+        return len(cells) >= self.shortest and not any(cell.strip()[:1].isdigit() for cell in cells[self.width :])
+
+    def numbers(self, cells: list[str], line: int) -> list[float]:
+        if not any("." in cells[place] for place in self._whole):
+            with suppress(ValueError, IndexError):
+                return [float(cells[place]) for place in self._places]
+        texts = [cells[place].strip() if place < len(cells) else "" for place in self._places]
+        known = [text for name, text in zip(self.names, texts, strict=True) if name in self._known]
+        numbers = []
+        for name, text in zip(self.names, texts, strict=True):
+            try:
+                numbers.append(parse_number(text, known, name in WHOLE_COLUMNS))
+            except ValueError:
+                if name in self._known:
+                    raise TrainerError(f"{self._path}, line {line}: {name} is {text[:40]!r}, not a number") from None
+                numbers.append(math.nan)  # someone's notes
+        return numbers
+
+
+class _Row(NamedTuple):
+    line: int
+    header: _Header
+    positions: int
+    digits: int  # to which the positions may have been rounded; 0 if they are written in full
+    subject: str
+    numbers: list[float]
+
+
+def _read_rows(path: Path, layout: Layout, warn: Warn) -> Iterator[_Row]:
+    lines = read_text(path).split("\n")
+    header, skipped = None, []
+    for line, cells in _split_lines(path, lines):
+        is_unfinished = line == len(lines)
+        if not header or len(cells) <= header.key or not cells[header.key].isdigit():
+            if "positions" in map(_column_name, cells):
+                header = _Header(path, cells, layout)
+                continue
+            if not "".join(cells).strip() or cells[0].startswith("#"):
+                continue
+        assert header
+        if not header.fits(cells) or not re.search("[0-9]", cells[header.key]):
+            skipped += [] if is_unfinished else [line]
+            continue
+        subject = "" if header.subject is None else " ".join(cells[header.subject].split())
+        if is_unfinished and (not cells[-1] or (layout.subject == "fen" and len(subject.split()) < FEN_FIELDS)):
+            continue
+        numbers = header.numbers(cells, line)
+        positions = numbers[header.names.index("positions")]
+        if not 0 <= positions <= MAX_COUNT or positions % 1:
+            raise TrainerError(f"{path}, line {line}: positions is {cells[header.key][:40]!r}, not a count")
+        subject = subject.upper() if layout.subject == "layer" else subject
+        yield _Row(line, header, int(positions), significant_digits(cells[header.key]), subject, numbers)
+    if skipped:
+        warn(f"{path}: skipping {len(skipped)} row(s) that do not fit the header, first line {skipped[0]}")
+
+
+def _restore_positions(path: Path, rows: list[_Row], cadences: Sequence[Cadence]) -> Iterator[int]:
+    """Excel saves 150000893952 as 1.50001E+11. Only one iteration can end that close to it."""
+    digits = max((row.digits for row in rows), default=0)
+    for row in rows:
+        reach = 10 ** (len(str(row.positions)) - digits) // 2 if row.digits else 0
+        if reach < 1:
+            yield row.positions
+            continue
+        start, step = max((cadence for cadence in cadences if cadence.start < row.positions), default=cadences[0])
+        first, last = -((start + reach - row.positions) // step), (row.positions + reach - start) // step
+        if first != last:
+            raise TrainerError(
+                f"{path}, line {row.line}: positions is rounded to {row.positions:.{digits}g}, which does not name one "
+                f"iteration of {step:,}; save the column with all its digits"
+            )
+        yield start + first * step
+
+
+def read_sheet(path: Path, layout: Layout, cadences: Sequence[Cadence], warn: Warn) -> Sheet:
+    """Of the rows with one key, the last wins."""
+    rows = list(_read_rows(path, layout, warn))
+    counts = _restore_positions(path, rows, cadences)
+    latest = {(positions, row.subject): row for positions, row in zip(counts, rows, strict=True)}
+    keys = sorted(latest, key=lambda key: key[0])
+    rows = [latest[key] for key in keys]
+    columns: dict[str, Numbers] = {}
+    for header in dict.fromkeys(row.header for row in rows):
+        places = [place for place, row in enumerate(rows) if row.header is header]
+        for name, numbers in zip(header.names, np.array([rows[place].numbers for place in places]).T, strict=True):
+            if name != "positions" and (name in layout.columns or not np.isnan(numbers).all()):
+                columns.setdefault(name, np.full(len(rows), np.nan))[places] = numbers
+    for name, numbers in columns.items():
+        # A spreadsheet that expects decimal commas reads 0.24090 as 24090.
+        if name.endswith("_rmse") and (wrong := np.flatnonzero(np.isfinite(numbers) & (numbers > 1))).size:
+            raise TrainerError(
+                f"{path}, line {rows[wrong[0]].line}: {name} is {numbers[wrong[0]]:g}, but an error is at most 1; "
+                "the decimal point may have been lost"
+            )
+    return Sheet(keys, columns)

@@ -1,0 +1,66 @@
+"""Compares runs of this trainer or Caissa's, finished or not. Differences are taken from the first run."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from cudatrainer import values
+from cudatrainer.analysis.comparison import Comparison
+from cudatrainer.analysis.history import read_histories
+from cudatrainer.analysis.joining import check_agreement, joined_lines
+from cudatrainer.analysis.output import check_output
+from cudatrainer.analysis.sheets import LAYOUTS
+from cudatrainer.cli import warn
+from cudatrainer.cli.options import checked
+from cudatrainer.errors import TrainerError
+from cudatrainer.formats.atomic import atomic_write
+
+STDOUT = Path("-")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="a run's folder, or one of its tables")
+    parser.add_argument(
+        "--tsv", type=Path, nargs="?", const=STDOUT, metavar="FILE", help="write the joined table; to stdout if no FILE"
+    )
+    parser.add_argument("--table", choices=LAYOUTS, help="the table that --tsv joins (default: progress)")
+    parser.add_argument("--check", action="store_true", help="exit 0 only if the tables agree at their common rows")
+    parser.add_argument(
+        "--tolerance",
+        type=checked(values.number(0, 1e18)),
+        metavar="X",
+        help="with --check: the largest difference; relative for values above 1 and for learning_rate (default: 0)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if len(arguments.runs) < 2:
+        raise TrainerError("give at least two runs to compare")
+    if arguments.tolerance is not None and not arguments.check:
+        raise TrainerError("--tolerance needs --check")
+    if arguments.table and not arguments.tsv:
+        raise TrainerError("--table needs --tsv")
+    runs = read_histories(arguments.runs, warn)
+    messages = sys.stdout
+
+    if arguments.tsv:
+        text = "".join(joined_lines(runs, arguments.table or "progress"))
+        if arguments.tsv == STDOUT:
+            sys.stdout.write(text)
+            messages = sys.stderr
+        else:
+            check_output(arguments.tsv, (path for history in runs for path in history.files))
+            with atomic_write(arguments.tsv) as file:
+                file.write(text.encode())
+
+    if arguments.check:
+        for other in runs[1:]:
+            counts = check_agreement(runs[0], other, arguments.tolerance or 0.0, warn)
+            rows = ", ".join(f"{count:,} of {table}" for table, count in counts.items())
+            print(f"{runs[0].label} and {other.label} agree in their common rows: {rows}", file=messages)
+        return
+    comparison = Comparison(runs)
+    for text in comparison.warnings():
+        warn(text)
+    if arguments.tsv != STDOUT:
+        print(comparison.settings(), *comparison.results(), sep="\n\n")
