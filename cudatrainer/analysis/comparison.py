@@ -10,6 +10,7 @@ from cudatrainer.analysis.history import History, printable
 from cudatrainer.analysis.measures import Window, final_window, mean, median, standard_error
 from cudatrainer.analysis.output import Section, shown
 from cudatrainer.analysis.setups import setting_rows, validation_warnings
+from cudatrainer.analysis.sheets import Numbers
 from cudatrainer.runs.tables import WEIGHTS_COLUMNS
 from cudatrainer.values import abbreviated
 
@@ -41,8 +42,11 @@ class Comparison:
             return Section("No recorded setting differs", [])
         return Section("Settings that differ", [["setting", *(run.label for run in self._runs)], *rows])
 
-    def results(self) -> list[Section]:
-        sections = [self._errors(), self._gaps(), self._speeds(), self._weights(), self._test_positions()]
+    def headlines(self) -> list[Section]:
+        return [self._errors()] if self._trained else []
+
+    def details(self) -> list[Section]:
+        sections = [self._gaps(), self._speeds(), self._weights(), self._test_positions()]
         return [section for section in sections if len(section.rows) > 1]
 
     def _own_window(self, run: History) -> Window:
@@ -122,7 +126,7 @@ class Comparison:
         return Section(f"Test positions that moved most, {_where(points)}", [header, *rows])
 
 
-def _difference(values: np.ndarray) -> str:
+def _difference(values: Numbers) -> str:
     difference, noise = mean(values), standard_error(values)
     if math.isnan(noise):
         return "-" if math.isnan(difference) else f"{difference:+.6f} (noise unknown)"

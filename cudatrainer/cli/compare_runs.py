@@ -63,4 +63,4 @@ def run(arguments: argparse.Namespace) -> None:
     for text in comparison.warnings():
         warn(text)
     if arguments.tsv != STDOUT:
-        print(comparison.settings(), *comparison.results(), sep="\n\n")
+        print(comparison.settings(), *comparison.headlines(), *comparison.details(), sep="\n\n")

@@ -38,7 +38,7 @@ def file_size(width: int) -> int:
     return HEADER.size + 2 * (INPUTS + 1) * width + VARIANTS * _variant_layout(width).itemsize
 
 
-def write_net(path: Path, net: PackedNet) -> None:
+def write_net(path: Path, net: PackedNet, version: int = VERSION) -> None:
     variants = np.zeros(VARIANTS, _variant_layout(net.ft.shape[2]))
     for name, layer in zip(Layers._fields[1:], net[1:], strict=True):
         field = variants[f"{name}_weights"]
@@ -49,7 +49,7 @@ def write_net(path: Path, net: PackedNet) -> None:
         field[:] = layer[:, :-1].reshape(VARIANTS, runs, run, outputs).swapaxes(2, 3)
         variants[f"{name}_biases"] = layer[:, -1:]
     with atomic_write(path) as file:
-        file.write(HEADER.pack(MAGIC, VERSION))
+        file.write(HEADER.pack(MAGIC, version))
         file.write(np.ascontiguousarray(net.ft, "<i2").data)
         file.write(variants.tobytes())
 

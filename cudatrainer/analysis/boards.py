@@ -1,0 +1,81 @@
+"""FT weights as chess boards: a row for each neuron, a board for each piece."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudatrainer.analysis.drawing import FAINT, blank_figure
+from cudatrainer.model import PackedNet
+from kernels.common import BUCKET_ROWS, FT_SCALE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+KINDS = "pawn", "knight", "bishop", "rook", "queen", "king"
+PIECES = [f"{side} {kind}" for side in ("own", "enemy") for kind in KINDS]
+GLYPHS = "\u2659\u2658\u2657\u2656\u2655\u2654\u265f\u265e\u265d\u265c\u265b\u265a"
+OWN_PAWN, OWN_KING, ENEMY_PAWN, ENEMY_KING = 0, 5, 6, 11
+DEFAULT_NEURONS = 8
+# A board's left edge, in squares.
+EDGES = [9 * piece + (piece >= ENEMY_PAWN) for piece in range(len(PIECES))]
+SQUARE, LEFT, RIGHT, TOP, BOTTOM = 0.108, 1.15, 0.15, 1.3, 0.85  # inches
+
+
+def possible_squares(bucket: int) -> NDArray[np.bool_]:
+    """[piece][rank][file]. The weights of the other squares are never trained."""
+    rank, file = divmod(bucket, 4)
+    possible = np.ones((len(PIECES), 8, 8), bool)
+    possible[OWN_PAWN, ::7] = possible[ENEMY_PAWN, ::7] = possible[OWN_KING] = False
+    possible[ENEMY_KING, max(rank - 1, 0) : rank + 2, max(file - 1, 0) : file + 2] = False
+    possible[:, rank, file] = np.arange(len(PIECES)) == OWN_KING
+    return possible
+
+
+def board_weights(net: PackedNet, bucket: int) -> NDArray[np.float64]:
+    """[neuron][piece][rank][file], with NaN where the piece cannot stand."""
+    rows = net.ft[0, bucket * BUCKET_ROWS : (bucket + 1) * BUCKET_ROWS]
+    return np.where(possible_squares(bucket), rows.T.reshape(-1, len(PIECES), 8, 8) / FT_SCALE, np.nan)
+
+
+def boards_figure(net: PackedNet, name: str, bucket: int, neurons: Sequence[int] | None) -> "Figure":
+    """Without `neurons`, those whose weights vary most."""
+    from matplotlib import colormaps
+    from matplotlib.patches import Rectangle
+
+    weights = board_weights(net, bucket)
+    neurons = neurons or np.argsort(-np.nanstd(weights, axis=(1, 2, 3)), kind="stable")[:DEFAULT_NEURONS].tolist()
+    columns, rows = EDGES[-1] + 8, 9 * len(neurons) - 1
+    width, height = LEFT + SQUARE * columns + RIGHT, TOP + SQUARE * rows + BOTTOM
+    figure = blank_figure(width, height)
+    axes = figure.add_axes((LEFT / width, BOTTOM / height, SQUARE * columns / width, SQUARE * rows / height))
+    colours = colormaps["RdBu_r"].with_extremes(bad=(0, 0, 0, 0))
+    king_rank, king_file = divmod(bucket, 4)
+
+    mosaic = np.full((rows, columns), np.nan)
+    for index, neuron in enumerate(neurons):
+        bottom, largest = rows - 8 - 9 * index, np.nanmax(np.abs(weights[neuron]))
+        for edge, board in zip(EDGES, weights[neuron], strict=True):
+            mosaic[bottom : bottom + 8, edge : edge + 8] = board / (largest or 1)
+            axes.add_patch(Rectangle((edge, bottom), 8, 8, facecolor="#c9c9c9", zorder=0))
+            axes.add_patch(Rectangle((edge, bottom), 8, 8, fill=False, edgecolor=FAINT, linewidth=0.6, clip_on=False))
+        notes = f"bias {net.ft[0, -1, neuron] / FT_SCALE:+.2f}\nscale \u00b1{largest:.2f}"
+        axes.text(-1, bottom + 5.2, f"neuron {neuron}", ha="right", fontsize=9.5, weight="bold")
+        axes.text(-1, bottom + 4.4, notes, ha="right", va="top", fontsize=8, color=FAINT)
+    image = axes.imshow(mosaic, colours, vmin=-1, vmax=1, origin="lower", extent=(0, columns, 0, rows), zorder=0.5)
+    image.set_interpolation("nearest")
+    for edge, piece, glyph in zip(EDGES, PIECES, GLYPHS, strict=True):
+        axes.text(edge + 4, rows + 2.6, glyph, ha="center", fontsize=17)
+        axes.text(edge + 4, rows + 0.8, piece, ha="center", fontsize=8.5)
+        for file, letter in enumerate("abcdefgh"):
+            axes.text(edge + file + 0.5, -1.3, letter, ha="center", fontsize=7, color=FAINT)
+    axes.set_axis_off()
+
+    squares = " or, mirrored, ".join(f"{'abcdefgh'[file]}{king_rank + 1}" for file in (king_file, 7 - king_file))
+    figure.text(0.15 / width, 1 - 0.35 / height, f"FT weights of {name}", fontsize=13, weight="bold")
+    caption = f"King bucket {bucket}: the own king on {squares}. Own pawns move up. Grey: the piece cannot stand there."
+    figure.text(0.15 / width, 1 - 0.58 / height, caption, color=FAINT)
+    bar = figure.colorbar(image, figure.add_axes((0.4, 0.33 / height, 0.28, 0.12 / height)), orientation="horizontal")
+    bar.set_ticks([-1, 0, 1], labels=["\u2212scale: inhibits", "0", "+scale: excites"])
+    return figure

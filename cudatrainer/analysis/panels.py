@@ -1,0 +1,113 @@
+"""What the plots show, apart from how it is drawn."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudatrainer.analysis.history import History, printable
+from cudatrainer.analysis.measures import TASKS, quantization_gap, speeds
+from cudatrainer.analysis.sheets import Numbers
+
+MOST_POINTS = 400  # about a panel's width in pixels
+
+
+class Curve(NamedTuple):
+    run: int
+    positions: Numbers
+    values: Numbers
+    low: Numbers  # of the rows that each point stands for
+    high: Numbers
+    is_secondary: bool
+
+
+class Panel(NamedTuple):
+    title: str
+    curves: list[Curve]
+    zooms: bool = False  # past the first iterations, which would flatten all that follows
+    is_rate: bool = False
+
+
+class Group(NamedTuple):
+    title: str
+    panels: list[Panel]
+    columns: int
+    height: float = 2.0  # of a panel, in inches
+
+
+def thinned(run: int, positions: NDArray[np.int64], values: Numbers, is_secondary: bool = False) -> list[Curve]:
+    """No curve if there are no values. Many rows become their mean and range, so that a spike stays visible."""
+    present = np.isfinite(values)
+    positions, values = positions[present], values[present]
+    if not len(values):
+        return []
+    starts = np.linspace(0, len(values), min(len(values), MOST_POINTS), endpoint=False).astype(int)
+    sizes = np.diff(starts, append=len(values))
+    x, y = (np.add.reduceat(each.astype(np.float64), starts) / sizes for each in (positions, values))
+    return [Curve(run, x, y, np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts), is_secondary)]
+
+
+def _over_progress(runs: Sequence[History], values: Callable[[History], Numbers]) -> list[Curve]:
+    return [curve for index, run in enumerate(runs) for curve in thinned(index, run.progress.positions, values(run))]
+
+
+def _column(runs: Sequence[History], column: str) -> list[Curve]:
+    return _over_progress(runs, lambda run: run.progress[column])
+
+
+def _details(runs: Sequence[History], table: str, columns: Sequence[str]) -> dict[str, list[Curve]]:
+    """By layer or FEN."""
+    curves: dict[str, list[Curve]] = {}
+    for index, run in enumerate(runs):
+        for subject in run.tables[table].subjects:
+            for column in columns:
+                found = thinned(index, *run.tables[table].series(subject, column), column.startswith("b_"))
+                curves.setdefault(printable(subject), []).extend(found)
+    return curves
+
+
+def _errors(runs: Sequence[History]) -> Group:
+    panels = [
+        Panel("Training RMSE", _column(runs, "train_rmse"), zooms=True),
+        Panel("Validation RMSE", _column(runs, "val_rmse"), zooms=True),
+    ]
+    return Group("Errors", panels, 2, 2.8)
+
+
+def _schedules(runs: Sequence[History]) -> Group:
+    panels = [
+        Panel("Learning rate", _column(runs, "learning_rate")),
+        Panel("Lambda", _column(runs, "lambda")),
+        Panel("Quantization gap: packed less float RMSE", _over_progress(runs, quantization_gap)),
+    ]
+    return Group("Schedules and quantization", panels, 3)
+
+
+def _speed(runs: Sequence[History]) -> Group:
+    def panel(task: str) -> Panel:
+        return Panel(task.capitalize(), _over_progress(runs, lambda run: speeds(run)[task]), is_rate=True)
+
+    return Group("Speed in positions a second", list(map(panel, ("overall", *TASKS))), 4, 1.7)
+
+
+def _weights(runs: Sequence[History]) -> Group:
+    ranges = _details(runs, "weights", ("w_min", "w_max", "b_min", "b_max"))
+    deviations = _details(runs, "weights", ("w_std", "b_std"))
+    panels = [Panel(f"{layer}: smallest and largest", curves) for layer, curves in ranges.items()]
+    panels += [Panel(f"{layer}: standard deviation", curves) for layer, curves in deviations.items()]
+    return Group("Weights (biases dotted)", panels, 4, 1.5)
+
+
+def _tests(runs: Sequence[History]) -> Group:
+    evals = _details(runs, "test-positions", ("eval",))
+    return Group("Test position evals", [Panel(" ".join(fen.split()[:2]), c) for fen, c in evals.items()], 4, 1.1)
+
+
+GROUPS = {"errors": _errors, "schedules": _schedules, "speed": _speed, "weights": _weights, "tests": _tests}
+
+
+def make_groups(runs: Sequence[History], names: Sequence[str]) -> list[Group]:
+    """Those that have anything to show."""
+    groups = (GROUPS[name](runs) for name in dict.fromkeys(names))
+    return [group for group in groups if any(panel.curves for panel in group.panels)]

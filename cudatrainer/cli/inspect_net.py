@@ -1,0 +1,97 @@
+"""Diagnoses a net from its weights and, with --data, from what it does on positions. --out draws FT weights."""
+
+import argparse
+from pathlib import Path
+
+from cudatrainer import values
+from cudatrainer.analysis.history import printable
+from cudatrainer.analysis.output import Section, check_output
+from cudatrainer.cli import warn
+from cudatrainer.cli.options import add_device, checked
+from cudatrainer.errors import TrainerError
+from cudatrainer.formats.atomic import atomic_write
+from cudatrainer.formats.exchange import read_packed
+from cudatrainer.model import PackedNet, shape_of_packed
+from kernels.common import MAX_WIDTH, Shape
+
+CASTLED_BUCKET = 1
+MOST_NEURONS = 64
+
+
+def _neurons(text: str) -> list[int]:
+    neurons = list(map(values.integer(0, MAX_WIDTH - 1), text.split(",")))
+    if len(neurons) > MOST_NEURONS:
+        raise ValueError(f"at most {MOST_NEURONS} neurons")
+    return neurons
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--net", type=Path, required=True, metavar="FILE", help="a packed net or a checkpoint")
+    parser.add_argument("--data", type=Path, action="append", metavar="DIR", help="folder or file; may be repeated")
+    parser.add_argument(
+        "--maxPositions", type=checked(values.count()), default=100_000, metavar="N", help="(default: %(default)s)"
+    )
+    parser.add_argument("--out", type=Path, metavar="FILE.png", help="the picture; also .svg")
+    parser.add_argument(
+        "--neurons", type=checked(_neurons), metavar="N,...", help="FT columns to draw; otherwise the 8 that vary most"
+    )
+    parser.add_argument(
+        "--bucket",
+        type=checked(values.integer(0, Shape().buckets - 1)),
+        metavar="N",
+        help=f"the king bucket to draw, 4 * rank + file (default: {CASTLED_BUCKET}, a king on b1 or g1)",
+    )
+    add_device(parser, "cpu")
+
+
+def _picture(net: PackedNet, arguments: argparse.Namespace) -> bytes:
+    from cudatrainer.analysis.boards import boards_figure
+    from cudatrainer.analysis.drawing import render, styled
+
+    width = shape_of_packed(net).width
+    if arguments.neurons and max(arguments.neurons) >= width:
+        raise TrainerError(f"--neurons {max(arguments.neurons)}: the neurons of {arguments.net} are 0 to {width - 1}")
+    bucket = CASTLED_BUCKET if arguments.bucket is None else arguments.bucket
+    with styled():
+        figure = boards_figure(net, printable(arguments.net.name), bucket, arguments.neurons)
+        return render(figure, arguments.out.suffix)
+
+
+def _on_data(net: PackedNet, arguments: argparse.Namespace) -> tuple[tuple[int, int], list[Section]]:
+    """How far the accumulator reaches, and the other findings."""
+    from cudatrainer.analysis.diagnosis import Census, error_section, headroom
+    from cudatrainer.analysis.positions import SEED, draw_positions
+    from cudatrainer.dataset.features import Labelling, make_examples
+    from cudatrainer.dataset.files import DataSet
+    from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
+    from cudatrainer.device import open_device
+    from cudatrainer.evaluation import Evaluator
+
+    records = draw_positions(DataSet(arguments.data, warn), arguments.maxPositions, warn)
+    trainable = make_examples(filter_and_shuffle(records, SkipRules.of(), SEED)[0], Labelling())
+    with open_device(arguments.device, arguments.threads)[0] as device:
+        raw = Evaluator(device, net).raw_outputs(trainable)
+    census = Census(net, make_examples(records, Labelling()))
+    if headroom(*census.reach) < 0:
+        warn("the int16 accumulator overflows on this data, so the engine misjudges some positions")
+    return census.reach, [*census.sections(), error_section(raw, trainable, shape_of_packed(net).variants)]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from cudatrainer.analysis import diagnosis
+
+    if arguments.out:
+        check_output(arguments.out, [arguments.net, *(arguments.data or [])], (".png", ".svg"))
+    elif arguments.neurons or arguments.bucket is not None:
+        raise TrainerError("--neurons and --bucket choose what the picture shows; they need --out")
+    net = read_packed(arguments.net)
+    picture = _picture(net, arguments) if arguments.out else None
+    reaches = {"any position (bound)": diagnosis.accumulator_bounds(net)}
+    findings: list[Section] = []
+    if arguments.data:
+        reaches["the data"], findings = _on_data(net, arguments)
+    if picture:
+        with atomic_write(arguments.out) as file:
+            file.write(picture)
+    sections = diagnosis.weight_section(net), diagnosis.dead_section(net), diagnosis.headroom_section(reaches)
+    print(*sections, *findings, sep="\n\n")
