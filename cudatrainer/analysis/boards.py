@@ -20,7 +20,7 @@ OWN_PAWN, OWN_KING, ENEMY_PAWN, ENEMY_KING = 0, 5, 6, 11
 DEFAULT_NEURONS = 8
 # A board's left edge, in squares.
 EDGES = [9 * piece + (piece >= ENEMY_PAWN) for piece in range(len(PIECES))]
-SQUARE, LEFT, RIGHT, TOP, BOTTOM = 0.108, 1.15, 0.15, 1.3, 0.85  # inches
+SQUARE, LEFT, RIGHT, TOP, BOTTOM = 0.108, 1.15, 0.25, 1.3, 0.85  # inches
 
 
 def possible_squares(bucket: int) -> NDArray[np.bool_]:
@@ -60,7 +60,9 @@ def boards_figure(net: PackedNet, name: str, bucket: int, neurons: Sequence[int]
             mosaic[bottom : bottom + 8, edge : edge + 8] = board / (largest or 1)
             axes.add_patch(Rectangle((edge, bottom), 8, 8, facecolor="#c9c9c9", zorder=0))
             axes.add_patch(Rectangle((edge, bottom), 8, 8, fill=False, edgecolor=FAINT, linewidth=0.6, clip_on=False))
-        notes = f"bias {net.ft[0, -1, neuron] / FT_SCALE:+.2f}\nscale \u00b1{largest:.2f}"
+        for rank in range(8):
+            axes.text(columns + 0.5, bottom + rank + 0.4, str(rank + 1), va="center", fontsize=7, color=FAINT)
+        notes = f"bias {net.ft[0, -1, neuron] / FT_SCALE:+.3f}\nscale \u00b1{largest:.2f}"
         axes.text(-1, bottom + 5.2, f"neuron {neuron}", ha="right", fontsize=9.5, weight="bold")
         axes.text(-1, bottom + 4.4, notes, ha="right", va="top", fontsize=8, color=FAINT)
     image = axes.imshow(mosaic, colours, vmin=-1, vmax=1, origin="lower", extent=(0, columns, 0, rows), zorder=0.5)

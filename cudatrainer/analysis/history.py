@@ -81,15 +81,18 @@ def _find_files(path: Path) -> tuple[Path, dict[str, Path]]:
     return folder, runs.get(folder.name) or next(iter(runs.values()))
 
 
+def _unquoted(text: str) -> str:
+    """A spreadsheet quotes a line or a value that holds a comma."""
+    text = " ".join(text.split())
+    return text[1:-1].replace('""', '"') if len(text) > 1 and text[0] == text[-1] == '"' else text
+
+
 def _read_process(path: Path) -> Process:
     process = {}
     for line in read_text(path).split("\n"):
-        line = line.strip()
-        if len(line) > 1 and line[0] == line[-1] == '"':  # a spreadsheet quotes a line that holds a comma
-            line = line[1:-1].replace('""', '"')
-        key, equals, value = line.partition("=")
+        key, equals, value = _unquoted(line).partition("=")
         if equals and not key.startswith(("#", ";")):
-            process[printable(key.strip())] = printable(value.strip())
+            process[printable(key.strip())] = printable(_unquoted(value))
     return process
 
 

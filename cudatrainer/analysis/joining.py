@@ -48,6 +48,10 @@ def _agree(first: Numbers, second: Numbers, column: str, tolerance: float) -> ND
     return is_close | (first == second) | (np.isnan(first) & np.isnan(second))
 
 
+def _begins(number: float, beginning: float) -> bool:
+    return not math.isnan(beginning) and _cell(number).startswith(_cell(beginning))
+
+
 def _shared_cells(first: History, second: History, table: str, warn: Warn) -> tuple[list[Key], list[str]]:
     """The keys and the columns that can be checked. What only one run has is reported."""
     one, other = first.tables[table], second.tables[table]
@@ -74,6 +78,9 @@ def check_agreement(first: History, second: History, tolerance: float, warn: War
         rows, other_rows = [one.rows[key] for key in keys], [other.rows[key] for key in keys]
         for column in columns if keys else []:
             agree = _agree(one[column][rows], other[column][other_rows], column, tolerance)
+            for cut, whole in ((one, other), (other, one)):
+                if cut.unfinished and cut.unfinished[1] == column and (key := cut.unfinished[0]) in whole.rows:
+                    agree[keys.index(key)] |= _begins(whole.value(key, column), cut.value(key, column))
             if not agree.all():
                 mismatches.append(_Mismatch(keys[agree.argmin()], table, column))
     if mismatches:

@@ -11,6 +11,7 @@ from cudatrainer.analysis.measures import TASKS, quantization_gap, speeds
 from cudatrainer.analysis.sheets import Numbers
 
 MOST_POINTS = 400  # about a panel's width in pixels
+NOISY_POINTS = 50  # for figures that jump from row to row
 
 
 class Curve(NamedTuple):
@@ -19,7 +20,7 @@ class Curve(NamedTuple):
     values: Numbers
     low: Numbers  # of the rows that each point stands for
     high: Numbers
-    is_secondary: bool
+    is_secondary: bool = False
 
 
 class Panel(NamedTuple):
@@ -27,6 +28,7 @@ class Panel(NamedTuple):
     curves: list[Curve]
     zooms: bool = False  # past the first iterations, which would flatten all that follows
     is_rate: bool = False
+    coincides: bool = False  # runs often have the very same curve
 
 
 class Group(NamedTuple):
@@ -36,24 +38,24 @@ class Group(NamedTuple):
     height: float = 2.0  # of a panel, in inches
 
 
-def thinned(run: int, positions: NDArray[np.int64], values: Numbers, is_secondary: bool = False) -> list[Curve]:
+def thinned(run: int, positions: NDArray[np.int64], values: Numbers, points: int = MOST_POINTS) -> list[Curve]:
     """No curve if there are no values. Many rows become their mean and range, so that a spike stays visible."""
     present = np.isfinite(values)
     positions, values = positions[present], values[present]
     if not len(values):
         return []
-    starts = np.linspace(0, len(values), min(len(values), MOST_POINTS), endpoint=False).astype(int)
+    starts = np.linspace(0, len(values), min(len(values), points), endpoint=False).astype(int)
     sizes = np.diff(starts, append=len(values))
     x, y = (np.add.reduceat(each.astype(np.float64), starts) / sizes for each in (positions, values))
-    return [Curve(run, x, y, np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts), is_secondary)]
+    return [Curve(run, x, y, np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts))]
 
 
-def _over_progress(runs: Sequence[History], values: Callable[[History], Numbers]) -> list[Curve]:
-    return [curve for index, run in enumerate(runs) for curve in thinned(index, run.progress.positions, values(run))]
+def _over_progress(runs: Sequence[History], values: Callable[[History], Numbers], points: int) -> list[Curve]:
+    return [c for index, run in enumerate(runs) for c in thinned(index, run.progress.positions, values(run), points)]
 
 
 def _column(runs: Sequence[History], column: str) -> list[Curve]:
-    return _over_progress(runs, lambda run: run.progress[column])
+    return _over_progress(runs, lambda run: run.progress[column], MOST_POINTS)
 
 
 def _details(runs: Sequence[History], table: str, columns: Sequence[str]) -> dict[str, list[Curve]]:
@@ -62,8 +64,8 @@ def _details(runs: Sequence[History], table: str, columns: Sequence[str]) -> dic
     for index, run in enumerate(runs):
         for subject in run.tables[table].subjects:
             for column in columns:
-                found = thinned(index, *run.tables[table].series(subject, column), column.startswith("b_"))
-                curves.setdefault(printable(subject), []).extend(found)
+                for curve in thinned(index, *run.tables[table].series(subject, column)):
+                    curves.setdefault(printable(subject), []).append(curve._replace(is_secondary=column[:2] == "b_"))
     return curves
 
 
@@ -77,16 +79,16 @@ def _errors(runs: Sequence[History]) -> Group:
 
 def _schedules(runs: Sequence[History]) -> Group:
     panels = [
-        Panel("Learning rate", _column(runs, "learning_rate")),
-        Panel("Lambda", _column(runs, "lambda")),
-        Panel("Quantization gap: packed less float RMSE", _over_progress(runs, quantization_gap)),
+        Panel("Learning rate", _column(runs, "learning_rate"), coincides=True),
+        Panel("Lambda", _column(runs, "lambda"), coincides=True),
+        Panel("Quantization gap: packed minus float RMSE", _over_progress(runs, quantization_gap, NOISY_POINTS)),
     ]
     return Group("Schedules and quantization", panels, 3)
 
 
 def _speed(runs: Sequence[History]) -> Group:
     def panel(task: str) -> Panel:
-        return Panel(task.capitalize(), _over_progress(runs, lambda run: speeds(run)[task]), is_rate=True)
+        return Panel(task.capitalize(), _over_progress(runs, lambda run: speeds(run)[task], NOISY_POINTS), is_rate=True)
 
     return Group("Speed in positions a second", list(map(panel, ("overall", *TASKS))), 4, 1.7)
 

@@ -44,15 +44,17 @@ def _zoom(axes: "Axes", curves: Sequence[Curve]) -> None:
 
 
 def _draw_panel(axes: "Axes", panel: Panel, span: tuple[float, float], title_size: float) -> None:
-    for curve in panel.curves:
+    # Where curves may coincide, each is thinner than the one beneath it.
+    widths = np.linspace(1.3, min(1.3 * len(panel.curves), 5.0) if panel.coincides else 1.3, len(panel.curves))
+    for curve, width in zip(panel.curves, widths[::-1], strict=True):
         colour = colour_of(curve.run)
         if (curve.high > curve.low).any():
-            axes.fill_between(curve.positions, curve.low, curve.high, color=colour, alpha=0.18, linewidth=0)
+            axes.fill_between(curve.positions, curve.low, curve.high, color=colour, alpha=0.14, linewidth=0)
         axes.plot(
             curve.positions,
             curve.values,
             color=colour,
-            linewidth=1.3,
+            linewidth=width,
             linestyle="dotted" if curve.is_secondary else dashes_of(curve.run),
             marker=("x" if curve.is_secondary else "o") if len(curve.values) <= MARKED_POINTS else "",
             markersize=3,
@@ -70,7 +72,7 @@ def _draw_panel(axes: "Axes", panel: Panel, span: tuple[float, float], title_siz
     elif panel.zooms:
         _zoom(axes, panel.curves)
     elif panel.is_rate:
-        axes.set_ylim(0, 1.08 * max(curve.high.max() for curve in panel.curves))
+        axes.set_ylim(0, 1.2 * max(curve.values.max() for curve in panel.curves))
 
 
 def _group_height(group: Group) -> float:
@@ -83,12 +85,11 @@ def _draw_group(figure: "Figure", group: Group, top: float) -> None:
     # From zero, unless the runs were resumed far from it.
     span = 0 if positions.min() <= positions.max() / 2 else positions.min() - margin, positions.max() + margin
     pitch, height = (WIDTH - RIGHT) / group.columns, figure.get_figheight()
-    title_size = min(10, 100 * pitch / max(len(panel.title) for panel in group.panels))
     for index, panel in enumerate(group.panels):
         row, column = divmod(index, group.columns)
         bottom = top - (row + 1) * (ABOVE + group.height + BELOW) + BELOW
         box = (column * pitch + LEFT) / WIDTH, bottom / height, (pitch - LEFT) / WIDTH, group.height / height
-        _draw_panel(figure.add_axes(box), panel, span, title_size)
+        _draw_panel(figure.add_axes(box), panel, span, min(10, 125 * (pitch - LEFT) / max(len(panel.title), 1)))
 
 
 def group_figure(group: Group) -> "Figure":

@@ -51,6 +51,7 @@ class Sheet:
 
     keys: list[Key] = field(default_factory=list)
     columns: dict[str, Numbers] = field(default_factory=dict)
+    unfinished: tuple[Key, str] | None = None  # the file's last cell, if digits of it may be yet to come
 
     def __post_init__(self) -> None:
         self.positions = np.array([positions for positions, _ in self.keys], np.int64)
@@ -87,7 +88,7 @@ def _split_lines(path: Path, lines: list[str]) -> Iterator[tuple[int, list[str]]
                 except csv.Error as error:
                     raise TrainerError(f"{path}, line {first + reader.line_num}: {error}") from None
                 return
-    if any(line.strip() for line in lines[:-1]):  # a lone unfinished line may be a header that is being written
+    if any(line.strip() for line in lines):
         raise TrainerError(f"{path}: no header row with a `positions` column and others")
 
 
@@ -101,18 +102,21 @@ class _Header:
                 raise TrainerError(f"{path}: the header has {names.count(name)} columns named `{name}`; it needs one")
         self.key = names.index("positions")
         self.subject = names.index(layout.subject) if layout.subject else None
-        self.shortest = 1 + max(place for place, name in enumerate(names) if name in layout.columns)
+        self._shortest = 1 + max(place for place, name in enumerate(names) if name in layout.columns)
         self._places = [place for place, name in enumerate(names) if name and place != self.subject]
         self._whole = [place for place in self._places if names[place] in WHOLE_COLUMNS]
         self.names = [names[place] for place in self._places]
 
     def fits(self, cells: list[str]) -> bool:
         """A crash leaves a short row, or a long one when the next process appends to it."""
-        return len(cells) >= self.shortest and not any(cell.strip()[:1].isdigit() for cell in cells[self.width :])
+        if len(cells) < self._shortest or any(cell.strip()[:1].isdigit() for cell in cells[self.width :]):
+            return False
+        has_subject = self.subject is None or cells[self.subject].strip()
+        return bool(has_subject and re.search("[0-9]", cells[self.key]))
 
     def numbers(self, cells: list[str], line: int) -> list[float]:
-        if not any("." in cells[place] for place in self._whole):
-            with suppress(ValueError, IndexError):
+        with suppress(ValueError, IndexError):
+            if not any("." in cells[place] for place in self._whole):
                 return [float(cells[place]) for place in self._places]
         texts = [cells[place].strip() if place < len(cells) else "" for place in self._places]
         known = [text for name, text in zip(self.names, texts, strict=True) if name in self._known]
@@ -134,11 +138,23 @@ class _Row(NamedTuple):
     digits: int  # to which the positions may have been rounded; 0 if they are written in full
     subject: str
     numbers: list[float]
+    is_unfinished: bool
+
+
+def _is_torn(last_cell: str, fen: str | None, earlier_fens: set[str]) -> bool:
+    """A last line without a line end may be half written, but some spreadsheets also end a whole one so."""
+    if fen is None:
+        return not last_cell or last_cell[-1] in "e+-."
+    is_cut_short = fen not in earlier_fens and any(earlier.startswith(fen) for earlier in earlier_fens)
+    return is_cut_short or len(fen.split()) < FEN_FIELDS
 
 
 def _read_rows(path: Path, layout: Layout, warn: Warn) -> Iterator[_Row]:
     lines = read_text(path).split("\n")
+    if len(lines) == 1:  # at most a header, which may be half written
+        return
     header, skipped = None, []
+    subjects: set[str] = set()
     for line, cells in _split_lines(path, lines):
         is_unfinished = line == len(lines)
         if not header or len(cells) <= header.key or not cells[header.key].isdigit():
@@ -148,18 +164,20 @@ def _read_rows(path: Path, layout: Layout, warn: Warn) -> Iterator[_Row]:
             if not "".join(cells).strip() or cells[0].startswith("#"):
                 continue
         assert header
-        if not header.fits(cells) or not re.search("[0-9]", cells[header.key]):
+        if not header.fits(cells):
             skipped += [] if is_unfinished else [line]
             continue
-        subject = "" if header.subject is None else " ".join(cells[header.subject].split())
-        if is_unfinished and (not cells[-1] or (layout.subject == "fen" and len(subject.split()) < FEN_FIELDS)):
+        subject = "" if header.subject is None else " ".join(cells[header.subject].replace("\u2013", "-").split())
+        if is_unfinished and _is_torn(cells[-1], subject if layout.subject == "fen" else None, subjects):
             continue
+        subjects.add(subject)
         numbers = header.numbers(cells, line)
         positions = numbers[header.names.index("positions")]
         if not 0 <= positions <= MAX_COUNT or positions % 1:
             raise TrainerError(f"{path}, line {line}: positions is {cells[header.key][:40]!r}, not a count")
         subject = subject.upper() if layout.subject == "layer" else subject
-        yield _Row(line, header, int(positions), significant_digits(cells[header.key]), subject, numbers)
+        digits = significant_digits(cells[header.key])
+        yield _Row(line, header, int(positions), digits, subject, numbers, is_unfinished)
     if skipped:
         warn(f"{path}: skipping {len(skipped)} row(s) that do not fit the header, first line {skipped[0]}")
 
@@ -202,4 +220,5 @@ def read_sheet(path: Path, layout: Layout, cadences: Sequence[Cadence], warn: Wa
                 f"{path}, line {rows[wrong[0]].line}: {name} is {numbers[wrong[0]]:g}, but an error is at most 1; "
                 "the decimal point may have been lost"
             )
-    return Sheet(keys, columns)
+    unfinished = ((key, row.header.names[-1]) for key, row in latest.items() if row.is_unfinished)
+    return Sheet(keys, columns, next(unfinished, None))

@@ -1,0 +1,104 @@
+import subprocess
+import sys
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from cudatrainer.analysis.history import read_histories
+from cudatrainer.analysis.panels import MOST_POINTS, make_groups, thinned
+from tests.analysis.folders import caissa_run
+from tests.support import ROOT, assert_refused, command, read_table
+
+image = pytest.importorskip("matplotlib.image")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.references = [], [], []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.references += [value for name, value in attributes if name.endswith(("src", "href"))]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def plot(*arguments):
+    outcome = command("plotRuns", *arguments)
+    assert outcome.status == 0, outcome.err
+    return outcome
+
+
+def test_the_page_is_whole_and_offline(runs, tmp_path):
+    plot(runs / "base", runs / "reseeded", "--out", tmp_path / "report.html")
+    page = Page(tmp_path / "report.html")
+    assert page.tags.count("svg") == 5
+    assert all(reference.startswith("#") for reference in page.references)
+    assert "://" not in (tmp_path / "report.html").read_text()
+    titles = "Validation RMSE", "Learning rate", "Loading", "L3: smallest and largest", "k7/pp6/8/8/8/8/P7/K7 w"
+    assert {*titles, "bucketLeak", "12345", "7"} <= set(page.texts)
+    assert any("validation sets of base and reseeded differ" in text for text in page.texts)
+
+
+def test_names_and_commands_stay_text(tmp_path):
+    name, line = "_<b>$x^$ & 棋", "train --name '<script>alert(1)</script>'"
+    folder = caissa_run(tmp_path / name, range(2, 9), settings={"command": line, "<i>": "1"})
+    plot(folder, "--plots", "errors", "--out", tmp_path / "report.html")
+    page = Page(tmp_path / "report.html")
+    assert {name, line, "<i>"} <= set(page.texts)
+    assert not {"script", "b"} & set(page.tags)
+    plot(folder, "--plots", "errors", "--out", tmp_path / "report.svg")
+    assert name in ElementTree.parse(tmp_path / "report.svg").getroot().itertext()
+
+
+def test_a_run_keeps_its_colour_where_another_has_no_curve(runs, tmp_path):
+    from cudatrainer.analysis.plots import colour_of, whole_figure
+
+    histories = read_histories([caissa_run(tmp_path / "young", range(2, 9)), runs / "base"], pytest.fail)
+    errors, _, weights, *_ = whole_figure(make_groups(histories, ["errors", "weights"]), ["young", "base"]).axes
+    assert [line.get_color() for line in errors.lines] == [colour_of(0), colour_of(1)]
+    assert {line.get_color() for line in weights.lines} == {colour_of(1)}
+    table = read_table(runs / "base" / "base-progress.tsv")
+    assert errors.lines[1].get_xydata().tolist() == [[int(r["positions"]), float(r["train_rmse"])] for r in table]
+
+
+def test_png(runs, tmp_path):
+    plot(runs / "base", runs / "fast", "--plots", "schedules", "--out", tmp_path / "plot.PNG")
+    pixels = np.round(255 * image.imread(tmp_path / "plot.PNG", "png")[..., :3])
+    assert all((pixels == colour).all(axis=2).sum() > 200 for colour in ([0, 114, 178], [213, 94, 0]))
+
+
+def test_thinning_keeps_a_spike():
+    values = np.full(72000, 0.1)
+    values[[5, 31234]] = np.nan, 0.9
+    (curve,) = thinned(0, np.arange(72000), values)
+    assert len(curve.values) == MOST_POINTS
+    assert (curve.high.max(), curve.low.min()) == (0.9, 0.1)
+    assert abs(curve.positions[curve.high.argmax()] - 31234) <= 72000 / MOST_POINTS
+
+
+def test_bad_requests(runs, tmp_path):
+    assert_refused(command("plotRuns", runs / "base", "--out", tmp_path / "x.pdf"), ".html or .png or .svg")
+    assert_refused(command("plotRuns", runs / "base", "--plots", "loss"), "errors,schedules")
+    assert_refused(command("plotRuns", caissa_run(tmp_path / "new", []), "--out", tmp_path / "x.png"), "no rows")
+    assert not list(tmp_path.glob("x.*"))
+
+
+def test_only_pictures_need_matplotlib_and_no_table_needs_numba(runs, tmp_path):
+    script = f"""
+import sys
+sys.modules["matplotlib"] = sys.modules["numba"] = None
+import cudatrainer.cli.inspect_net, cudatrainer.cli.permute_net
+from cudatrainer.cli import main
+assert main(["compareRuns", *sys.argv[1:]]) == 0
+sys.exit(main(["plotRuns", *sys.argv[1:], "--out", {str(tmp_path / "x.png")!r}]))
+"""
+    arguments = [sys.executable, "-c", script, runs / "base", runs / "fast"]
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: pictures need matplotlib") and done.stderr.count("\n") == 1

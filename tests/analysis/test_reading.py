@@ -1,0 +1,118 @@
+import math
+import os
+
+import pytest
+
+from cudatrainer.analysis.cells import parse_number
+from cudatrainer.analysis.history import read_histories
+from tests.analysis.folders import ITERATION, caissa_run, rewrite, set_cell
+from tests.support import assert_refused, command
+
+AGREEMENT = "10 of progress, 12 of weights, 60 of test-positions"
+
+
+def read(*folders):
+    return read_histories(folders, pytest.fail)
+
+
+def text_of(rows, delimiter="\t", end="\n"):
+    return "".join(delimiter.join(row) + end for row in rows)
+
+
+def grouped(cell, mark):
+    return f"{int(cell):,}".replace(",", mark) if cell.isdigit() else cell
+
+
+SAVED_AGAIN = {
+    "windows": lambda rows: text_of(rows, end="\r\n").encode("utf-8-sig"),
+    "unicode text": lambda rows: text_of(rows, end="\r\n").encode("utf-16"),
+    "no last line end": lambda rows: text_of(rows).rstrip().encode(),
+    "quoted with thousands": lambda rows: text_of([[f'"{grouped(c, ",")}"' for c in r] for r in rows], ",").encode(),
+    "german": lambda rows: text_of([[grouped(c.replace(".", ","), ".") for c in r] for r in rows], ";").encode(),
+    "sorted, with a title": lambda rows: text_of([["My positions"], [], rows[0], *rows[:0:-1], ["", ""]]).encode(),
+    "reversed columns": lambda rows: text_of([row[::-1] for row in rows]).encode(),
+    "notes": lambda rows: text_of([[*map(str.title, rows[0]), "Note"], [*rows[1], "odd!"], *rows[2:]]).encode(),
+    "a second header": lambda rows: text_of([*rows[:4], *(row[::-1] for row in (rows[0], *rows[4:]))]).encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AGAIN)
+def test_tables_from_a_spreadsheet(runs, copy, form):
+    for path in copy.glob("*.tsv"):
+        path.write_bytes(SAVED_AGAIN[form]([line.split("\t") for line in path.read_text().splitlines()]))
+    outcome = command("compareRuns", runs / "base", copy, "--check")
+    assert AGREEMENT in outcome.out and not outcome.err
+
+
+@pytest.mark.parametrize(
+    ("cell", "neighbours", "is_whole", "expected"),
+    [
+        ("2,50E-06", [], False, 2.5e-6),
+        ("1,234", ["0,25"], False, 1.234),
+        ("1,234", ["0.25"], False, 1234),
+        ("1.234", [], True, 1234),
+        ("59.000", ["4096.000"], True, 59),
+        ("1.234,5", [], False, 1234.5),
+        ("2\u00a0097\u00a0152", [], True, 2097152),
+        ("\u22120.5", [], False, -0.5),
+        ("25%", [], False, 0.25),
+    ],
+)
+def test_numbers(cell, neighbours, is_whole, expected):
+    assert parse_number(cell, neighbours, is_whole) == expected
+
+
+def test_positions_that_excel_rounded_are_restored(tmp_path):
+    iterations = range(47670, 47700)  # across 1e11, from where Excel shows six digits
+    exact = [(k + 1) * ITERATION for k in iterations]
+    six = caissa_run(tmp_path / "six", iterations, positions=lambda _, n: f"{n:.6G}" if n >= 1e11 else n)
+    assert read(six)[0].progress.positions.tolist() == exact
+    three = caissa_run(tmp_path / "three", iterations, positions=lambda _, n: f"{n:.2E}")
+    assert_refused(command("compareRuns", six, three), "three-progress.tsv, line 2", "all its digits")
+
+
+def test_a_row_that_a_crash_tore_is_skipped_with_a_warning(copy):
+    rewrite(copy / "base-progress.tsv", lambda rows: [*rows[:3], rows[3][:4] + rows[4], *rows[5:]])
+    warnings = []
+    (run,) = read_histories([copy], warnings.append)
+    assert run.progress.positions.tolist()[:3] == [3072, 4096, 7168]
+    assert len(warnings) == 1 and "line 4" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "text", "words"),
+    [
+        (3, "val_rmse", "oops", ["line 4", "val_rmse", "oops"]),
+        (3, "val_rmse", "24090", ["line 4", "decimal point"]),
+        (3, "positions", "-5", ["line 4", "not a count"]),
+        (0, "positions", "steps", ["no header"]),
+        (0, "lambda", "val_rmse", ["2 columns named `val_rmse`"]),
+    ],
+)
+def test_damage_is_named(runs, copy, row, column, text, words):
+    set_cell(copy / "base-progress.tsv", row, column, text)
+    assert_refused(command("compareRuns", runs / "base", copy), "base-progress.tsv", *words)
+
+
+def test_finding_runs(runs, tmp_path):
+    first, second = (caissa_run(tmp_path / parent / "eval", range(2, 5)) for parent in ("monday", "friday"))
+    assert [run.label for run in read(first, second, first)] == ["monday/eval", "friday/eval", "monday/eval (2)"]
+    assert_refused(command("compareRuns", first, tmp_path), "not a run's folder")
+    assert_refused(command("compareRuns", first, tmp_path / "absent"), "absent", "No such file")
+    for name in ("a", "b"):
+        (tmp_path / f"{name}-progress.csv").write_text(f"positions,val_rmse\n{ord(name)},0.5\n")
+    assert_refused(command("compareRuns", first, tmp_path), "several runs (a, b)")
+    (run,) = read(tmp_path / "b-progress.csv")
+    assert (run.label, run.progress.keys) == ("b", [(98, "")])
+    assert math.isnan(run.progress["train_rmse"][0])
+
+
+def test_settings_files_are_ordered_by_their_content(tmp_path):
+    folder = caissa_run(tmp_path / "run", range(2, 5))
+    for billions in (20, 100):
+        path = folder / f"run-settings-resume-{billions}B.txt"
+        path.write_text(f'startPositions={billions * 10**9}\r\n"device=a, b"\r\n', "utf-16")
+        os.utime(path, (1000 - billions, 1000 - billions))
+    processes = read(folder)[0].processes
+    assert [int(process["startPositions"]) // 10**9 for process in processes] == [0, 20, 100]
+    assert processes[1]["device"] == "a, b"
