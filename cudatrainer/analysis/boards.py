@@ -20,7 +20,7 @@ OWN_PAWN, OWN_KING, ENEMY_PAWN, ENEMY_KING = 0, 5, 6, 11
 DEFAULT_NEURONS = 8
 # A board's left edge, in squares.
 EDGES = [9 * piece + (piece >= ENEMY_PAWN) for piece in range(len(PIECES))]
-SQUARE, LEFT, RIGHT, TOP, BOTTOM = 0.108, 1.15, 0.25, 1.3, 0.85  # inches
+SQUARE, LEFT, RIGHT, TOP, BOTTOM = 0.108, 1.25, 0.25, 1.3, 0.85  # inches
 
 
 def possible_squares(bucket: int) -> NDArray[np.bool_]:

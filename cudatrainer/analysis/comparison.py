@@ -69,7 +69,8 @@ class Comparison:
                 row.append(_difference(values[index] - values[0]) if index and self._window else "")
         title = "Errors at the end of each run, smoothed"
         if self._window:
-            title = f"Errors at {self._window.end:,} positions (mean from {self._window.after + 1:,} on)"
+            first = np.concatenate([run.progress.positions[self._rows(run)] for run in self._trained]).min()
+            title = f"Errors at {self._window.end:,} positions (mean from {first:,} on)"
         return Section(title, [["run", "trained", "train_rmse", "difference", "val_rmse", "difference"], *rows])
 
     def _gaps(self) -> Section:

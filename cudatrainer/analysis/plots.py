@@ -43,18 +43,23 @@ def _zoom(axes: "Axes", curves: Sequence[Curve]) -> None:
         axes.set_ylim(bottom - 0.05 * (top - bottom), top + 0.05 * (top - bottom))
 
 
+def _covers(upper: Curve, lower: Curve) -> bool:
+    heights = np.interp(upper.positions, lower.positions, lower.values, np.nan, np.nan)
+    return bool(np.isclose(heights, upper.values, rtol=0.01, atol=0).mean() > 0.5)
+
+
 def _draw_panel(axes: "Axes", panel: Panel, span: tuple[float, float], title_size: float) -> None:
-    # Where curves may coincide, each is thinner than the one beneath it.
-    widths = np.linspace(1.3, min(1.3 * len(panel.curves), 5.0) if panel.coincides else 1.3, len(panel.curves))
-    for curve, width in zip(panel.curves, widths[::-1], strict=True):
+    for index, curve in enumerate(panel.curves):
         colour = colour_of(curve.run)
+        # A curve that others cover is drawn wider, so that it still shows.
+        covers = sum(_covers(later, curve) for later in panel.curves[index + 1 :]) if panel.coincides else 0
         if (curve.high > curve.low).any():
             axes.fill_between(curve.positions, curve.low, curve.high, color=colour, alpha=0.14, linewidth=0)
         axes.plot(
             curve.positions,
             curve.values,
             color=colour,
-            linewidth=width,
+            linewidth=1.3 + 2 * min(covers, 3),
             linestyle="dotted" if curve.is_secondary else dashes_of(curve.run),
             marker=("x" if curve.is_secondary else "o") if len(curve.values) <= MARKED_POINTS else "",
             markersize=3,
