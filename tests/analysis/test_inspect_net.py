@@ -5,9 +5,9 @@ from cudatrainer.analysis.activations import CHUNK, transform
 from cudatrainer.analysis.diagnosis import Census, accumulator_bounds, error_section
 from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.dataset.fen import parse_fens
+from cudatrainer.diagnostics import reference
 from cudatrainer.formats.pnn import write_net
 from cudatrainer.model import score_of
-from tests import reference
 from tests.analysis.folders import section
 from tests.formula_net import formula_net
 from tests.support import SAMPLE, assert_refused, command, read_table, sample_examples
