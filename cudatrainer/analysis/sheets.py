@@ -24,6 +24,8 @@ Warn: TypeAlias = Callable[[str], None]
 
 WHOLE_COLUMNS = ("positions", "iteration", "index", "eval")
 FEN_FIELDS = 6
+# A spreadsheet's errors, such as #REF!, also begin with the sign.
+COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$)")
 
 
 class Layout(NamedTuple):
@@ -161,7 +163,7 @@ def _read_rows(path: Path, layout: Layout, warn: Warn) -> Iterator[_Row]:
             if "positions" in map(_column_name, cells):
                 header = _Header(path, cells, layout)
                 continue
-            if not "".join(cells).strip() or cells[0].startswith("#"):
+            if not "".join(cells).strip() or COMMENT.match(cells[0]):
                 continue
         assert header
         if not header.fits(cells):

@@ -79,6 +79,15 @@ def test_a_row_that_a_crash_tore_is_skipped_with_a_warning(copy):
     assert len(warnings) == 1 and "line 4" in warnings[0]
 
 
+@pytest.mark.parametrize(("text", "warning_count"), [("#REF!", 1), ("#NAME?", 1), ("#N/A", 1), ("# checked", 0)])
+def test_a_spreadsheet_error_does_not_pass_for_a_comment(copy, text, warning_count):
+    set_cell(copy / "base-weights.tsv", 1, "positions", text)
+    warnings = []
+    (run,) = read_histories([copy], warnings.append)
+    assert run.tables["weights"].keys[0] == (4096, "L1")
+    assert ["line 2" in warning for warning in warnings] == [True] * warning_count
+
+
 @pytest.mark.parametrize(
     ("row", "column", "text", "words"),
     [
