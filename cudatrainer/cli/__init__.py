@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -69,6 +70,8 @@ def _dispatch(arguments: Sequence[str], ranks: Ranks) -> int | None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments, ranks = sys.argv[1:] if arguments is None else arguments, ALONE
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name in any script, on any terminal
     try:
         if "trainCudaNetwork" in arguments[:1]:
             ranks = join_world()  # first of all, so that any error can end the other ranks

@@ -28,6 +28,12 @@ def reads_device_memory() -> bool:
     return query is None or bool(query())
 
 
+def _wait(request: MPI.Request) -> None:
+    """MPI's own wait spins, and would take the core from the kernel and loader threads that it is waiting for."""
+    while not request.Test():
+        os.sched_yield()
+
+
 class MpiRanks(Ranks):
     def __init__(self) -> None:
         self._world = pkl5.Intracomm(MPI.COMM_WORLD)  # sends arrays within objects without copying them
@@ -39,20 +45,26 @@ class MpiRanks(Ranks):
         self.cores = max(1, len(own) // sum(bool(own & other) for other in machine.allgather(own)))
 
     def share(self, value: T | None, owner: int = 0) -> T:
+        _wait(self._world.Ibarrier())
         return self._world.bcast(value, owner)
 
     def share_buffer(self, array: Any, owner: int) -> None:
-        self._world.Bcast(array, owner)
+        _wait(self._world.Ibcast(array, owner))
 
     def add_up(self, buffer: Any) -> None:
         """MPI promises every rank the same bits, which keeps the replicated layers identical."""
-        memory = buffer if isinstance(buffer, np.ndarray) else MPI.buffer.fromaddress(buffer.address, buffer.nbytes)
-        self._world.Allreduce(MPI.IN_PLACE, [memory, MPI.FLOAT if buffer.dtype == np.float32 else MPI.INT32_T])
+        if isinstance(buffer, np.ndarray):
+            _wait(self._world.Iallreduce(MPI.IN_PLACE, buffer))
+        else:  # not every CUDA-aware MPI takes device memory in a non-blocking reduction
+            memory = MPI.buffer.fromaddress(buffer.address, buffer.nbytes)
+            self._world.Allreduce(MPI.IN_PLACE, [memory, MPI.FLOAT if buffer.dtype == np.float32 else MPI.INT32_T])
 
     def from_all(self, value: T) -> list[T]:
+        _wait(self._world.Ibarrier())
         return MPI.COMM_WORLD.allgather(value)
 
     def collect(self, value: T) -> list[T]:
+        _wait(self._world.Ibarrier())
         return self._world.gather(value) or []
 
     def deal(self, values: Iterable[T]) -> T:

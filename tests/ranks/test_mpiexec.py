@@ -1,0 +1,163 @@
+"""Real launches."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cudatrainer.diagnostics.reference import relative_error
+from cudatrainer.formats.checkpoint import read_checkpoint
+from tests.support import (
+    ROOT,
+    SAMPLE,
+    Outcome,
+    assert_refused,
+    assert_same_state,
+    contents,
+    results,
+    train,
+    train_arguments,
+)
+
+MPIEXEC = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+RECIPE = {"accumulatorSize": 192, "threads": 1, "bucketLeak": 0.3, "endLambda": 1, "trainingLength": 1e-5, "LR": 1e-4}
+TRAINER = "-m", "cudatrainer"
+
+pytestmark = [pytest.mark.long, pytest.mark.skipif(not MPIEXEC, reason="there is no mpiexec; bin/test installs one")]
+
+
+def launch(run, *changes_by_rank, program=TRAINER, **flags):
+    """Starts a rank for each dictionary of flags."""
+    command = [MPIEXEC]
+    for changes in changes_by_rank:
+        command += ["-n", "1", sys.executable, *program, *train_arguments(run, **RECIPE | flags | changes), ":"]
+    return subprocess.Popen(command[:-1], cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=200)
+    finally:
+        process.terminate()
+    return Outcome(process.returncode, out, err)
+
+
+def train_on(count, run, **flags):
+    outcome = finish(launch(run, *[{}] * count, **flags))
+    assert outcome.status == 0, outcome.err
+    return outcome
+
+
+def assert_close(run, expected_run):
+    found, expected = (read_checkpoint(folder / "run.ckpt") for folder in (run, expected_run))
+    assert (found.positions, found.run["cursor"]) == (expected.positions, expected.run["cursor"])
+    for layer, expected_layer in zip(found.model, expected.model, strict=True):
+        errors = list(map(relative_error, layer.arrays, expected_layer.arrays))
+        assert errors[0] < 1e-5 and max(errors) < 1e-3, errors
+    expected_rows = {row["positions"]: row for row in results(expected_run)[0]}
+    for row in results(run)[0]:
+        expected_cells = map(float, expected_rows[row["positions"]].values())
+        assert list(map(float, row.values())) == pytest.approx(list(expected_cells), rel=1e-5)
+    assert results(run)[2][-20:] == results(expected_run)[2][-20:]
+
+
+@pytest.mark.parametrize(("count", "choice"), [(2, "cpu"), (3, "cpu"), pytest.param(2, "cuda", marks=pytest.mark.cuda)])
+def test_ranks_match_one_process_and_repeat(tmp_path, monkeypatch, count, choice):
+    monkeypatch.setenv("EMULATOR_DEVICES", "2")
+    alone, first, second = (tmp_path / name / "run" for name in ("alone", "first", "second"))
+    train(alone, **RECIPE, iterations=4, device=choice)
+    outcome = train_on(count, first, iterations=4, device=choice)
+    assert outcome.out.count("Final net") == outcome.err.count("warning") == 1
+    assert "emulator" not in outcome.out or "rank 1: cuda:1" in outcome.out
+    assert contents(first).keys() == contents(alone).keys() and len(results(first)[0]) == 2
+    assert_close(first, alone)
+    train_on(count, second, iterations=4, device=choice)
+    assert_same_state(first / "run.ckpt", second / "run.ckpt")
+    assert results(first) == results(second) and contents(first)["run.pnn"] == contents(second)["run.pnn"]
+
+
+def test_a_checkpoint_of_two_ranks_resumes_under_one_and_three(tmp_path):
+    alone = tmp_path / "alone/run"
+    train(alone, **RECIPE, iterations=4)
+    train_on(2, tmp_path / "three/run", iterations=2)
+    shutil.copytree(tmp_path / "three", tmp_path / "one")
+    train(tmp_path / "one/run", **RECIPE, iterations=2)
+    assert "continuing from the latest" in train_on(3, tmp_path / "three/run", iterations=2).out
+    assert_close(tmp_path / "one/run", alone)
+    assert_close(tmp_path / "three/run", alone)
+
+
+def test_batches_are_the_same_across_windows_and_with_data_in_two_places(tmp_path):
+    flags = {"accumulatorSize": 64, "batchSize": 30000, "positionsPerIteration": 150000, "iterations": 3, "LR": 0}
+    train(tmp_path / "one/run", **RECIPE | flags | {"endLR": 0})
+    copy = {"data": shutil.copytree(SAMPLE, tmp_path / "copy"), "threads": 2}
+    assert finish(launch(tmp_path / "two/run", {}, copy, **flags, endLR=0)).status == 0
+    assert read_checkpoint(tmp_path / "two/run/run.ckpt").run["cursor"][0] >= 2
+    assert_close(tmp_path / "two/run", tmp_path / "one/run")
+
+
+@pytest.mark.parametrize(
+    ("both", "second", "words"),
+    [
+        ({"accumulatorSize": 96}, {}, ["cannot be split over 2 ranks", "1, 3"]),
+        ({}, {"seed": 2}, ["different settings", "seed 12345 -> 2"]),
+        ({}, {"data": SAMPLE / "selfplay-1.dat"}, ["different data"]),
+        ({"data": "missing"}, {}, ["missing"]),
+        ({"noSuchFlag": 1}, {}, ["--noSuchFlag"]),
+    ],
+)
+def test_a_bad_start_is_refused_once(tmp_path, both, second, words):
+    assert_refused(finish(launch(tmp_path / "run", {}, second, **both)), *words)
+    assert not (tmp_path / "run").exists()
+
+
+def test_mpi4py_is_needed_under_mpiexec_and_only_there(tmp_path):
+    program = "-c", "import sys; sys.modules['mpi4py'] = None; import cudatrainer.__main__"
+    outcome = finish(launch(tmp_path / "run", {}, {}, program=program))
+    assert outcome.status and "cudatrainer[mpi]" in outcome.err and not (tmp_path / "run").exists()
+    subprocess.run([sys.executable, *program, *train_arguments(tmp_path / "run", iterations=1)], check=True, cwd=ROOT)
+
+
+def running(run, *changes_by_rank):
+    """Returns the launcher and the last rank's process number, once a checkpoint exists."""
+    announce = "import os; print('process', os.environ['PMI_RANK'], os.getpid(), flush=True)"
+    process = launch(run, *changes_by_rank, saveEvery=0, program=("-c", f"{announce}; import cudatrainer.__main__"))
+    numbers = {}
+    for line in process.stdout:
+        if line.startswith("process"):
+            numbers[line.split()[1]] = int(line.split()[2])
+        if line.startswith("Saved"):
+            return process, numbers[max(numbers)]
+    pytest.fail(finish(process).err)
+
+
+def test_a_signal_to_one_rank_ends_all_after_one_iteration(tmp_path):
+    process, last_rank = running(tmp_path / "run", {}, {})
+    os.kill(last_rank, signal.SIGTERM)
+    outcome = finish(process)
+    assert outcome.status == 0 and outcome.out.count("Final net") == 1
+    assert f"{read_checkpoint(tmp_path / 'run/run.ckpt').positions:,} positions, validation" in outcome.out
+
+
+def test_a_killed_rank_leaves_no_hang_and_no_lock(tmp_path):
+    process, last_rank = running(tmp_path / "run", {}, {})
+    os.kill(last_rank, signal.SIGKILL)
+    assert finish(process).status != 0
+    assert "continuing from the latest" in train(tmp_path / "run", **RECIPE, iterations=1).out
+
+
+def test_an_error_on_one_rank_ends_all_with_its_message(tmp_path):
+    data = shutil.copytree(SAMPLE, tmp_path / "data")
+    for path in data.glob("selfplay*"):
+        os.truncate(path, 32 * 10000)
+    copy = shutil.copytree(data, tmp_path / "copy")
+    process, _ = running(tmp_path / "run", *({"data": d, "positionsPerIteration": 8192} for d in (data, copy)))
+    (copy / "selfplay-1.dat").unlink()
+    outcome = finish(process)
+    assert outcome.status != 0
+    assert f"error: {copy / 'selfplay-1.dat'}: cannot read: No such file or directory (rank 1)" in outcome.err
+    assert read_checkpoint(tmp_path / "run/run.ckpt").positions >= 8192
