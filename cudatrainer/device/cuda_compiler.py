@@ -8,6 +8,7 @@ import re
 import warnings
 import zlib
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
@@ -78,7 +79,8 @@ def build(kernel: Kernel, capability: Capability) -> Binary:
     if folder is None:
         return link(compile_ptx(kernel, capability), capability)
     tools = "{}-{}.{}".format(importlib.metadata.version("numba-cuda"), *toolkit_version())
-    path = folder / "{}-sm{}{}-{}".format(kernel.name, *capability, tools)
+    own_file = zlib.crc32(Path(kernel.function.__code__.co_filename).read_bytes())  # it may lie outside `kernels`
+    path = folder / "{}-{:08x}-sm{}{}-{}".format(kernel.name, own_file, *capability, tools)
     with suppress(OSError, ValueError):
         checksum, content = path.read_bytes().split(b"\0", 1)
         if int(checksum) == zlib.crc32(content):

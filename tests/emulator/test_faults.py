@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from numba import cuda
 
-from cudatrainer.device import cuda_compiler
 from cudatrainer.device.cuda import CudaDevice, CudaError
 from cudatrainer.weights_storage import download
 from kernels.definition import U32, U32s, kernel, u32
@@ -38,9 +37,8 @@ def _shuffle_some_lanes(source: U32s, target: U32s, offset: U32):
 
 
 @pytest.fixture
-def launch(monkeypatch):
+def launch():
     with CudaDevice(0, 1) as device:
-        monkeypatch.setattr(cuda_compiler, "cache_folder", lambda part: None)  # its key does not cover this file
 
         def run(kernel, offset, size=128, written=128, blocks=1):
             stream, source, target = device.stream(), device.allocate(size, u32), device.allocate(32, u32)

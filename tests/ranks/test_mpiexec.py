@@ -69,13 +69,14 @@ def assert_close(run, expected_run):
 def test_ranks_match_one_process_and_repeat(tmp_path, monkeypatch, count, choice):
     monkeypatch.setenv("EMULATOR_DEVICES", "2")
     alone, first, second = (tmp_path / name / "run" for name in ("alone", "first", "second"))
-    train(alone, **RECIPE, iterations=4, device=choice)
-    outcome = train_on(count, first, iterations=4, device=choice)
+    flags = {"iterations": 4, "device": choice, "accumulatorSize": 32 * count, "batchSize": 512}
+    train(alone, **RECIPE | flags)
+    outcome = train_on(count, first, **flags)
     assert outcome.out.count("Final net") == outcome.err.count("warning") == 1
     assert "emulator" not in outcome.out or "rank 1: cuda:1" in outcome.out
     assert contents(first).keys() == contents(alone).keys() and len(results(first)[0]) == 2
     assert_close(first, alone)
-    train_on(count, second, iterations=4, device=choice)
+    train_on(count, second, **flags)
     assert_same_state(first / "run.ckpt", second / "run.ckpt")
     assert results(first) == results(second) and contents(first)["run.pnn"] == contents(second)["run.pnn"]
 

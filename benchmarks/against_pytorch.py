@@ -1,0 +1,87 @@
+"""Times our step and PyTorch's in turn, and checks our gradients against autograd's. It needs the extra `benchmark`."""
+
+import argparse
+import json
+import statistics
+import sys
+from typing import Any
+
+import torch
+
+from benchmarks.pytorch_network import TorchBatch, TorchNetwork
+from cudatrainer.cli import benchmark, warn
+from cudatrainer.device import open_device, usable_cores
+from cudatrainer.device.base import Device
+from cudatrainer.diagnostics.benchmark import Benchmark, median_milliseconds, step_milliseconds
+from cudatrainer.diagnostics.checks import GRADIENT_LIMIT
+from cudatrainer.diagnostics.profile import profile_step
+from cudatrainer.diagnostics.reference import relative_error
+from cudatrainer.diagnostics.rig import Rig
+from cudatrainer.network import Optimizer
+from kernels.common import SPECS
+
+ROUNDS = 3
+
+
+def gradient_errors(rig: Rig, peer: TorchNetwork, batch: TorchBatch) -> dict[str, float]:
+    """From zero moments, a step leaves the gradients in the first moments."""
+    rig.train(1)
+    peer.backward(batch)
+    ours = (layer.first_moments / (1 - Optimizer().betas[0]) for layer in rig.network.read_model())
+    return {spec.name: relative_error(*both) for spec, *both in zip(SPECS, ours, peer.gradients(), strict=True)}
+
+
+def against_plain_kernels(device: Device, inputs: Benchmark, seconds: float) -> dict[str, list[float]]:
+    from benchmarks.plain_kernels import PlainKernels
+
+    ours = {time.kernel: time.milliseconds for time in profile_step(device, inputs.model, inputs.batches, 32)}
+    plain = PlainKernels(device, inputs.model, inputs.batches[0]).milliseconds(seconds)
+    return {name: [ours[name], milliseconds] for name, milliseconds in plain.items()}
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    inputs, seconds = Benchmark(benchmark.settings_of(arguments), warn), arguments.seconds
+    torch.set_num_threads(arguments.threads or usable_cores())
+    with open_device(arguments.device, arguments.threads)[0] as device:
+        rig, peer = Rig(device, inputs.model, inputs.batches), TorchNetwork(inputs.model, device.label)
+        batches = [TorchBatch(examples, inputs.shape, device.label) for examples in inputs.batches]
+        errors = gradient_errors(rig, peer, batches[0])
+
+        def peer_burst() -> float:
+            return sum(map(peer.step, batches), torch.zeros((), device=device.label)).item()
+
+        rounds = [
+            (step_milliseconds(rig, seconds), median_milliseconds(peer_burst, seconds) / len(batches))
+            for _ in range(ROUNDS)
+        ]
+        return {
+            "device": f"{device.label}, {device.description}",
+            "torch": torch.__version__,
+            "gradient_errors": errors,
+            "rounds_ms": rounds,
+            "ratio": statistics.median(theirs / ours for ours, theirs in rounds),
+            "plain_kernels_ms": {} if device.label == "cpu" else against_plain_kernels(device, inputs, seconds),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    benchmark.configure(parser)
+    arguments = parser.parse_args()
+    results = measure(arguments)
+    if arguments.json:
+        print(json.dumps(results, indent=2))
+    else:
+        print(f"Device: {results['device']}; PyTorch {results['torch']}")
+        print("Gradients against autograd:", ", ".join(f"{k} {v:.1e}" for k, v in results["gradient_errors"].items()))
+        for ours, theirs in results["rounds_ms"]:
+            print(f"Step: cudatrainer {ours:.2f} ms, PyTorch {theirs:.2f} ms")
+        print(f"cudatrainer is {results['ratio']:.1f} times as fast")
+        for name, (ours, plain) in results["plain_kernels_ms"].items():
+            print(f"{name}: {ours:.3f} ms; our stand-in for the C++ design {plain:.3f} ms ({plain / ours:.1f}x)")
+    if max(results["gradient_errors"].values()) > GRADIENT_LIMIT:
+        sys.exit(f"error: a gradient is further than {GRADIENT_LIMIT} from autograd's")
+
+
+if __name__ == "__main__":
+    main()

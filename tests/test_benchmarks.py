@@ -1,0 +1,49 @@
+"""The instruments work. No test judges a time; the emulator's counts are exact, so some are held here."""
+
+import json
+
+import numpy as np
+import pytest
+
+from cudatrainer.diagnostics import reference
+from cudatrainer.diagnostics.rig import Rig, lively_model
+from kernels.common import Shape
+from tests.support import command, sample_examples
+
+
+def test_the_benchmark_times_every_part(device_name):
+    flags = ["--device", device_name, "--accumulatorSize", 32, "--batchSize", 64, "--positionsPerIteration", 128]
+    flags += ["--validationPositions", 64, "--seconds", 0.01]
+    results = json.loads(command("benchmark", *flags, "--json").out)
+    assert len(results["kernels"]) == 8 and all(kernel["bytes"] > 0 for kernel in results["kernels"])
+    assert min(results[f"{part}_ms"] for part in ("step", "frozen_step", "validation", "iteration")) > 0
+    if device_name == "cpu":
+        assert "loader, 1 thread" in command("benchmark", *flags).out
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device_name", ["cuda"])
+def test_the_plain_kernels_compute_the_same_sums(device):
+    from benchmarks.plain_kernels import PlainKernels
+
+    model, examples = lively_model(Shape(64)), sample_examples(100)
+    plain = PlainKernels(device, model, examples)
+    expected = reference.forward([layer.weights for layer in model], examples).accumulators
+    np.testing.assert_allclose(plain.accumulators.ravel(), expected.ravel(), atol=1e-6)
+    gradient = np.zeros((Shape().padding + 1, 64))
+    np.add.at(gradient, examples.features.reshape(200, 32), plain.errors.reshape(200, 1, 64))
+    np.testing.assert_array_equal(plain.gradient(), gradient[:-2])
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("device_name", ["cuda"])
+def test_the_counts_stay_within_their_budgets(device):
+    """A sixth of the width, for speed. The heavy kernels' work is proportional to the width."""
+    from benchmarks.counts import count_step
+
+    counts = count_step(device, Rig(device, lively_model(Shape(256)), [sample_examples(32768)]))
+    heavy = [counts[name] for name in ("accumulate", "sum_l1_gradient", "sum_ft_gradient", "update_ft")]
+    assert 6 * sum(kernel["global_bytes"] for kernel in heavy) <= 8e9
+    assert all(kernel["distinct_bytes"] >= 0.9 * 32 * kernel["sectors"] for kernel in heavy)
+    assert min(kernel[sm]["resident_warps"] for kernel in heavy for sm in ("sm_86", "sm_90")) >= 16
+    assert not any(kernel["global_atomics"] for kernel in counts.values())
