@@ -111,8 +111,9 @@ def _accumulate(features: U32s, perspectives: U32s, mirror: U32s, out: U32s, slo
     slot, end = u32(first + thread // TEAM), min(u32(first + FT_RUN), slots)
     while slot < end:
         perspective = perspectives[slot]
-        words, highs = biases, _add_high_halves((u32(0), u32(0), u32(0), u32(0)), biases)
-        for word in range(0, FEATURE_WORDS, 4):
+        words, highs = biases, (u32(biases[0] >> 16), u32(biases[1] >> 16), u32(biases[2] >> 16), u32(biases[3] >> 16))
+        word = u32(0)
+        while word < FEATURE_WORDS:
             a, b, c, d = load4(features, slot * FEATURE_WORDS + word)
             if a & 0xFFFF == pad:
                 break
@@ -122,6 +123,7 @@ def _accumulate(features: U32s, perspectives: U32s, mirror: U32s, out: U32s, slo
                 break
             words, highs = _add_rows(words, highs, mirror, c, pairs, pair)
             words, highs = _add_rows(words, highs, mirror, d, pairs, pair)
+            word = u32(word + 4)
         clamped = _clamped_pairs(words, highs, 0), _clamped_pairs(words, highs, 2)
         store(out, perspective * (pairs >> 1) + (pair >> 1), clamped)
         slot = u32(slot + FT_THREADS // TEAM)
