@@ -54,6 +54,15 @@ def count(low: int = 1, high: int = MAX_COUNT) -> Parser:
     return parse
 
 
+def byte_size(value: Any) -> int:
+    """Such as 512M, 1.5G or 2GiB, in powers of 1024."""
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]*)?) ?([KMGT]?)(?:I?B)?", str(value).strip().upper())
+    size = int(Decimal(found[1]) * 1024 ** " KMGT".index(found[2] or " ")) if found else 0
+    if not 1 << 14 <= size <= 1 << 44:
+        raise ValueError("a size from 16K to 16T, such as 512M or 2G")
+    return size
+
+
 def switch(value: Any) -> bool:
     text = str(value).strip().lower()
     if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):

@@ -23,6 +23,21 @@ def lowest_bit(_: Any, word: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], zero_is_undefined)
 
 
+@intrinsic
+def highest_bit(_: Any, word: Any) -> Any:
+    """The index of the highest set bit; -1 if there is none."""
+
+    def generate(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        return builder.sub(ir.IntType(64)(63), builder.ctlz(arguments[0], ir.IntType(1)(0)))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def swap_bytes(_: Any, word: Any) -> Any:
+    return types.int64(types.int64), lambda _, builder, __, arguments: builder.bswap(arguments[0])
+
+
 def random_key(*place: int | str) -> int:
     """The key of the random numbers at one place of a run, such as (seed, "training", window)."""
     digest = hashlib.blake2b(" ".join(map(str, place)).encode(), digest_size=8).digest()

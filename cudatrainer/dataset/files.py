@@ -4,19 +4,20 @@ import bisect
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from cudatrainer.dataset.records import RECORD, Records, as_words, find_faults
+from cudatrainer.dataset.records import FAULTS, RECORD, Records, as_words, find_faults
 from cudatrainer.errors import TrainerError, file_errors
 from kernels.common import ceil_div
 
 EXTENSIONS = (".dat", ".bin")
 BLOCK_RECORDS = 4096
 PROBE_BYTES = 256 * RECORD.itemsize
+FOLDER_PROBES = 16
 
 
 class Block(NamedTuple):
@@ -30,6 +31,19 @@ class Block(NamedTuple):
             if file.readinto(out.data) != self.records * RECORD.itemsize:
                 raise TrainerError(f"{self.path}: the file has become shorter since the run began")
 
+    def read(self) -> Records:
+        records = np.empty((self.records, 4), np.int64)
+        self.read_into(records)
+        return records
+
+
+def _refuse_if_foreign(files: Iterable[Path], to_convert: Path) -> None:
+    from cudatrainer.dataset.importers.detect import conversion_advice  # a run on good data needs no importer
+
+    for path in files:
+        if advice := conversion_advice(path, to_convert):
+            raise TrainerError(advice)
+
 
 def list_data_files(path: Path) -> list[Path]:
     """A folder's .dat and .bin files by name, or the one file that `path` is."""
@@ -38,7 +52,9 @@ def list_data_files(path: Path) -> list[Path]:
             return [path]
         named = [p for p in path.iterdir() if p.suffix.lower() in EXTENSIONS and not p.name.startswith(".")]
         files = sorted(p for p in named if not p.is_dir())
+        others = [] if files else sorted(p for p in path.iterdir() if p.is_file() and p.suffix.lower() != ".md")
     if not files:
+        _refuse_if_foreign(others[:FOLDER_PROBES], path)
         raise TrainerError(f"{path}: the data folder has no .dat or .bin files")
     return files
 
@@ -46,12 +62,14 @@ def list_data_files(path: Path) -> list[Path]:
 def _check_is_training_data(path: Path, head: bytes) -> None:
     is_text = all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head.removeprefix(b"\xef\xbb\xbf"))
     faults = find_faults(as_words(np.frombuffer(head, RECORD, len(head) // RECORD.itemsize).copy()))
-    if head and is_text:
-        raise TrainerError(f"{path}: this is text, not Caissa's 32-byte training records")
-    if 2 * np.count_nonzero(faults) > len(faults):
+    invalid = np.flatnonzero(faults)
+    if (head and is_text) or 2 * len(invalid) > len(faults):
+        _refuse_if_foreign([path], path)
+        if is_text:
+            raise TrainerError(f"{path}: this is text, not Caissa's 32-byte training records")
         raise TrainerError(
-            f"{path}: not Caissa's training records ({np.count_nonzero(faults)} of the first {len(faults)} "
-            "are invalid); it may be another trainer's format"
+            f"{path}: not Caissa's training records ({len(invalid)} of the first {len(faults)} are invalid, "
+            f"such as record {invalid[0]}: {FAULTS[faults[invalid[0]]]}); it may be another trainer's format"
         )
 
 
@@ -90,3 +108,8 @@ class DataSet:
         file = bisect.bisect_right(self._first_blocks, index) - 1
         first = (index - self._first_blocks[file]) * BLOCK_RECORDS
         return Block(self.files[file], first, min(BLOCK_RECORDS, self._counts[file] - first))
+
+    def spans(self, length: int) -> Iterator[Block]:
+        """Every record, in order, in blocks of up to `length`."""
+        for path, count in zip(self.files, self._counts, strict=True):
+            yield from (Block(path, first, min(length, count - first)) for first in range(0, count, length))

@@ -1,6 +1,6 @@
 """The skip rules (docs/training.md)."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,17 @@ from kernels.cpu.simd import inline
 # The share of positions that --pieceCountTarget aims at, by pieces // 2.
 TARGET_SHARES = np.array([0, 0, 1.6, 5.6, 7.6, 9.3, 9.9, 9.9, 9.6, 9.1, 8.6, 8.3, 7.4, 6.3, 4.3, 2.1, 0.5])
 LIGHT_SQUARES = 0x55AA55AA55AA55AA
+# In the order of `skip_probabilities`.
+RULE_NAMES = (
+    "not a score",
+    "above 2000 and agrees",
+    "decisive",
+    "halfmove clock",
+    "opening",
+    "dead draw",
+    "bare king",
+    "piece count",
+)
 
 
 class SkipRules(NamedTuple):
@@ -48,6 +59,11 @@ class SkipRules(NamedTuple):
 def keep_for_target(records: Records) -> NDArray[np.float64]:
     """The keep probabilities that turn these records' piece counts into TARGET_SHARES."""
     counts = np.bincount(np.bitwise_count(records[:, 0].view(np.uint64)) // 2, minlength=len(TARGET_SHARES))
+    return keep_for_counts(counts)
+
+
+def keep_for_counts(counts: NDArray[Any]) -> NDArray[np.float64]:
+    """The same, from how many records there are by pieces // 2."""
     ratios = TARGET_SHARES / np.maximum(counts, 1)
     return np.where(counts > 0, ratios / ratios[counts > 0].max(), 1.0)
 

@@ -8,19 +8,24 @@ from cudatrainer.errors import TrainerError, file_errors
 MAX_BYTES = 1 << 28
 
 
+def likely_encodings(head: bytes) -> list[str]:
+    """What a text that starts with these bytes may be in, the likeliest first."""
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return ["utf-32"]
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ["utf-16"]
+    if head[:2].count(0) == 1:
+        return ["utf-16-be" if head[0] == 0 else "utf-16-le"]
+    return ["utf-8-sig", "cp1252"]
+
+
 def read_text(path: Path) -> str:
     """Reads UTF-8, UTF-16 or Windows-1252, with any kind of line end, into text with \\n."""
     with file_errors(path, "read"), open(path, "rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise TrainerError(f"{path}: too large for a text file of this kind (over {MAX_BYTES >> 20} MB)")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in content[:2]:
-        encodings = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
+    for encoding in likely_encodings(content):
         try:
             text = content.decode(encoding)
         except UnicodeDecodeError:

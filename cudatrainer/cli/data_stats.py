@@ -1,0 +1,72 @@
+"""Checks Caissa's records and prints the table `topic item value share`. Exits with 1 if any is invalid."""
+
+import argparse
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cudatrainer import values
+from cudatrainer.cli import warn
+from cudatrainer.cli.options import checked
+from cudatrainer.errors import TrainerError
+from cudatrainer.settings import OPTIONS
+
+if TYPE_CHECKING:
+    from cudatrainer.dataset.statistics import Statistics
+
+Rows = Iterator[tuple[str, Any, Any, str]]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="files, or folders of .dat and .bin")
+    parser.add_argument("--sample", type=checked(values.count()), metavar="N", help="only N records, evenly spread")
+    rules = parser.add_argument_group("skip rules", "as for trainCudaNetwork")
+    for name in ("decisive_skip", "piece_count_target", "hmc_skip_from_20"):
+        rules.add_argument(f"--{OPTIONS[name].flag}", action="store_true", help=OPTIONS[name].help)
+
+
+def _counts(topic: str, counts: Iterable[tuple[Any, Any]], total: int) -> Rows:
+    return ((topic, item, round(count), f"{count / max(total, 1):.2%}") for item, count in counts)
+
+
+def _rows(found: "Statistics", piece_count_target: bool) -> Rows:
+    from cudatrainer.dataset.filters import RULE_NAMES
+    from cudatrainer.dataset.records import BLACK_WINS, DRAW, UNKNOWN, WHITE_WINS
+    from cudatrainer.dataset.statistics import SCORE_EDGES
+
+    valid, invalid = found.valid, found.invalid.total()
+    yield from _counts("records", [("valid", valid), ("invalid", invalid)], valid + invalid)
+    yield from (("invalid records", path, count, "") for path, count in found.invalid.items() if count)
+    names = {WHITE_WINS: "White wins", DRAW: "draw", BLACK_WINS: "Black wins", UNKNOWN: "unknown"}
+    for topic, counts in (("result", found.results), ("tablebase result", found.tablebase)):
+        yield from _counts(topic, ((name, counts[code]) for code, name in names.items()), valid)
+    ranges = [f"{low} to {high - 1}" for low, high in zip([0, *SCORE_EDGES], SCORE_EDGES, strict=False)]
+    yield from _counts("score magnitude", zip([*ranges, "not a score"], found.scores, strict=True), valid)
+    yield from _counts("pieces", list(enumerate(found.pieces))[2:], valid)
+    yield from _counts("king bucket", enumerate(found.buckets), 2 * valid)
+    yield from _counts("variant", enumerate(found.variants), valid)
+    skipped = found.skipped_by_rule(piece_count_target)
+    yield from _counts("skip rule", [*zip(RULE_NAMES, skipped, strict=True), ("kept", valid - skipped.sum())], valid)
+    repeats = max(valid - found.distinct.count(), 0)
+    yield from _counts("duplicates", [("estimated" if found.distinct.halvings else "counted", repeats)], valid)
+    yield "score scale", "fitted", found.outcomes.fit_scale() or "unknown", ""
+    in_order = found.files_in_game_order()
+    yield "order", "looks shuffled", "unknown" if in_order is None else "no" if in_order else "yes", ""
+    yield from (("order", "in game order", path, "") for path in in_order or [])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from cudatrainer.dataset.files import DataSet
+    from cudatrainer.dataset.filters import SkipRules
+    from cudatrainer.dataset.statistics import Statistics
+
+    data = DataSet(arguments.paths, warn)
+    found = Statistics(SkipRules.of(arguments.decisiveSkip, arguments.hmcSkipFrom20), warn)
+    found.gather(data, arguments.sample)
+    print("topic\titem\tvalue\tshare")
+    print(f"data\tfiles\t{len(data.files)}\t\ndata\trecords\t{data.records}\t")
+    for row in _rows(found, arguments.pieceCountTarget):
+        print(*row, sep="\t")
+    if damaged := +found.invalid:
+        others = f" and {len(damaged) - 1} more" * (len(damaged) > 1)
+        raise TrainerError(f"{next(iter(damaged))}{others}: invalid records: {damaged.total()}")

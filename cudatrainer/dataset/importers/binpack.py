@@ -1,0 +1,196 @@
+"""Stockfish's binpack: chunks of chains, each a whole position and a bit stream of the moves that follow."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from cudatrainer.compile_cache import compiled
+from cudatrainer.dataset.bits import highest_bit, lowest_bit, popcount, swap_bytes
+from cudatrainer.dataset.importers.board import Board, from_piece_list, king_square, pawns, side
+from cudatrainer.dataset.importers.entries import (
+    BAD_CASTLING,
+    BAD_EN_PASSANT,
+    BAD_PADDING,
+    BAD_PIECE,
+    BAD_RESULT,
+    BAD_SCORE,
+    ENTRY,
+    FAULTS,
+    ILLEGAL_MOVE,
+    NOISY_MOVE,
+    UNFINISHED,
+    VALID,
+    Bytes,
+    Entries,
+    State,
+    board_fault,
+    is_en_passant_rank,
+    result_for_white,
+    store,
+    word_at,
+)
+from cudatrainer.dataset.importers.moves import BACK_RANKS, Move, destinations, is_noisy, play
+from cudatrainer.dataset.importers.source import PIECE_BYTES, Source
+from cudatrainer.dataset.importers.tally import Tally
+from cudatrainer.dataset.records import KNIGHT
+from kernels.cpu.simd import inline
+
+MAGIC = b"BINP"
+HEADER_BYTES, STEM_BYTES = 8, 34
+MAX_CHUNK_BYTES = 100 << 20
+LONGEST_CHAIN = 1 << 16
+BUFFER_ENTRIES = 1 << 20  # holds a usual chunk; a larger one is decoded twice, first only to check it
+PROMOTION, CASTLING = 1, 2  # kinds of move
+WHITE_CORNERS, RANK_FIVE = 0x81, 0xFF << 32
+
+
+@inline
+def _unzigzag(code: int) -> int:
+    return code >> 1 ^ -(code & 1)
+
+
+@inline
+def _decode_stem(data: Bytes, at: int) -> tuple[int, State]:
+    coded, is_padded = from_piece_list(swap_bytes(word_at(data, at)), word_at(data, at + 8), word_at(data, at + 16))
+    # Codes below 12 are twice the type plus the colour. The last four carry the rest of the state.
+    occupied, bit0, bit1, bit2, bit3 = coded
+    special = bit2 & bit3
+    pushed, rooks, black_king = special & ~(bit0 | bit1), special & (bit0 ^ bit1), special & bit0 & bit1
+    blacks = bit0 & ~special | bit1 & special | pushed & RANK_FIVE
+    board = Board(occupied, bit1 | rooks, bit2 & ~special | rooks, bit3 & ~special | black_king, blacks)
+    black, target = popcount(black_king) & 1, lowest_bit(pushed) & 63 ^ 8
+    fault = board_fault(board) if is_padded else BAD_PIECE
+    if fault == VALID and pushed and (popcount(pushed) > 1 or not is_en_passant_rank(target, black)):
+        fault = BAD_EN_PASSANT
+    if fault == VALID and (rooks & ~blacks | swap_bytes(rooks & blacks)) & ~WHITE_CORNERS:
+        fault = BAD_CASTLING
+    clock = swap_bytes(word_at(data, at + 24)) & 0xFFFF
+    return fault, State(board, black, rooks, 1 << target if pushed else 0, clock)
+
+
+@inline
+def _read_bits(data: Bytes, bit: int, count: int) -> tuple[int, int]:
+    """Up to 8 bits, and the place after them. The stream goes on as zeros."""
+    at = bit >> 3
+    pair = (np.int64(data[at]) << 8 if at < len(data) else 0) | (np.int64(data[at + 1]) if at + 1 < len(data) else 0)
+    return int(pair >> 16 - (bit & 7) - count & (1 << count) - 1), bit + count
+
+
+@inline
+def _read_choice(data: Bytes, bit: int, options: int) -> tuple[int, int]:
+    return _read_bits(data, bit, highest_bit(max(options, 1) - 1) + 1)
+
+
+@inline
+def _nth_square(squares: int, index: int) -> int:
+    """64 if there are too few."""
+    for _ in range(index):
+        squares &= squares - 1
+    return lowest_bit(squares)
+
+
+@inline
+def _read_move(data: Bytes, bit: int, state: State) -> tuple[Move, int]:
+    """A choice beyond the options gives a move from a1 to a1, which `play` refuses."""
+    own, no_move = side(state.board, state.black_to_move), Move(0, 0, 0, False)
+    index, bit = _read_choice(data, bit, popcount(own))
+    origin = _nth_square(own, index)
+    if origin == 64:
+        return no_move, bit
+    targets = destinations(state, origin)
+    rooks = state.castling_rooks & own if origin == king_square(state.board, state.black_to_move) else 0
+    promotes = pawns(state.board) >> origin & 1 if targets & BACK_RANKS else 0
+    plain = popcount(targets) << 2 * promotes
+    index, bit = _read_choice(data, bit, plain + popcount(rooks))
+    castles = index >= plain
+    target = _nth_square(rooks, index - plain) if castles else _nth_square(targets, index >> 2 * promotes)
+    return no_move if target == 64 else Move(origin, target, promotes * (KNIGHT + (index & 3)), castles), bit
+
+
+@inline
+def _decode_chain(data: Bytes, at: int, entries: Any, count: int) -> tuple[int, int, int]:
+    """The fault, and the new `at` and `count`."""
+    if at + STEM_BYTES > len(data):
+        return UNFINISHED, at, count
+    fault, state = _decode_stem(data, at)
+    labels, continuations = swap_bytes(word_at(data, at + 24)), swap_bytes(word_at(data, at + 26)) & 0xFFFF
+    if fault != VALID or labels >> 30 & 3 == 3:
+        return fault if fault != VALID else BAD_RESULT, at, count
+    word, score, ply = labels >> 48 & 0xFFFF, _unzigzag(labels >> 32 & 0xFFFF), labels >> 16 & 0x3FFF
+    result, kind = result_for_white(_unzigzag(labels >> 30 & 3), state.black_to_move), word >> 14
+    move = Move(word >> 8 & 63, word >> 2 & 63, (KNIGHT + (word & 3)) * (kind == PROMOTION), kind == CASTLING)
+    bit = 8 * (at + STEM_BYTES)
+    for k in range(continuations + 1):
+        if k:
+            move, bit = _read_move(data, bit, state)
+            code, shift, group = 0, 0, 16
+            while group & 16 and shift < 16:
+                group, bit = _read_bits(data, bit, np.int64(5))
+                code, shift = code | (group & 15) << shift, shift + 4
+            if bit > 8 * len(data) or group & 16:
+                return UNFINISHED if bit > 8 * len(data) else BAD_SCORE, at, count
+            score = _unzigzag(code) - score << 48 >> 48
+        store(entries[count + k], state, (ply + k) // 2 + 1, score * (1 - 2 * state.black_to_move), result)
+        entries[count + k].drop = NOISY_MOVE * (move.origin != move.target and is_noisy(state, move))
+        if continuations:  # a lone position need not have a move
+            state, is_legal = play(state, move)
+            if not is_legal:
+                return ILLEGAL_MOVE, at, count
+    padding, bit = _read_bits(data, bit, -bit & 7)
+    return BAD_PADDING if padding else VALID, bit >> 3, count + continuations + 1
+
+
+@compiled
+def _decode_chains(data: Bytes, at: int, entries: Entries) -> tuple[int, int, int]:
+    """Goes on while any chain would fit. Gives the fault that stopped it, the new `at` and the number of entries."""
+    count = np.int64(0)
+    while at < len(data) and count + LONGEST_CHAIN <= len(entries):
+        fault, end, total = _decode_chain(data, at, entries, count)
+        if fault != VALID:
+            return fault, at, count
+        at, count = end, total
+    return VALID, at, count
+
+
+def _decode_chunk(data: Bytes, entries: Entries) -> Iterator[tuple[int, int]]:
+    """Fills `entries` as often as it takes, giving the fault and the number of entries each time."""
+    fault, at = VALID, 0
+    while fault == VALID and at < len(data):
+        fault, at, count = _decode_chains(data, at, entries)
+        yield fault, count
+
+
+def _pass_bad_chunk(source: Source) -> None:
+    """Looks for the next signature, since the chunk's size may be what is wrong."""
+    source.skip(1)
+    while not (found := re.search(MAGIC, data := source.peek(PIECE_BYTES))) and len(data) == PIECE_BYTES:
+        source.skip(PIECE_BYTES - len(MAGIC))
+    source.skip(found.start() if found else len(data))
+
+
+def read(source: Source, tally: Tally) -> Iterator[Entries]:
+    entries = np.empty(BUFFER_ENTRIES, ENTRY)
+    while header := bytes(source.peek(HEADER_BYTES)):
+        place, size = f"byte {source.offset}", int.from_bytes(header[len(MAGIC) :], "little")
+        if not MAGIC.startswith(header[: len(MAGIC)]) or size > MAX_CHUNK_BYTES:
+            too_large = f"it is over {MAX_CHUNK_BYTES >> 20} MiB"
+            tally.reject(place, too_large if header.startswith(MAGIC) else "it does not start with BINP")
+            _pass_bad_chunk(source)
+            continue
+        chunk = source.peek(HEADER_BYTES + size)
+        data, is_cut = np.frombuffer(chunk[HEADER_BYTES:], np.uint8), len(chunk) < HEADER_BYTES + size
+        # Damage shows only some way after its place, so no part of a bad chunk can be trusted.
+        fills = list(_decode_chunk(data, entries))
+        fault = fills[-1][0] if fills else VALID
+        if fault != VALID and not (is_cut and fault == UNFINISHED):
+            tally.reject(place, FAULTS[fault])
+            _pass_bad_chunk(source)
+            continue
+        for _, count in fills if len(fills) <= 1 else _decode_chunk(data, entries):
+            yield entries[:count]
+        tally.good += 1
+        if is_cut:
+            tally.cut(f"in the chunk at {place}")
+        source.skip(len(chunk))

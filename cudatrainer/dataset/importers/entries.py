@@ -1,0 +1,149 @@
+"""The entry: a labelled position as a reader found it, before any rule has changed or dropped it."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudatrainer.dataset import records
+from cudatrainer.dataset.bits import lowest_bit, popcount
+from cudatrainer.dataset.fen import NO_EN_PASSANT
+from cudatrainer.dataset.importers.board import Board, king_square
+from cudatrainer.dataset.records import BLACK_WINS, DRAW, UNKNOWN, WHITE_WINS
+from kernels.common import MAX_PIECES
+from kernels.cpu.simd import inline
+
+ENTRY = np.dtype(
+    [
+        *((name, "i8") for name in Board._fields),
+        ("score", "i4"),  # for White
+        ("fullmove", "i4"),
+        ("clock", "i4"),
+        ("black_to_move", "u1"),
+        ("castling", "u1"),  # this and the next three as in a record
+        ("en_passant", "u1"),
+        ("result", "u1"),
+        ("tablebase", "u1"),
+        ("drop", "u1"),  # a rule that only the reader can see, or KEPT
+    ],
+    align=True,
+)
+Entries: TypeAlias = NDArray[np.void]
+Bytes: TypeAlias = NDArray[np.uint8]
+
+NO_MOVE_NUMBER = -1
+RESULT_BY_HALF_POINTS = np.array([BLACK_WINS, DRAW, WHITE_WINS])  # White's
+
+# Why a position is dropped; the first that applies counts.
+RULES = ("", "no game result", "placeholder score", "capture or promotion", "in check", "fewer than 4 pieces")
+KEPT, NO_RESULT, PLACEHOLDER, NOISY_MOVE, IN_CHECK, FEW_PIECES = range(len(RULES))
+
+# Why input is bad. The first five are those of a record.
+FAULTS = (
+    *records.FAULTS,
+    "a bad board",
+    "a bad side to move",
+    "bad castling rights",
+    "a bad en passant square",
+    "bad move counters",
+    "a bad score",
+    "an illegal move",
+    "stray bits in its padding",
+    "king squares that contradict the board",
+    "neither `FEN [result] score` nor `FEN | score | result`",
+    "a result that is not 1.0, 0.5, 0.0 or another spelling of them",
+    "a score that is not a whole number within 16 bits",
+    "not text, or over 1 MiB long",
+    "it ends within a game",
+)
+(
+    VALID,
+    TOO_MANY_PIECES,
+    BAD_PIECE,
+    BAD_KINGS,
+    BAD_RESULT,
+    BAD_BOARD,
+    BAD_SIDE,
+    BAD_CASTLING,
+    BAD_EN_PASSANT,
+    BAD_COUNTERS,
+    BAD_SCORE,
+    ILLEGAL_MOVE,
+    BAD_PADDING,
+    WRONG_KING_SQUARES,
+    BAD_LAYOUT,
+    BAD_RESULT_TEXT,
+    BAD_SCORE_TEXT,
+    UNREADABLE_LINE,
+    UNFINISHED,
+) = range(len(FAULTS))
+
+
+class State(NamedTuple):
+    """All that is needed to play on from a position."""
+
+    board: Board
+    black_to_move: int
+    castling_rooks: int
+    en_passant: int  # a bitboard of the target square, or 0
+    clock: int
+
+
+@inline
+def board_fault(board: Board) -> int:
+    kings = board.fours & board.ones
+    if popcount(board.occupied) > MAX_PIECES:
+        return TOO_MANY_PIECES
+    if board.fours & board.twos:
+        return BAD_PIECE
+    return VALID if popcount(kings) == 2 and popcount(kings & board.black) == 1 else BAD_KINGS
+
+
+@inline
+def is_en_passant_rank(square: int, black_to_move: int) -> bool:
+    return square >> 3 == 5 - 3 * black_to_move
+
+
+@inline
+def typical_move_number(pieces: int) -> int:
+    """Near the median of Caissa's self-play, and past the moves that the skip rules take for the opening."""
+    return max(13, 70 - 2 * pieces)
+
+
+@inline
+def result_for_white(movers_result: int, black_to_move: int) -> int:
+    """From -1, 0 or 1."""
+    return RESULT_BY_HALF_POINTS[1 + (-movers_result if black_to_move else movers_result)]
+
+
+@inline
+def board_of(entry: Any) -> Board:
+    return Board(entry.occupied, entry.ones, entry.twos, entry.fours, entry.black)
+
+
+@inline
+def castling_rights(board: Board, rooks: int) -> int:
+    """A record's four bits, for a valid board."""
+    white, black = rooks & ~board.black, rooks & board.black
+    above_white, above_black = -1 << king_square(board, 0), -1 << king_square(board, 1)
+    rights = (white & above_white != 0) + 2 * (white & ~above_white != 0)
+    return rights + 4 * (black & above_black != 0) + 8 * (black & ~above_black != 0)
+
+
+@inline
+def store(entry: Any, state: State, fullmove: int, score: int, result: int) -> None:
+    """Fills an entry from a valid state, with White's score and a record's result code."""
+    entry.occupied, entry.ones, entry.twos, entry.fours, entry.black = state.board
+    entry.black_to_move, entry.clock, entry.fullmove = state.black_to_move, state.clock, fullmove
+    entry.castling = castling_rights(state.board, state.castling_rooks)
+    entry.en_passant = lowest_bit(state.en_passant) & 7 if state.en_passant else NO_EN_PASSANT
+    entry.score, entry.result, entry.tablebase, entry.drop = score, result, UNKNOWN, KEPT
+
+
+@inline
+def word_at(data: Bytes, at: int) -> int:
+    """Eight bytes, little-endian. The caller has checked that they exist."""
+    word = 0
+    for k in range(8):
+        word |= np.int64(data[at + k]) << 8 * k  # type: ignore[assignment]
+    return word

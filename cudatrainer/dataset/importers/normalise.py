@@ -1,0 +1,114 @@
+"""From entries to records, by the rules of Caissa's writers."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudatrainer.compile_cache import compiled
+from cudatrainer.dataset.bits import popcount
+from cudatrainer.dataset.fen import NO_EN_PASSANT
+from cudatrainer.dataset.importers.board import is_in_check, mirrored, to_piece_list
+from cudatrainer.dataset.importers.entries import (
+    FEW_PIECES,
+    IN_CHECK,
+    KEPT,
+    NO_MOVE_NUMBER,
+    NO_RESULT,
+    PLACEHOLDER,
+    Entries,
+    board_of,
+    typical_move_number,
+)
+from cudatrainer.dataset.records import BLACK_WINS, DRAW, NOT_A_SCORE, WHITE_WINS, Records
+from kernels.cpu.simd import inline
+
+FEWEST_PIECES = 4
+CLEAR_ADVANTAGE = 100  # in Stockfish's units
+MOST_SQUARES_A_MOVE = 4
+
+
+class Treatment(NamedTuple):
+    keep_all: bool = False
+    score_scale: float = 1.0
+    estimate_move_numbers: bool = False
+
+
+@inline
+def _for_the_other_side(result: int) -> int:
+    return result ^ (WHITE_WINS ^ BLACK_WINS) * (DRAW < result <= BLACK_WINS)
+
+
+@inline
+def _scaled(score: int, scale: float) -> int:
+    """What is a score stays one, and what is not stays as it is."""
+    size = abs(score)
+    size = min(size, 32767) if size >= NOT_A_SCORE else int(min(size * scale + 0.5, NOT_A_SCORE - 1.0))
+    return -size if score < 0 else size
+
+
+@compiled
+def _normalise(entries: Any, treatment: Treatment, records: Records, by_rule: NDArray[np.int64]) -> int:
+    count = 0
+    for index in range(len(entries)):
+        entry = entries[index]
+        board, black, score = board_of(entry), np.int64(entry.black_to_move), np.int64(entry.score)
+        pieces, rule = popcount(board.occupied), np.int64(entry.drop)
+        if treatment.keep_all:
+            rule = KEPT
+        elif abs(score) >= NOT_A_SCORE and rule != NO_RESULT:
+            rule = PLACEHOLDER
+        elif rule == KEPT:
+            rule = IN_CHECK if is_in_check(board, black) else FEW_PIECES * (pieces < FEWEST_PIECES)
+        by_rule[rule] += 1
+        if rule != KEPT:
+            continue
+        castling, file = np.int64(entry.castling), np.int64(entry.en_passant)
+        result, tablebase = np.int64(entry.result), np.int64(entry.tablebase)
+        if black:
+            board, score, castling, file = mirrored(board), -score, castling >> 2 | (castling & 3) << 2, NO_EN_PASSANT
+            result, tablebase = _for_the_other_side(result), _for_the_other_side(tablebase)
+        fullmove = min(np.int64(entry.fullmove), 0xFFFF)
+        if fullmove == NO_MOVE_NUMBER or treatment.estimate_move_numbers:
+            fullmove = typical_move_number(pieces)
+        state = fullmove | min(np.int64(entry.clock), 127) << 17 | castling << 24 | file << 28
+        labels = _scaled(score, treatment.score_scale) & 0xFFFF | result << 16 | tablebase << 24
+        low_codes, high_codes = to_piece_list(board)
+        records[count, 0] = board.occupied
+        records[count, 1] = state | low_codes << 32
+        records[count, 2] = low_codes >> 32 & 0xFFFFFFFF | high_codes << 32
+        records[count, 3] = high_codes >> 32 & 0xFFFFFFFF | labels << 32
+        count += 1
+    return count
+
+
+def normalise(entries: Entries, treatment: Treatment, by_rule: NDArray[np.int64]) -> Records:
+    """The records that are kept, all with White to move. Adds each entry to its rule's count."""
+    records = np.empty((len(entries), 4), np.int64)
+    return records[: _normalise(entries, treatment, records, by_rule)]
+
+
+@compiled
+def _mark_zeros(entries: Any, before: NDArray[np.int64]) -> None:
+    occupied, black, result, real_size = before[0], before[1], before[2], before[3]
+    for index in range(len(entries)):
+        entry = entries[index]
+        # bin and plain do not say where a game ends, and may be shuffled.
+        is_a_move_away = popcount(entry.occupied ^ occupied) <= MOST_SQUARES_A_MOVE and entry.black_to_move != black
+        if not is_a_move_away or entry.result != result:
+            real_size = 0
+        occupied, black, result = entry.occupied, np.int64(entry.black_to_move), np.int64(entry.result)
+        if entry.score == 0 and result != DRAW and real_size > CLEAR_ADVANTAGE:
+            entry.drop = PLACEHOLDER
+        elif abs(entry.score) <= NOT_A_SCORE:
+            real_size = np.int64(abs(entry.score))
+    before[0], before[1], before[2], before[3] = occupied, black, result, real_size
+
+
+def marking_zero_placeholders(blocks: Iterable[Entries]) -> Iterator[Entries]:
+    """Some Stockfish data has 0 for "no score". It shows as a 0 after a clear advantage in a decisive game."""
+    before = np.zeros(4, np.int64)
+    for entries in blocks:
+        _mark_zeros(entries, before)
+        yield entries

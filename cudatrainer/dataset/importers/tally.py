@@ -1,0 +1,49 @@
+"""The account that a reader keeps of one file: what was good, what was bad and where."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from cudatrainer.dataset.importers.entries import FAULTS, Bytes
+from cudatrainer.errors import TrainerError
+
+MOST_WARNINGS = 20
+
+
+class Tally:
+    def __init__(self, path: Path, unit: str, warn: Callable[[str], None] = lambda _: None) -> None:
+        self._path, self._unit, self._warn = path, unit, warn
+        self.good = self.bad = 0  # in the format's unit: records, lines, games or chunks
+        self.is_cut = False
+        self._first_fault = ""
+
+    def remark(self, text: str) -> None:
+        self._warn(f"{self._path}: {text}")
+
+    def reject(self, place: str, reason: str) -> None:
+        self.bad += 1
+        self._first_fault = self._first_fault or f"{place}: {reason}"
+        if self.bad <= MOST_WARNINGS:
+            self._warn(f"{self._path}, {place}: skipping the {self._unit}: {reason}")
+
+    def count(self, faults: Bytes, place: Callable[[int], str]) -> None:
+        """Takes an index into FAULTS for each unit of a block."""
+        bad = np.flatnonzero(faults)
+        named = bad[: max(MOST_WARNINGS - self.bad, 0)]
+        for index in named.tolist():
+            self.reject(place(index), FAULTS[faults[index]])
+        self.bad += len(bad) - len(named)
+        self.good += len(faults) - len(bad)
+
+    def cut(self, place: str) -> None:
+        if not self.is_cut:
+            self.remark(f"the file is cut short {place}; using the whole positions before that")
+        self.is_cut = True
+
+    def close(self, title: str) -> None:
+        share = f"{self.bad:,} of {self.bad + self.good:,} {self._unit}s"
+        if self.bad > self.good:
+            raise TrainerError(f"{self._path}: as {title}, {share} are bad, such as {self._first_fault}")
+        if self.bad > MOST_WARNINGS:
+            self.remark(f"skipped {share} in all")
