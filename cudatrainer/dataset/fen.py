@@ -21,7 +21,7 @@ def _parse_board(placement: str) -> dict[int, int]:
     ranks = placement.split("/")
     if len(ranks) != 8:
         raise ValueError(f"the board has {len(ranks)} ranks, not 8")
-    board = {}
+    board: dict[int, int] = {}
     for rank, text in zip(range(7, -1, -1), ranks, strict=True):
         if stray := re.search("[^1-8PNBRQKpnbrqk]", text):
             raise ValueError(f"{stray[0]!r} is not a piece")

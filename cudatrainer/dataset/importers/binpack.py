@@ -29,6 +29,7 @@ from cudatrainer.dataset.importers.entries import (
     is_en_passant_rank,
     result_for_white,
     store,
+    wide,
     word_at,
 )
 from cudatrainer.dataset.importers.moves import BACK_RANKS, Move, destinations, is_noisy, play
@@ -74,7 +75,7 @@ def _decode_stem(data: Bytes, at: int) -> tuple[int, State]:
 def _read_bits(data: Bytes, bit: int, count: int) -> tuple[int, int]:
     """Up to 8 bits, and the place after them. The stream goes on as zeros."""
     at = bit >> 3
-    pair = (np.int64(data[at]) << 8 if at < len(data) else 0) | (np.int64(data[at + 1]) if at + 1 < len(data) else 0)
+    pair = (wide(data[at]) << 8 if at < len(data) else 0) | (wide(data[at + 1]) if at + 1 < len(data) else 0)
     return int(pair >> 16 - (bit & 7) - count & (1 << count) - 1), bit + count
 
 
@@ -127,7 +128,7 @@ def _decode_chain(data: Bytes, at: int, entries: Any, count: int) -> tuple[int, 
             move, bit = _read_move(data, bit, state)
             code, shift, group = 0, 0, 16
             while group & 16 and shift < 16:
-                group, bit = _read_bits(data, bit, np.int64(5))
+                group, bit = _read_bits(data, bit, wide(5))
                 code, shift = code | (group & 15) << shift, shift + 4
             if bit > 8 * len(data) or group & 16:
                 return UNFINISHED if bit > 8 * len(data) else BAD_SCORE, at, count
@@ -145,7 +146,7 @@ def _decode_chain(data: Bytes, at: int, entries: Any, count: int) -> tuple[int, 
 @compiled
 def _decode_chains(data: Bytes, at: int, entries: Entries) -> tuple[int, int, int]:
     """Goes on while any chain would fit. Gives the fault that stopped it, the new `at` and the number of entries."""
-    count = np.int64(0)
+    count = wide(0)
     while at < len(data) and count + LONGEST_CHAIN <= len(entries):
         fault, end, total = _decode_chain(data, at, entries, count)
         if fault != VALID:

@@ -30,6 +30,8 @@ ENTRY = np.dtype(
 )
 Entries: TypeAlias = NDArray[np.void]
 Bytes: TypeAlias = NDArray[np.uint8]
+# Widens a field or a constant, or numba would mix signs and compile a helper once more for each type.
+wide: Any = np.int64
 
 NO_MOVE_NUMBER = -1
 RESULT_BY_HALF_POINTS = np.array([BLACK_WINS, DRAW, WHITE_WINS])  # White's
@@ -145,5 +147,5 @@ def word_at(data: Bytes, at: int) -> int:
     """Eight bytes, little-endian. The caller has checked that they exist."""
     word = 0
     for k in range(8):
-        word |= np.int64(data[at + k]) << 8 * k  # type: ignore[assignment]
+        word |= wide(data[at + k]) << 8 * k
     return word

@@ -22,6 +22,7 @@ from cudatrainer.dataset.importers.entries import (
     board_fault,
     is_en_passant_rank,
     store,
+    wide,
 )
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
@@ -69,7 +70,7 @@ def _decode_bullet(words: Records, entries: Any, faults: Bytes) -> None:
             fault = WRONG_KING_SQUARES
         faults[index] = fault
         if fault == VALID:
-            state, fullmove = State(board, 0, 0, 0, 0), np.int64(NO_MOVE_NUMBER)
+            state, fullmove = State(board, 0, 0, 0, 0), wide(NO_MOVE_NUMBER)
             store(entries[index], state, fullmove, labels << 48 >> 48, RESULT_BY_HALF_POINTS[half_points])
 
 

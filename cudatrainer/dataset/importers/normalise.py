@@ -20,6 +20,7 @@ from cudatrainer.dataset.importers.entries import (
     Entries,
     board_of,
     typical_move_number,
+    wide,
 )
 from cudatrainer.dataset.records import BLACK_WINS, DRAW, NOT_A_SCORE, WHITE_WINS, Records
 from kernels.cpu.simd import inline
@@ -53,8 +54,8 @@ def _normalise(entries: Any, treatment: Treatment, records: Records, by_rule: ND
     count = 0
     for index in range(len(entries)):
         entry = entries[index]
-        board, black, score = board_of(entry), np.int64(entry.black_to_move), np.int64(entry.score)
-        pieces, rule = popcount(board.occupied), np.int64(entry.drop)
+        board, black, score = board_of(entry), wide(entry.black_to_move), wide(entry.score)
+        pieces, rule = popcount(board.occupied), wide(entry.drop)
         if treatment.keep_all:
             rule = KEPT
         elif abs(score) >= NOT_A_SCORE and rule != NO_RESULT:
@@ -64,15 +65,15 @@ def _normalise(entries: Any, treatment: Treatment, records: Records, by_rule: ND
         by_rule[rule] += 1
         if rule != KEPT:
             continue
-        castling, file = np.int64(entry.castling), np.int64(entry.en_passant)
-        result, tablebase = np.int64(entry.result), np.int64(entry.tablebase)
+        castling, file = wide(entry.castling), wide(entry.en_passant)
+        result, tablebase = wide(entry.result), wide(entry.tablebase)
         if black:
             board, score, castling, file = mirrored(board), -score, castling >> 2 | (castling & 3) << 2, NO_EN_PASSANT
             result, tablebase = _for_the_other_side(result), _for_the_other_side(tablebase)
-        fullmove = min(np.int64(entry.fullmove), 0xFFFF)
+        fullmove = min(wide(entry.fullmove), 0xFFFF)
         if fullmove == NO_MOVE_NUMBER or treatment.estimate_move_numbers:
             fullmove = typical_move_number(pieces)
-        state = fullmove | min(np.int64(entry.clock), 127) << 17 | castling << 24 | file << 28
+        state = fullmove | min(wide(entry.clock), 127) << 17 | castling << 24 | file << 28
         labels = _scaled(score, treatment.score_scale) & 0xFFFF | result << 16 | tablebase << 24
         low_codes, high_codes = to_piece_list(board)
         records[count, 0] = board.occupied
@@ -98,11 +99,11 @@ def _mark_zeros(entries: Any, before: NDArray[np.int64]) -> None:
         is_a_move_away = popcount(entry.occupied ^ occupied) <= MOST_SQUARES_A_MOVE and entry.black_to_move != black
         if not is_a_move_away or entry.result != result:
             real_size = 0
-        occupied, black, result = entry.occupied, np.int64(entry.black_to_move), np.int64(entry.result)
+        occupied, black, result = entry.occupied, wide(entry.black_to_move), wide(entry.result)
         if entry.score == 0 and result != DRAW and real_size > CLEAR_ADVANTAGE:
             entry.drop = PLACEHOLDER
         elif abs(entry.score) <= NOT_A_SCORE:
-            real_size = np.int64(abs(entry.score))
+            real_size = wide(abs(entry.score))
     before[0], before[1], before[2], before[3] = occupied, black, result, real_size
 
 

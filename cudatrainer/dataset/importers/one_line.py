@@ -32,6 +32,7 @@ from cudatrainer.dataset.importers.entries import (
     board_fault,
     is_en_passant_rank,
     store,
+    wide,
 )
 from cudatrainer.dataset.importers.lines import read_blocks
 from cudatrainer.dataset.importers.source import Source
@@ -62,7 +63,7 @@ RESULT_CODES = np.array(list(_SPELLINGS.values()))
 
 @inline
 def _byte(text: Bytes, at: int) -> Any:
-    return np.int64(text[at])
+    return wide(text[at])
 
 
 @inline
@@ -185,7 +186,7 @@ def _parse_line(text: Bytes, at: int, entry: Any) -> tuple[int, int]:
 
 @compiled
 def _parse(text: Bytes, entries: Entries, faults: Bytes, lines: NDArray[np.int32]) -> tuple[int, int]:
-    at = count = filled = np.int64(0)
+    at = count = filled = wide(0)
     for line in range(len(lines)):
         at = _past_blanks(text, at)
         if _byte(text, at) != NEWLINE and _byte(text, at) != HASH:

@@ -75,7 +75,8 @@ class Source:
 
     def _decompressed(self, begin_frame: Callable[[], Any], failure: type[Exception], dose: int) -> Iterator[bytes]:
         # The libraries' file readers would hide a cut (zstandard), or lose the last bytes before it (gzip).
-        frame, unused = None, b""
+        frame: Any = None
+        unused = b""
         while packed := unused or self._file.read(dose):
             if frame is None:
                 frame = begin_frame()

@@ -19,6 +19,7 @@ from cudatrainer.dataset.importers.entries import (
     State,
     store,
     typical_move_number,
+    wide,
     word_at,
 )
 from cudatrainer.dataset.importers.fixed_size import unpack_marlin
@@ -67,7 +68,7 @@ def _decode_game(data: Bytes, at: int, entries: Any, count: int) -> tuple[int, i
 @compiled
 def _decode_games(data: Bytes, entries: Entries) -> tuple[int, int, int, int]:
     """Goes on up to the first game that is not whole and good. Gives its fault, and the bytes, entries and games."""
-    at = count = games = np.int64(0)
+    at = count = games = wide(0)
     while at < len(data):
         fault, end, total = _decode_game(data, at, entries, count)
         if fault != VALID:
