@@ -25,8 +25,11 @@ RESULTS = {"1-0": WHITE_WINS, "0-1": BLACK_WINS, "1/2-1/2": DRAW, "1/2": DRAW, "
 TAG = re.compile(r'\s*\[\s*(\w+)\s*["\u201c]((?:[^"\u201d]|["\u201d](?!\s*\]))*)["\u201d]\s*\]')
 TOKEN = re.compile(r"\{[^}]*\}?|;.*|[()]|[^\s{;()]+")
 DECORATION = re.compile(r"^[0-9]*[.\u2026]+|^[0-9]+$|\$[0-9]+|[!?]+$|e\.p\.$|^(\+/?-|-/?\+|=|\+/?=|=/?\+)$")
-# A bare number could be a time or prose, so a score needs a depth after it, or else a sign and a fraction.
-WITH_DEPTH = re.compile(r"\{\s*(?P<sign>[+-]?)(?P<mate>M?)(?P<size>[0-9]{1,9}([.,][0-9]+)?)/[0-9]+(?=[\s,;}])")
+# A bare number could be a time or prose, so a score needs a depth after it, or else a sign.
+# Without a fraction it could be centipawns, or the 1/2 of a draw.
+WITH_DEPTH = re.compile(
+    r"\{\s*(?P<sign>[+-]?)(?P<mate>M|(?=[0-9]+[.,]|0/))(?P<size>[0-9]{1,9}([.,][0-9]+)?)/[0-9]+(?=[\s,;}])"
+)
 WITHOUT_DEPTH = re.compile(
     r"\{\s*(?P<sign>[+-]|(?=0\.00|M))(?P<mate>M|(?=[0-9]+\.))(?P<size>[0-9]{1,9}(\.[0-9]+)?)(?=[\s,;}])"
 )

@@ -36,6 +36,7 @@ GOOD_ROWS = [row("", 31), row("e4", 20)]
         ("1/2-1/2 was offered", None),
         ("1/2 point is enough", None),
         ("+1.5s", None),
+        ("+35/12", None),
     ],
 )
 def test_an_engine_comment_is_the_movers_and_labels_the_position_before(tmp_path, comment, score):

@@ -16,7 +16,7 @@ CASES = [(name, False) for name in FORMATS] + [(name, True) for name in ("marlin
 
 
 def games_for(chess960):
-    return random_games(1, 24, chess960)
+    return random_games(29, 32, chess960)
 
 
 @pytest.mark.parametrize("chess960", [False, True])
