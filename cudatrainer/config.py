@@ -1,5 +1,6 @@
 """YAML configs: a mapping from the flags' names to their values."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,12 @@ import yaml
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.text import read_text
-from cudatrainer.settings import Settings
+from cudatrainer.settings import NAMES, Settings
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Text pasted from a web page has no-break spaces. Only those between two words could be part of a path."""
+    return re.sub(r"(?<![\w/])\xa0+|\xa0+(?![\w/])", lambda run: " " * len(run[0]), text)
 
 
 def _value(node: yaml.Node) -> Any:
@@ -21,8 +27,11 @@ def _value(node: yaml.Node) -> Any:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Checked values by flag name."""
+    text = _with_plain_spaces(read_text(path))
+    if not text.strip():  # a failed download or export must not start a run with the defaults
+        raise TrainerError(f"{path}: the file is empty")
     try:
-        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
@@ -36,6 +45,8 @@ def read_config(path: Path) -> dict[str, Any]:
             if flag in flags:
                 raise TrainerError(f"{flag} is given twice")
             flags[flag] = _value(value)
+            if flags[flag] is None and flag in NAMES and getattr(Settings(), NAMES[flag]) is not None:
+                raise TrainerError(f"{flag} has no value")
             Settings.from_flags({flag: flags[flag]})
         except TrainerError as error:
             raise TrainerError(f"{path}, line {key.start_mark.line + 1}: {error}") from None

@@ -1,5 +1,6 @@
 """FENs to records and back."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,12 +9,13 @@ import numpy as np
 
 from cudatrainer.dataset.records import RECORD, UNKNOWN, Records, as_words
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.text import read_text
+from cudatrainer.formats.text import read_text, respelled
 from kernels.common import MAX_PIECES
 
 LETTERS = "PNBRQK??pnbrqk"
 CASTLING = "KQkq"
 NO_EN_PASSANT = 15
+HEADING = re.compile(r"(?i)(?<![a-z])(fens?|positions?)(?![a-z])")
 
 
 def _parse_board(placement: str) -> dict[int, int]:
@@ -78,19 +80,28 @@ def parse_fens(fens: Iterable[str]) -> Records:
     return as_words(np.array(parsed, RECORD))
 
 
+def _likely_fen(line: str) -> str:
+    """The first column that looks like a board, which a date or a result does not; or else the first with text."""
+    cells = [text for cell in re.split("[\t,;|]", line) if (text := cell.strip(' "'))]
+    return next((cell for cell in cells if cell.count("/") > 2), cells[0] if cells else "")
+
+
 def read_fen_list(path: Path) -> list[str]:
-    """One FEN a line. Blank lines, # comments and a `fen` header are passed over, as are further columns."""
-    fens: list[str] = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        fen = re.split("[\t,;]", line.strip())[0].strip().strip('"').strip()
-        is_empty = not line.replace(",", "").replace(";", "").strip()
-        if is_empty or fen.startswith("#") or (not fens and fen.lower() == "fen"):
+    """One FEN a line. Blank lines, # comments, other columns, and a header with titles above it are passed over."""
+    lines = respelled(read_text(path)).split("\n")
+    preamble = itertools.takewhile(lambda line: line.count("/") <= 2, lines)
+    header = max((number for number, line in enumerate(preamble, 1) if HEADING.search(line)), default=0)
+    fens = []
+    for number, line in enumerate(lines[header:], header + 1):
+        if line.lstrip(' \t"').startswith(("#", "```")) or not (fen := _likely_fen(line)):
             continue
         try:
             parse_fens([fen])
         except TrainerError as error:
             raise TrainerError(f"{path}, line {number}: {error}") from None
         fens.append(fen)
+    if not fens:
+        raise TrainerError(f"{path}: the file holds no FENs")
     return fens
 
 

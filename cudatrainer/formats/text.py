@@ -6,6 +6,8 @@ from pathlib import Path
 from cudatrainer.errors import TrainerError, file_errors
 
 MAX_BYTES = 1 << 28
+# What word processors put in, and the byte order marks that joining files leaves in the middle.
+RESPELLINGS = {"\ufeff": "", "\u200b": "", "\xa0": " ", "\u2212": "-", "\u2013": "-", "\xbd": "1/2"}
 
 
 def likely_encodings(head: bytes) -> list[str]:
@@ -17,6 +19,14 @@ def likely_encodings(head: bytes) -> list[str]:
     if head[:2].count(0) == 1:
         return ["utf-16-be" if head[0] == 0 else "utf-16-le"]
     return ["utf-8-sig", "cp1252"]
+
+
+def respelled(text: str) -> str:
+    """For text about chess, where none of these characters can be meant."""
+    if not text.isascii():
+        for fancy, plain in RESPELLINGS.items():
+            text = text.replace(fancy, plain)
+    return text
 
 
 def read_text(path: Path) -> str:

@@ -9,7 +9,7 @@ from cudatrainer.dataset.importers.catalogue import FORMATS, Format
 from cudatrainer.dataset.importers.source import COMPRESSED_SUFFIXES, Source, open_source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.text import likely_encodings
+from cudatrainer.formats.text import likely_encodings, respelled
 
 PROBE_BYTES = 1 << 16
 _BOARD = r"(?:[1-8PNBRQKpnbrqk]{1,8}/){7}[1-8PNBRQKpnbrqk]{1,8}\s"
@@ -29,8 +29,8 @@ class UnknownFormatError(TrainerError):
     pass
 
 
-def _text_formats(head: bytes) -> list[str]:
-    lines = [line.strip() for line in head.decode(likely_encodings(head)[0], "replace").splitlines()]
+def _text_formats(text: str) -> list[str]:
+    lines = [line.strip() for line in text.splitlines()]
     counts = {name: sum(1 for line in lines if start.match(line)) for name, start in LINE_STARTS.items()}
     # One reader takes both one-line layouts, so there is no doubt between them.
     return [max(counts, key=lambda name: counts[name])] if any(counts.values()) else []
@@ -54,14 +54,21 @@ def detect(path: Path) -> Format | None:
     """None for a file without content."""
     with open_source(path) as source:
         head = bytes(source.peek(PROBE_BYTES))
-    if not head.decode(likely_encodings(head)[0], "replace").strip():
+    text = respelled(head.decode(likely_encodings(head)[0], "replace"))
+    if not text.strip():
         return None
     archives = [name for magic, name in ARCHIVES.items() if head.startswith(magic)]
     if archives := archives + ["tar"] * head.startswith(TAR_MAGIC, TAR_MAGIC_AT):
         raise UnknownFormatError(f"{path}: this is a {archives[0]} archive; unpack it first (.gz and .zst are read)")
-    names = ["binpack"] if head.startswith(b"BINP") else _text_formats(head) or _binary_formats(path, head)
+    names = ["binpack"] if head.startswith(b"BINP") else _text_formats(text) or _binary_formats(path, head)
     if len(names) > 1:
         raise UnknownFormatError(f"{path}: this could be {' or '.join(names)}; say which with --format")
+    if not names and re.search(_BOARD, text):
+        # Another layout would not say which column is the score, whose it is, or how results are coded.
+        raise UnknownFormatError(
+            f"{path}: the lines hold FENs, but are neither `FEN [result] score` nor `FEN | score | result`; "
+            "rewrite them as one of these, with the score and the result for White"
+        )
     if not names:
         raise UnknownFormatError(
             f"{path}: cannot tell the format, since it starts like no known training data; "

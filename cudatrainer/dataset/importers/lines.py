@@ -6,13 +6,11 @@ from collections.abc import Iterator
 
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.formats.text import likely_encodings
+from cudatrainer.formats.text import likely_encodings, respelled
 
 MAX_LINE = 1 << 20
 BLOCK_BYTES = 1 << 19  # below MAX_LINE, so that only a line which spans blocks can be too long
 OVERLONG_LINE = "\0"
-# What word processors put in, and the byte order marks that joining files leaves in the middle.
-RESPELLINGS = {"\ufeff": "", "\u200b": "", "\xa0": " ", "\u2212": "-", "\u2013": "-", "\xbd": "1/2"}
 
 
 def read_blocks(source: Source, tally: Tally) -> Iterator[tuple[int, str]]:
@@ -23,10 +21,7 @@ def read_blocks(source: Source, tally: Tally) -> Iterator[tuple[int, str]]:
     while not is_last:
         content = bytes(source.take(BLOCK_BYTES))
         is_last = len(content) < BLOCK_BYTES
-        text = unfinished + decoder.decode(content, is_last)
-        if not text.isascii():
-            for fancy, plain in RESPELLINGS.items():
-                text = text.replace(fancy, plain)
+        text = unfinished + respelled(decoder.decode(content, is_last))
         first_end = text.find("\n") if "\n" in text else len(text)
         if is_overlong or first_end > MAX_LINE:
             text, is_overlong = OVERLONG_LINE + text[first_end:], first_end == len(text)

@@ -175,6 +175,7 @@ def _parse_line(text: Bytes, at: int, entry: Any) -> tuple[int, int]:
         if _byte(text, at) != BAR:
             return BAD_SCORE_TEXT if score == NO_NUMBER else BAD_LAYOUT, at
         result, at = _result(text, _past_blanks(text, at + 1))
+        at = _past_blanks(text, at + (_byte(text, at) == BAR))
     else:
         return BAD_COUNTERS if fullmove == NO_NUMBER and _byte(text, at) != NEWLINE else BAD_LAYOUT, at
     if result < 0 or score == NO_NUMBER:

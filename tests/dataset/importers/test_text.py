@@ -33,7 +33,7 @@ def test_text_as_people_save_it_gives_the_same_records(tmp_path, name, way):
     assert (converted.rows, converted.warnings) == (list(map(expected_row, plies_of(GAMES))), [])
 
 
-@pytest.mark.parametrize("layout", ["{} [{}] -7", "{} [ {} ]-7", "{} | -7 | {}", "{}|-7.0|[{}]"])
+@pytest.mark.parametrize("layout", ["{} [{}] -7", "{} [ {} ]-7", "{} | -7 | {}", "{}|-7.0|[{}]", "{} | -7 | {} | "])
 def test_every_spelling_of_a_result(tmp_path, layout):
     spellings = {1: "1.0 1 1-0 1.000000", 0: "0.5 1/2 1/2-1/2 0,5 \xbd-\xbd", 2: "0.0 0 0-1"}
     pairs = [(code, text) for code, texts in spellings.items() for text in texts.split()]
@@ -89,6 +89,11 @@ def test_a_bad_line_is_named_and_skipped(tmp_path, line, cause):
 def test_lines_are_counted_across_blocks_even_if_one_splits_a_crlf(tmp_path):
     text = GOOD.rstrip().ljust(BLOCK_BYTES - 1) + "\r\n" + GOOD + "oops\n"
     assert "line 3: " in convert(tmp_path, text).warnings[0]
+
+
+@pytest.mark.parametrize("layout", ["{},25,1", "{}\t25\t1", "1 | 25 | {}"])
+def test_a_table_of_another_layout_is_not_guessed(tmp_path, layout):
+    assert_refused(attempt(tmp_path, layout.format(FEN) + "\n"), "hold FENs", "for White")
 
 
 def test_a_mostly_bad_file_is_refused_after_a_few_warnings(tmp_path):
