@@ -8,7 +8,7 @@ import numpy as np
 
 from cudatrainer.compile_cache import compiled
 from cudatrainer.dataset.bits import highest_bit, lowest_bit, popcount, swap_bytes
-from cudatrainer.dataset.importers.board import Board, from_piece_list, king_square, pawns, side
+from cudatrainer.dataset.importers.board import Board, king_square, pawns, side
 from cudatrainer.dataset.importers.entries import (
     BAD_CASTLING,
     BAD_EN_PASSANT,
@@ -33,6 +33,7 @@ from cudatrainer.dataset.importers.entries import (
     word_at,
 )
 from cudatrainer.dataset.importers.moves import BACK_RANKS, Move, destinations, is_noisy, play
+from cudatrainer.dataset.importers.piece_list import from_piece_list
 from cudatrainer.dataset.importers.source import PIECE_BYTES, Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.dataset.records import KNIGHT

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.dataset.bits import highest_bit, lowest_bit, popcount, swap_bytes
-from kernels.common import MAX_PIECES
+from cudatrainer.dataset.bits import highest_bit, lowest_bit, swap_bytes
 from kernels.cpu.simd import inline
 
 
@@ -113,24 +112,3 @@ def is_in_check(board: Board, black: int) -> bool:
     attackers |= KING_ATTACKS[king] & fours & ones | bishop_attacks(king, occupied) & (twos & ~ones | queens)
     attackers |= rook_attacks(king, occupied) & (twos & ones | queens)
     return attackers & ~side(board, black) != 0
-
-
-@inline
-def from_piece_list(occupied: int, low_codes: int, high_codes: int) -> tuple[Board, bool]:
-    """The board with the list's 4-bit codes as they are, and whether the codes after the last piece are all 0."""
-    board = Board(0, 0, 0, 0, 0)
-    while occupied:
-        board = with_piece(board, occupied & -occupied, low_codes)
-        low_codes, high_codes = low_codes >> 4 & (1 << 60) - 1 | high_codes << 60, high_codes >> 4 & (1 << 60) - 1
-        occupied &= occupied - 1
-    return board, low_codes | high_codes == 0
-
-
-@inline
-def to_piece_list(board: Board) -> tuple[int, int]:
-    squares, low_codes, high_codes = board.occupied, 0, 0
-    for _ in range(min(popcount(squares), MAX_PIECES)):
-        square = highest_bit(squares)
-        low_codes, high_codes = low_codes << 4 | code_at(board, square), high_codes << 4 | low_codes >> 60 & 15
-        squares ^= 1 << square
-    return low_codes, high_codes

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.importers.board import Board, from_piece_list, king_square
+from cudatrainer.dataset.importers.board import Board, king_square
 from cudatrainer.dataset.importers.entries import (
     BAD_EN_PASSANT,
     BAD_PIECE,
@@ -24,6 +24,7 @@ from cudatrainer.dataset.importers.entries import (
     store,
     wide,
 )
+from cudatrainer.dataset.importers.piece_list import from_piece_list
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.dataset.records import Records, find_fault, unpack

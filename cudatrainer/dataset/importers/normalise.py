@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cudatrainer.compile_cache import compiled
 from cudatrainer.dataset.bits import popcount
 from cudatrainer.dataset.fen import NO_EN_PASSANT
-from cudatrainer.dataset.importers.board import is_in_check, mirrored, to_piece_list
+from cudatrainer.dataset.importers.board import is_in_check, mirrored
 from cudatrainer.dataset.importers.entries import (
     FEW_PIECES,
     IN_CHECK,
@@ -22,6 +22,7 @@ from cudatrainer.dataset.importers.entries import (
     typical_move_number,
     wide,
 )
+from cudatrainer.dataset.importers.piece_list import to_piece_list
 from cudatrainer.dataset.records import BLACK_WINS, DRAW, NOT_A_SCORE, WHITE_WINS, Records
 from kernels.cpu.simd import inline
 
