@@ -45,8 +45,7 @@ from kernels.cpu.simd import (
 )
 from kernels.cpu.tasks import claimed, kernel
 
-RUN = 2048  # slots a task; their feature lists stay in L2 while the tiles go by
-TILE_SPAN = 4
+TILE_SPAN = 8
 BLOCK_ROWS = 8 if HAS_AVX512 else 4  # eight registers of sums hide the latency of an FMA
 BLOCK = BLOCK_ROWS * L1_OUTPUTS
 GROUP_INPUTS = GROUP * TILE
@@ -63,6 +62,12 @@ def tile_span(task: int, tiles: int) -> tuple[int, int, int]:
 
 
 @inline
+def read_entry(table: Memory, index: int) -> tuple[int, int, int]:
+    """The first three fields of a group or a segment."""
+    return peek(table, 4 * index), peek(table, 4 * index + 1), peek(table, 4 * index + 2)
+
+
+@inline
 def _sum_rows(table: Memory, features: Memory, pad: int) -> Vec:
     sums = load(table, (pad - 1) * TILE, TILE)
     for entry in range(0, MAX_PIECES, 4):
@@ -74,12 +79,34 @@ def _sum_rows(table: Memory, features: Memory, pad: int) -> Vec:
 
 
 @kernel
-def _accumulate(tasks: Memory, features: Memory, mirror: Memory, out: Memory, slots: int, tiles: int, pad: int) -> None:
+def _accumulate(
+    tasks: Memory,
+    segments: Memory,
+    chunks: Memory,
+    features: Memory,
+    mirror: Memory,
+    out: Memory,
+    slots: int,
+    tiles: int,
+    pad: int,
+) -> None:
+    """A task is one segment in a few tiles. While it works from its bucket's rows in one, it prefetches the next's."""
     for task in claimed(tasks):
-        run, first_tile, end_tile = tile_span(task, tiles)
+        segment, first_tile, end_tile = tile_span(task, tiles)
+        _, first_chunk, chunk_count = read_entry(segments, segment)
+        if chunk_count == 0:
+            continue
+        first, last_chunk = peek(chunks, 2 * first_chunk), first_chunk + chunk_count - 1
+        end = peek(chunks, 2 * last_chunk) + peek(chunks, 2 * last_chunk + 1)
+        rows_a_slot = min(BUCKET_ROWS // (end - first) + 1, 4)  # a rare bucket uses few of its rows
         for tile in range(first_tile, end_tile):
             table = advance(mirror, tile * (pad + 1) * TILE)
-            for slot in range(run * RUN, min((run + 1) * RUN, slots)):
+            upcoming, row = advance(table, (pad + 1 + peek(segments, 4 * segment + 3) * BUCKET_ROWS) * TILE), 0
+            for slot in range(first, end):
+                if row < BUCKET_ROWS:
+                    for _ in range(rows_a_slot):
+                        prefetch(upcoming, row * TILE)
+                        row += 1
                 at = (tile * slots + slot) * TILE
                 prefetch(out, at + 32 * TILE)
                 sums = _sum_rows(table, advance(features, slot * MAX_PIECES), pad)
@@ -87,15 +114,9 @@ def _accumulate(tasks: Memory, features: Memory, mirror: Memory, out: Memory, sl
 
 
 def accumulate(stream: Stream, batch: Batch, ft_mirror: Buffer, accumulators: Buffer) -> None:
-    shape, slots = batch.shape, 2 * batch.counts.positions
-    tasks = ceil_div(slots, RUN) * ceil_div(shape.tiles, TILE_SPAN)
-    stream.launch(_accumulate, tasks, batch.features, ft_mirror, accumulators, slots, shape.tiles, shape.padding)
-
-
-@inline
-def read_entry(table: Memory, index: int) -> tuple[int, int, int]:
-    """The first three fields of a group or a segment."""
-    return peek(table, 4 * index), peek(table, 4 * index + 1), peek(table, 4 * index + 2)
+    shape, lists = batch.shape, (batch.segments, batch.chunks, batch.features)
+    tasks, sizes = batch.counts.segments * ceil_div(shape.tiles, TILE_SPAN), (shape.tiles, shape.padding)
+    stream.launch(_accumulate, tasks, *lists, ft_mirror, accumulators, 2 * batch.counts.positions, *sizes)
 
 
 @inline
