@@ -1,6 +1,7 @@
 """Times our step and PyTorch's in turn, and checks our gradients against autograd's. It needs the extra `benchmark`."""
 
 import argparse
+import ctypes
 import json
 import statistics
 import sys
@@ -21,6 +22,14 @@ from cudatrainer.network import Optimizer
 from kernels.common import SPECS
 
 ROUNDS = 3
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large tensors back to the system, so that PyTorch faults in gigabytes anew in every step."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
 def gradient_errors(rig: Rig, peer: TorchNetwork, batch: TorchBatch) -> dict[str, float]:
@@ -50,16 +59,22 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         def peer_burst() -> float:
             return sum(map(peer.step, batches), torch.zeros((), device=device.label)).item()
 
-        rounds = [
-            (step_milliseconds(rig, seconds), median_milliseconds(peer_burst, seconds) / len(batches))
-            for _ in range(ROUNDS)
-        ]
+        def in_turn() -> list[tuple[float, float]]:
+            return [
+                (step_milliseconds(rig, seconds), median_milliseconds(peer_burst, seconds) / len(batches))
+                for _ in range(ROUNDS)
+            ]
+
+        rounds = {"PyTorch": in_turn()}
+        if device.label == "cpu":
+            keep_freed_memory()
+            rounds["PyTorch with a tuned malloc"] = in_turn()
         return {
             "device": f"{device.label}, {device.description}",
             "torch": torch.__version__,
             "gradient_errors": errors,
             "rounds_ms": rounds,
-            "ratio": statistics.median(theirs / ours for ours, theirs in rounds),
+            "ratios": {name: statistics.median(b / a for a, b in pairs) for name, pairs in rounds.items()},
             "plain_kernels_ms": {} if device.label == "cpu" else against_plain_kernels(device, inputs, seconds),
         }
 
@@ -74,9 +89,9 @@ def main() -> None:
     else:
         print(f"Device: {results['device']}; PyTorch {results['torch']}")
         print("Gradients against autograd:", ", ".join(f"{k} {v:.1e}" for k, v in results["gradient_errors"].items()))
-        for ours, theirs in results["rounds_ms"]:
-            print(f"Step: cudatrainer {ours:.2f} ms, PyTorch {theirs:.2f} ms")
-        print(f"cudatrainer is {results['ratio']:.1f} times as fast")
+        for name, pairs in results["rounds_ms"].items():
+            times = ", ".join(f"{ours:.2f} against {theirs:.2f}" for ours, theirs in pairs)
+            print(f"{results['ratios'][name]:.1f} times as fast as {name} (ms a step: {times})")
         for name, (ours, plain) in results["plain_kernels_ms"].items():
             print(f"{name}: {ours:.3f} ms; our stand-in for the C++ design {plain:.3f} ms ({plain / ours:.1f}x)")
     if max(results["gradient_errors"].values()) > GRADIENT_LIMIT:
