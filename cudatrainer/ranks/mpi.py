@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import mpi4py
 import numpy as np
@@ -36,7 +36,7 @@ def _wait(request: MPI.Request) -> None:
 
 class MpiRanks(Ranks):
     def __init__(self) -> None:
-        self._world = pkl5.Intracomm(MPI.COMM_WORLD)  # sends arrays within objects without copying them
+        self._world = pkl5.Intracomm(MPI.COMM_WORLD)  # sends shards without copying them
         self._failures = MPI.COMM_WORLD.Dup()  # apart, since the other ranks may be inside any collective
         self.rank, self.count = self._world.rank, self._world.size
         machine, own = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED, self.rank), os.sched_getaffinity(0)
@@ -45,8 +45,12 @@ class MpiRanks(Ranks):
         self.cores = max(1, len(own) // sum(bool(own & other) for other in machine.allgather(own)))
 
     def share(self, value: T | None, owner: int = 0) -> T:
-        _wait(self._world.Ibarrier())
-        return self._world.bcast(value, owner)
+        """mpi4py has no non-blocking broadcast of objects, and this one runs beside the kernels."""
+        pickled = MPI.pickle.dumps(value) if self.rank == owner else b""
+        self.share_buffer(size := np.array([len(pickled)]), owner)
+        content = pickled or np.empty(size[0], np.uint8).data
+        self.share_buffer(content, owner)
+        return cast(T, value) if pickled else MPI.pickle.loads(content)
 
     def share_buffer(self, array: Any, owner: int) -> None:
         _wait(self._world.Ibcast(array, owner))

@@ -8,6 +8,7 @@ from kernels.common import (
     BUCKET_ROWS,
     FT_ERROR_UNIT,
     FT_SCALE,
+    GROUP,
     L1_BIAS_UNIT,
     L1_OUTPUTS,
     L1_SUM_UNIT,
@@ -32,8 +33,10 @@ from kernels.common import (
     ceil_div,
 )
 from kernels.cpu.forward import (
+    BLOCK,
     BLOCK_ROWS,
     GROUP_INPUTS,
+    GROUP_SUMS,
     TILE_SPAN,
     fill_with_zeros,
     gather_products,
@@ -54,6 +57,7 @@ from kernels.cpu.simd import (
     part,
     peek,
     prefetch,
+    repeat,
     scratch,
     spread,
     store,
@@ -64,6 +68,8 @@ from kernels.cpu.simd import (
 from kernels.cpu.tasks import claimed, kernel
 
 HALF_WEIGHTS = L1_OUTPUTS * TILE_PAIRS
+GROUP_L2 = GROUP * L2_OUTPUTS
+FOUR_L2_ROWS = 4 * L2_OUTPUTS
 MAX_VARIANTS = 16
 MAX_CHUNK = Shape().chunk
 TILE_L1_WEIGHTS = 2 * MAX_VARIANTS * HALF_WEIGHTS
@@ -101,7 +107,11 @@ def _backpropagate_head(
     width: int,
 ) -> None:
     w2, w2_transposed = scratch(np.float32, L2_WEIGHTS), scratch(np.float32, L2_WEIGHTS)
-    h1, error2 = scratch(np.float32, L1_OUTPUTS), scratch(np.float32, L2_OUTPUTS)
+    h1, h2 = scratch(np.float32, GROUP_SUMS), scratch(np.float32, GROUP_L2)
+    errors1, errors2 = scratch(np.float32, GROUP_SUMS), scratch(np.float32, GROUP_L2)
+    logits = scratch(np.float32, GROUP)
+    fill_with_zeros(h1, 0, GROUP_SUMS)  # a last block reads past the group's end
+    fill_with_zeros(errors2, 0, GROUP_L2)
     for group in claimed(tasks):
         variant, first, count = read_entry(groups, group)
         for k in range(L2_WEIGHTS):
@@ -112,36 +122,40 @@ def _backpropagate_head(
         w3 = _dequantize(l3, variant * L3_SIZE, L3_WEIGHT_UNIT)
         b3 = np.float32(l3[variant * L3_SIZE + L2_OUTPUTS]) * L3_BIAS_UNIT
 
-        fill_with_zeros(l2_parts, group * L2_SIZE, L2_WEIGHTS)
-        b2_gradient = w3_gradient = zeros(np.float32, L2_OUTPUTS)
-        b3_gradient = loss = 0.0
-        for position in range(first, first + count):
-            z1 = fma(load(sums, position * L1_OUTPUTS, L1_OUTPUTS), L1_SUM_UNIT, b1)
-            store(h1, 0, clamp(z1, 0, 1))
+        # Each stage takes the whole group, so that the positions' chains of dependent operations overlap.
+        for p in range(count):
+            z1 = fma(load(sums, (first + p) * L1_OUTPUTS, L1_OUTPUTS), L1_SUM_UNIT, b1)
+            store(h1, p * L1_OUTPUTS, clamp(z1, 0, 1))
+        for p in range(count):
             z2 = b2
             for k in range(L1_OUTPUTS):
-                z2 = fma(load(w2, k * L2_OUTPUTS, L2_OUTPUTS), h1[k], z2)
-            h2 = clamp(z2, 0, 1)
-            score = 1 / (1 + math.exp(-np.float64(total(h2 * w3) + b3)))
-            miss = score - targets[position]
-            loss += miss * miss
-
-            error3 = 2 * miss * score * (1 - score)
-            b3_gradient += error3
-            w3_gradient = fma(h2, error3, w3_gradient)
-            errors = _through_crelu(w3 * error3, z2)
-            b2_gradient += errors
-            for k in range(L1_OUTPUTS):
-                at = group * L2_SIZE + k * L2_OUTPUTS
-                store(l2_parts, at, fma(errors, h1[k], load(l2_parts, at, L2_OUTPUTS)))
-            store(error2, 0, errors)
-            error1 = zeros(np.float32, L1_OUTPUTS)
-            for k in range(L2_OUTPUTS):
-                error1 = fma(load(w2_transposed, k * L1_OUTPUTS, L1_OUTPUTS), error2[k], error1)
-            error1 = _through_crelu(error1, z1)
-            store(l1_errors, position * L1_OUTPUTS, error1)
+                z2 = fma(load(w2, k * L2_OUTPUTS, L2_OUTPUTS), h1[p * L1_OUTPUTS + k], z2)
+            store(h2, p * L2_OUTPUTS, clamp(z2, 0, 1))
+            logits[p] = total(clamp(z2, 0, 1) * w3) + b3
+        b2_gradient = w3_gradient = zeros(np.float32, L2_OUTPUTS)
+        b3_gradient = loss = 0.0
+        for p in range(count):
+            score = 1 / (1 + math.exp(-np.float64(logits[p])))
+            miss = score - targets[first + p]
+            error3, active = 2 * miss * score * (1 - score), load(h2, p * L2_OUTPUTS, L2_OUTPUTS)
+            error2 = _through_crelu(w3 * error3, active)
+            store(errors2, p * L2_OUTPUTS, error2)
+            loss, b3_gradient = loss + miss * miss, b3_gradient + error3
+            w3_gradient, b2_gradient = fma(active, error3, w3_gradient), b2_gradient + error2
+        for k in range(0, L1_OUTPUTS, 4):
+            rows = zeros(np.float32, FOUR_L2_ROWS)
+            for p in range(count):
+                error2 = load(errors2, p * L2_OUTPUTS, L2_OUTPUTS)
+                rows = fma(spread(h1, p * L1_OUTPUTS + k, 1, 4, L2_OUTPUTS), repeat(error2, 4), rows)
+            store(l2_parts, group * L2_SIZE + k * L2_OUTPUTS, rows)
+        for p in range(0, count, BLOCK_ROWS):
+            errors = multiply_block(errors2, p * L2_OUTPUTS, L2_OUTPUTS, 1, w2_transposed, 0, L2_OUTPUTS)
+            store(errors1, p * L1_OUTPUTS, _through_crelu(errors, load(h1, p * L1_OUTPUTS, BLOCK)))
+        for p in range(count):
+            error1 = load(errors1, p * L1_OUTPUTS, L1_OUTPUTS)
+            store(l1_errors, (first + p) * L1_OUTPUTS, error1)
             for side in range(2):
-                store(slot_errors, peek(slots, 2 * position + side) * L1_OUTPUTS, error1)
+                store(slot_errors, peek(slots, 2 * (first + p) + side) * L1_OUTPUTS, error1)
 
         losses[group] += loss
         store(l2_parts, group * L2_SIZE + L2_WEIGHTS, b2_gradient)
