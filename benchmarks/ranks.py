@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cudatrainer.cli.benchmark import CHECKOUT_SAMPLE
 
-ROUNDS = 3
+ROUNDS = 7
 # An eighth of the default iteration, with an eighth of its validation.
 RUN = "--threads 1 --positionsPerIteration 262144 --validationPositions 32768 --iterations 8"
 
