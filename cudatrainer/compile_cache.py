@@ -17,7 +17,7 @@ import kernels
 
 KERNELS = Path(kernels.__file__).parent
 SOURCES = {
-    "cuda": sorted(KERNELS.glob("*.py")),
+    "cuda": [*sorted(KERNELS.glob("*.py")), Path(__file__).parent / "device" / "cuda_compiler.py"],
     "cpu": [KERNELS / "common.py", *sorted(KERNELS.glob("cpu/*.py"))],
     "dataset": [
         KERNELS / "common.py",

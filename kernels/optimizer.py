@@ -76,7 +76,7 @@ def _write_mirror(mirror: Any, at: Any, weights: Any) -> None:
     store(mirror, u32(at) >> 1, words)
 
 
-@kernel(THREADS, resident=4)
+@kernel(THREADS, resident=3)
 def _update_ft(
     spills: U32s,
     slabs: F32s,

@@ -31,6 +31,14 @@ def pytest_collection_modifyitems(config, items):
     items[:] = sorted((i for i in items if i not in elsewhere), key=lambda item: not item.get_closest_marker("long"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_progress_lines():
+    """Whether one appears on stderr would depend on how long compiling takes."""
+    from cudatrainer.dataset import progress
+
+    progress.LOG_SECONDS = float("inf")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device_name(request):
     return request.param

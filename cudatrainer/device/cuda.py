@@ -162,7 +162,10 @@ def _check_toolkit() -> None:
     except (RuntimeError, OSError) as error:
         raise TrainerError(f"the CUDA compiler's libraries are missing; {remedy}") from error
     if toolkit[0] > newest[0]:
-        raise TrainerError(f"the CUDA {toolkit[0]} packages are too new for this CUDA {newest[0]} driver; {remedy}")
+        raise TrainerError(
+            f"the CUDA {toolkit[0]} packages are too new for this CUDA {newest[0]} driver; {remedy}, "
+            "in a new environment, since the two cannot share one"
+        )
 
 
 def _free_pinned(context: Any, address: int) -> None:

@@ -3,7 +3,7 @@
 The driver gets machine code, not PTX: an older driver of the same CUDA major cannot compile a newer toolkit's PTX.
 """
 
-import importlib.metadata
+import functools
 import re
 import warnings
 import zlib
@@ -17,6 +17,7 @@ from cuda.bindings import nvjitlink, nvvm
 from numba import cuda
 
 from cudatrainer.compile_cache import cache_folder
+from cudatrainer.diagnostics.versions import COMPILERS, installed
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.atomic import atomic_write
 from kernels.common import AdamStep
@@ -48,6 +49,9 @@ def _numba_type(parameter: Parameter) -> Any:
 
 
 def compile_ptx(kernel: Kernel, capability: Capability) -> str:
+    if toolkit_version()[0] == 12:
+        # For newer targets its NVVM leaves loops rolled, which puts the sums in local memory. Linking retargets it.
+        capability = min(capability, (9, 0))
     signature = tuple(map(_numba_type, kernel.parameters))
     # Older cards hold 1024 threads an SM, and ptxas ignores a bound that cannot be met.
     bounds = kernel.threads, min(kernel.resident, 1024 // kernel.threads)
@@ -68,19 +72,26 @@ def link(ptx: str, capability: Capability) -> Binary:
         cubin, log = bytearray(nvjitlink.get_linked_cubin_size(linker)), bytearray(nvjitlink.get_info_log_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
         nvjitlink.get_info_log(linker, log)
+    except nvjitlink.nvJitLinkError as error:
+        nvjitlink.get_error_log(linker, log := bytearray(nvjitlink.get_error_log_size(linker)))
+        raise RuntimeError(log.strip(b"\0\n").decode() or str(error)) from error
     finally:
         nvjitlink.destroy(linker)
     entry = re.findall(r"\.entry\s+(\w+)", ptx)[0]
     return Binary(entry, log.replace(b"\0", b"").decode().replace(entry, "kernel"), bytes(cubin))
 
 
+@functools.cache
+def _tools() -> bytes:
+    return repr([toolkit_version(), *map(installed, ["numba-cuda", *COMPILERS.values()])]).encode()
+
+
 def build(kernel: Kernel, capability: Capability) -> Binary:
     folder = cache_folder("cuda")
     if folder is None:
         return link(compile_ptx(kernel, capability), capability)
-    tools = "{}-{}.{}".format(importlib.metadata.version("numba-cuda"), *toolkit_version())
-    own_file = zlib.crc32(Path(kernel.function.__code__.co_filename).read_bytes())  # it may lie outside `kernels`
-    path = folder / "{}-{:08x}-sm{}{}-{}".format(kernel.name, own_file, *capability, tools)
+    own_file = Path(kernel.function.__code__.co_filename).read_bytes()  # it may lie outside `kernels`
+    path = folder / "{}-sm{}{}-{:08x}".format(kernel.name, *capability, zlib.crc32(own_file + _tools()))
     with suppress(OSError, ValueError):
         checksum, content = path.read_bytes().split(b"\0", 1)
         if int(checksum) == zlib.crc32(content):

@@ -22,7 +22,7 @@ class Finding(NamedTuple):
     remedy: str = ""
 
 
-def _installed(package: str) -> str | None:
+def installed(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -53,9 +53,9 @@ def _cuda_findings() -> Iterator[Finding]:
         return
     too_old = driver[0] < min(COMPILERS)
     yield Finding("NVIDIA driver", f"for CUDA {dotted(driver)}", "update it to version 525 or later" * too_old)
-    remedy = f"pip install '.[cu{max(min(driver[0], max(COMPILERS)), min(COMPILERS))}]'"
-    compilers = [(name, _installed(name)) for name in COMPILERS.values() if _installed(name)]
-    for name, version in [("cuda-bindings", _installed("cuda-bindings")), *(compilers or [("CUDA compiler", None)])]:
+    remedy = f"pip install '.[cu{max(min(driver[0], max(COMPILERS)), min(COMPILERS))}]' in a new environment"
+    compilers = [(name, installed(name)) for name in COMPILERS.values() if installed(name)]
+    for name, version in [("cuda-bindings", installed("cuda-bindings")), *(compilers or [("CUDA compiler", None)])]:
         suits = version is not None and _numbers(version)[0] <= driver[0]
         yield Finding(name, version or "no package", "" if suits else remedy)
 
@@ -63,7 +63,7 @@ def _cuda_findings() -> Iterator[Finding]:
 def findings() -> Iterator[Finding]:
     yield Finding("Python", platform.python_version())
     for package, (first, beyond) in SUPPORTED.items():
-        version = _installed(package)
+        version = installed(package)
         suits = version is not None and first <= _numbers(version) < beyond
         remedy = "" if suits else f"pip install '{package}>={dotted(first)},<{dotted(beyond)}'"
         yield Finding(package, version or "no package", remedy)

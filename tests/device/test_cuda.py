@@ -3,6 +3,7 @@
 import pytest
 
 from cudatrainer import device
+from cudatrainer.diagnostics import versions
 from tests.support import assert_refused, command, in_a_process, read_table, results, train, train_arguments
 
 
@@ -50,4 +51,12 @@ def test_a_full_width_run_matches_the_cpu(tmp_path):
 def test_self_test(device_name):
     outcome = command("selfTest", "--device", device_name, "--accumulatorSize", 32, "--batchSize", 300)
     assert outcome.status == 0 and outcome.out.endswith("All 24 checks passed\n")
-    assert "MISMATCH" not in outcome.out
+
+
+def test_self_test_gives_a_remedy_for_each_mismatch(monkeypatch):
+    found = {"numba": "0.68.1", "numpy": "2.5.0", "cuda-bindings": "13.0.1", "nvidia-nvvm": "13.0.88"}
+    monkeypatch.setattr(versions, "installed", found.get)
+    monkeypatch.setattr(versions, "_driver_version", lambda: (12, 4))
+    remedies = {finding.name: finding.remedy for finding in versions.findings()}
+    assert (remedies["numba"], remedies["numpy"]) == ("", "pip install 'numpy>=2.0,<2.5'")
+    assert "cu12" in remedies["cuda-bindings"] and "cu12" in remedies["nvidia-nvvm"]

@@ -19,6 +19,11 @@ KERNELS = [
 ]
 
 
+def test_a_failed_link_says_why():
+    with pytest.raises(RuntimeError, match="line 1"):
+        cuda_compiler.link(".version nonsense", (9, 0))
+
+
 @pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0), (12, 0)], ids="sm_{0[0]}{0[1]}".format)
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_no_float64_no_float_atomics_and_no_spills(kernel, capability):

@@ -181,7 +181,9 @@ void* absent_function(const char* name, std::index_sequence<K...>) {
 // For tests that provoke faults: how many there were since the last call. They no longer fail the command.
 extern "C" int emulator_take_faults() { return faults.exchange(0); }
 
-CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult* status) {
+CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t,
+                          CUdriverProcAddressQueryResult* status) {
+    if (version > setting("EMULATOR_DRIVER", CUDA_VERSION)) return *function = nullptr, CUDA_ERROR_INVALID_VALUE;
     // cuda.h renames most of the functions below, and the callers ask for the plain names.
     Dl_info self;
     dladdr(reinterpret_cast<void*>(report), &self);

@@ -74,9 +74,7 @@ class Parser {
 
     void declare(const Words& words) {
         auto has = [&](const char* word) { return std::ranges::find(words, word) != words.end(); };
-        if (words[0] == ".target") {
-            program_.architecture = std::stoi(words[1].substr(3));
-        } else if (words[0] == ".maxntid") {
+        if (words[0] == ".maxntid") {
             program_.max_threads = std::stoi(words[1]);
         } else if (words[0] == ".reg") {
             for (size_t k = 2; k < words.size(); ++k) {
@@ -186,4 +184,9 @@ class Parser {
 
 }  // namespace
 
-Program parse_cubin(const void* image) { return Parser().parse(embedded_ptx(static_cast<const char*>(image))); }
+Program parse_cubin(const void* image) {
+    Program program = Parser().parse(embedded_ptx(static_cast<const char*>(image)));
+    auto* header = static_cast<const Elf64_Ehdr*>(image);
+    program.architecture = header->e_flags >> (header->e_ident[EI_ABIVERSION] >= 8 ? 8 : 0) & 0xFF;
+    return program;
+}
