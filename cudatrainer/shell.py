@@ -75,6 +75,8 @@ class Shell(cmd.Cmd):
         line = line.removeprefix("\ufeff").strip()
         command, _, argument = line.partition(" ")
         try:
+            if "\0" in line:
+                raise TrainerError("the line holds a NUL byte")
             if command in ("/quit", "/exit", "EOF"):
                 return True
             if command == "/help":

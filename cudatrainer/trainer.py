@@ -41,7 +41,7 @@ class Trainer:
     def __init__(self, settings: Settings, *, quiet: bool = False, _ranks: Ranks = ALONE) -> None:
         self._asked, self._folder, self._ranks = settings, RunFolder(settings.name), _ranks
         self._console = Console(quiet or not _ranks.leads, warns=_ranks.leads)
-        self._stopping = self._has_run = False
+        self._stopping = self._has_run = self._is_mid_iteration = False
         self._run = Run(*agree_on_start(_ranks, settings, self._plan), self._console, _ranks)
 
     def _plan(self) -> tuple[Start, Model]:
@@ -73,6 +73,9 @@ class Trainer:
 
     def export_checkpoint(self, path: str | Path, layout: str = "caissa") -> None:
         """Writes the present state in the layout `caissa` or `circle`, or its net as `pnn`."""
+        self._require_open()
+        if self._is_mid_iteration:
+            raise TrainerError("the run was interrupted within an iteration, so its state is not whole")
         write_any(Path(path), self._run.checkpoint(), layout)
 
     def import_checkpoint(self, path: str | Path) -> None:
@@ -81,14 +84,26 @@ class Trainer:
         if layout_of(path) == "pnn":
             raise TrainerError(f"{path}: a packed net is no checkpoint; start from it with Settings(net=...)")
         seen, planner = self._folder.contents(), Planner(self._folder, self._console)
-        run = Run(*planner.resume(self._asked.changed(net=None), path, read_any(path), None), self._console, ALONE)
+        self._switch_to(*planner.resume(self._asked.changed(net=None), path, read_any(path), None))
+        self._seen = seen
+
+    def _switch_to(self, start: Start, model: Model) -> None:
+        self._require_open()
+        run = Run(start, model, self._console, ALONE)
         self._run.close()
-        self._run, self._seen, self._has_run = run, seen, False
+        self._run, self._has_run, self._is_mid_iteration = run, False, False
+
+    def _require_open(self) -> None:
+        if not self._run.close.alive:
+            raise TrainerError("the trainer is closed")
 
     def run(self) -> Result:
         """Trains until `iterations`, `stop_at` or `stop()`. Calling it again continues the run."""
-        if self._has_run:
+        self._require_open()
+        if self._has_run and self._folder.file(".ckpt").exists():
             self.import_checkpoint(self._folder.file(".ckpt"))
+        elif self._has_run:
+            self._switch_to(*self._plan())
         run, folder = self._run, self._folder
         run.start.check_overwrite()
         limit = self._iteration_limit()
@@ -103,7 +118,7 @@ class Trainer:
         run, folder = self._run, self._folder
         with ExitStack() as stack:
             saver = Contributor(run)
-            if self._ranks.leads:
+            if self._ranks.leads and not self._only_reports():
                 stack.enter_context(folder.locked())
                 if folder.contents() != self._seen:
                     raise TrainerError(f"{folder.path}: another process has changed the folder meanwhile; try again")
@@ -112,6 +127,12 @@ class Trainer:
                 if limit != 0 or not run.start.is_saved:
                     run.write_settings(folder)
             yield stack.enter_context(saver)
+
+    def _only_reports(self) -> bool:
+        """A reached --stopAt may complete the folder's last save, but does not change its recipe or go back."""
+        start, stop_at = self._run.start, self._run.settings.stop_at
+        is_reached = stop_at is not None and stop_at <= start.positions
+        return is_reached and start.resumed and bool(start.own_source) and not (start.is_saved and not start.ahead)
 
     def _iteration_limit(self) -> int | None:
         settings = self._run.settings
@@ -165,6 +186,7 @@ class Trainer:
         score_weight = schedule.score_weight(settings, run.positions)
         loader_seconds = loader.busy_seconds
 
+        self._is_mid_iteration = True
         run.validation.begin()
         for step in range(settings.batches_per_iteration):
             with loader.next_batch() as batch:
@@ -180,7 +202,7 @@ class Trainer:
             )
         run.check_replicas()
         run.positions += settings.iteration_size
-        state.cursor = list(loader.cursor)
+        state.cursor, self._is_mid_iteration = list(loader.cursor), False
         return ProgressRow(
             *(iteration, run.positions, time.monotonic() - began, rate, score_weight),
             *(train_rmse, errors.packed, errors.float_subset, errors.packed_subset),
@@ -191,12 +213,12 @@ class Trainer:
         run = self._run
         has_details = self._ranks.share(saver.has_details(run.positions))
         trailer = None if is_saved else run.state.as_trailer()
-        saver.save(Save(run.positions, net=True, run=trailer, test_evals=None if has_details else run.test_evals()))
+        net_is_due = not is_saved or run.positions == run.start.positions  # an earlier process may have gone further
+        saver.save(Save(run.positions, net_is_due, trailer, test_evals=None if has_details else run.test_evals()))
         run.validation.begin()
         errors = run.validation.result()
         saver.wait()
         run.report_damage()
-        self._console.say(
-            f"Final net: {self._folder.file('.pnn')}, {run.positions:,} positions, validation RMSE {errors.packed:.6f}"
-        )
+        net = run.start.own_source if self._only_reports() else self._folder.file(".pnn")
+        self._console.say(f"Final net: {net}, {run.positions:,} positions, validation RMSE {errors.packed:.6f}")
         return errors.packed

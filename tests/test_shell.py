@@ -53,8 +53,10 @@ def test_the_list_marks_the_active_net_and_zero_cancels(run, shell):
 
 def test_mistakes_leave_the_old_net_active(run, shell, tmp_path):
     (tmp_path / "cut.pnn").write_bytes((run / "run.pnn").read_bytes()[:-1])
-    outcome = shell(f"/bin {tmp_path / 'cut.pnn'}", "/bin 99", "/bin missing.pnn", "/nonsense", "no fen", KEPT)
-    assert outcome.err.count("error: ") == 5
+    outcome = shell(
+        f"/bin {tmp_path / 'cut.pnn'}", "/bin 99", "/bin missing.pnn", "/nonsense", "no fen", "/bin \0", KEPT
+    )
+    assert outcome.err.count("error: ") == 6
     assert printed_evals(outcome) == evals_of(run, "run-0.000004096B.pnn")
     assert_refused(command("shell", tmp_path / "missing"), "missing")
 

@@ -1,6 +1,7 @@
 """Whole runs: their files, schedules and repeatability, and the Python API."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from cudatrainer.formats.checkpoint import read_checkpoint
 from cudatrainer.formats.pnn import read_net, write_net
 from cudatrainer.initialization import dead_neurons, random_model
 from cudatrainer.model import pack, score_of
+from cudatrainer.network import Network
 from cudatrainer.supply import Supply
 from kernels.common import Shape
 from tests.support import (
@@ -188,3 +190,15 @@ def test_export_and_import_continue_exactly(tmp_path, layout):
         with pytest.raises(TrainerError, match="truncated"):
             trainer.import_checkpoint(tmp_path / "cut")
         assert_same_state(trainer.run().checkpoint, tmp_path / "whole/whole.ckpt")
+
+
+def test_an_interrupted_trainer_exports_nothing_and_runs_again(tmp_path):
+    train(tmp_path / "whole", iterations=2)
+    with Trainer(tiny(tmp_path / "run", iterations=2), quiet=True) as trainer:
+        with mock.patch.object(Network, "finish", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            trainer.run()
+        with pytest.raises(TrainerError, match="interrupted"):
+            trainer.export_checkpoint(tmp_path / "state")
+        assert_same_state(trainer.run().checkpoint, tmp_path / "whole/whole.ckpt")
+    with pytest.raises(TrainerError, match="closed"):
+        trainer.run()

@@ -70,6 +70,9 @@ def _dispatch(arguments: Sequence[str], ranks: Ranks) -> int | None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments, ranks = sys.argv[1:] if arguments is None else arguments, ALONE
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the caller
+            setattr(sys, name, io.StringIO())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name in any script, on any terminal
     try:

@@ -13,6 +13,7 @@ from cudatrainer.config import read_config
 from cudatrainer.settings import NAMES, OPTIONS, Kind, Settings
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+SHOW_CURSOR = b"\x1b[?25h"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +34,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         groups[option.kind].add_argument(f"--{option.flag}", default=argparse.SUPPRESS, **details)
 
 
+def _exit_at_once(number: int, _: object) -> None:
+    with suppress(OSError):
+        os.write(1, SHOW_CURSOR * os.isatty(1))  # the progress bar hides it
+    os._exit(128 + number)
+
+
 def _stop_on_signals(stop: Callable[[], None], says_so: bool) -> None:
     def first(number: int, _: object) -> None:
         for each in STOP_SIGNALS:
-            signal.signal(each, lambda number, _: os._exit(128 + number))
+            signal.signal(each, _exit_at_once)
         stop()
         if says_so:
             with suppress(OSError):
@@ -44,6 +51,8 @@ def _stop_on_signals(stop: Callable[[], None], says_so: bool) -> None:
 
     for number in STOP_SIGNALS:
         signal.signal(number, first)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # not under nohup
+        signal.signal(signal.SIGHUP, lambda *_: stop())
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -53,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     from cudatrainer.trainer import Trainer
 
     with Trainer(settings, _ranks=arguments.ranks) as trainer:
-        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGHUP)}
         _stop_on_signals(trainer.stop, says_so=arguments.ranks.leads)
         try:
             trainer.run()

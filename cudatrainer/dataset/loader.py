@@ -31,7 +31,7 @@ class Loader:
         score_weight: Callable[[int], float],
         bucket_leak: float,
     ) -> None:
-        self.cursor = sampler.cursor  # just after the last batch that was handed out
+        self.cursor = self._began_at = sampler.cursor  # just after the last batch that was handed out
         self._sampler, self._ring, self._threads = sampler, ring, threads
         self._score_weight, self._bucket_leak = score_weight, bucket_leak
         self._pool = ThreadPoolExecutor(threads, "loader")
@@ -49,8 +49,8 @@ class Loader:
 
     @property
     def passes(self) -> int:
-        """How often the whole data set has been handed out."""
-        return self._sampler.passes_before(self.cursor)
+        """How often the whole data set has been handed out by this loader."""
+        return self._sampler.passes_before(Cursor(self.cursor.window - self._began_at.window))
 
     @property
     def busy_seconds(self) -> float:

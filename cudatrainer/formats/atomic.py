@@ -25,9 +25,12 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a temporary name, whose file becomes `path` if the block succeeds."""
     with file_errors(path, "write"):
+        if path.is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
         try:
             temporary.unlink(missing_ok=True)  # it could be a link to a good file
             yield temporary
@@ -40,7 +43,7 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    with _replacing(path) as temporary, open(temporary, "wb") as file:
+    with replacing(path) as temporary, open(temporary, "wb") as file:
         yield file
         file.flush()
         os.fsync(file.fileno())
@@ -51,7 +54,7 @@ def atomic_link(source: Path, path: Path) -> None:
 
     Sharing is safe because no file is ever changed in place.
     """
-    with _replacing(path) as temporary:
+    with replacing(path) as temporary:
         try:
             os.link(source, temporary)
         except OSError:

@@ -34,7 +34,7 @@ def layout_of(path: Path) -> str:
 
 
 def side_file(path: Path) -> Path:
-    return path.with_name(path.name + ".json")
+    return Path(f"{path}.json")
 
 
 def _split(arrays: list[Floats]) -> list[Floats]:

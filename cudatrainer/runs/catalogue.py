@@ -24,7 +24,10 @@ def _natural_order(path: Path) -> list[str | float]:
 def _describe(path: Path) -> Entry:
     """A packed net says nothing of itself, so it takes the facts of the checkpoint that was saved with it."""
     checkpoint = path if path.suffix.lower() == ".ckpt" else path.with_suffix(".ckpt")
-    with suppress(TrainerError, KeyError, TypeError, ValueError):
+    with suppress(TrainerError, OSError, KeyError, TypeError, ValueError):
+        is_latest = milestone_of(path) is None and not path.stem.endswith("-best")
+        if is_latest and path.stat().st_mtime_ns > checkpoint.stat().st_mtime_ns:
+            return Entry(path, None, "")  # it is refreshed more often than its checkpoint
         summary = read_summary(checkpoint)
         if summary.run is None or summary.run["metric"] is None:
             return Entry(path, summary.positions, "")

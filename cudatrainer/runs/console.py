@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TextIO
+from typing import Any, TextIO, cast
 
 from rich.console import Console as RichConsole
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -15,11 +15,22 @@ from cudatrainer.values import abbreviated
 from kernels.common import SPECS, Layers
 
 
-def _write(stream: TextIO, text: str) -> None:
-    # A closed pipe or a full log disk is no reason to end days of training.
-    with suppress(OSError):
-        stream.write(text + "\n")
-        stream.flush()
+class _Forgiving:
+    """A stream that never fails. A closed pipe, a lost terminal or a full log disk must not end days of training."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self._stream.write(text)
+            self._stream.flush()
+
+    def flush(self) -> None:
+        pass
 
 
 class Console:
@@ -30,11 +41,11 @@ class Console:
 
     def say(self, text: str) -> None:
         if not self._quiet:
-            _write(sys.stdout, text)
+            _Forgiving(sys.stdout).write(f"{text}\n")
 
     def warn(self, text: str) -> None:
         if self._warns:
-            _write(sys.stderr, f"warning: {text}")
+            _Forgiving(sys.stderr).write(f"warning: {text}\n")
 
     @contextmanager
     def progress(self, positions: int, goal: int) -> Iterator[None]:
@@ -43,7 +54,7 @@ class Console:
             yield
             return
         columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
-        terminal = RichConsole(soft_wrap=True)
+        terminal = RichConsole(file=cast(TextIO, _Forgiving(sys.stdout)), soft_wrap=True)
         with Progress(*columns, console=terminal, transient=True, redirect_stderr=sys.stderr.isatty()) as self._bar:
             self._bar.add_task("", total=self._goal)
             self.advance(positions)

@@ -48,6 +48,11 @@ class RunFolder:
             pattern = re.compile(f"{re.escape(self.prefix)}(?:{suffixes})")
             return sorted(path for path in self.path.iterdir() if pattern.fullmatch(path.name))
 
+    def hint_at_strangers(self) -> str:
+        """A folder that was renamed or copied still has the old prefix on its files."""
+        strangers = sorted(set(self.path.glob("*.ckpt")) - set(self.files()), key=lambda path: len(path.name))
+        return f"to continue from a checkpoint with another prefix, give --resume {strangers[0]}" if strangers else ""
+
     def own_name(self, path: Path) -> Path | None:
         """`path` as `files` would list it, if it is one of them."""
         inside = self.path.is_dir() and path.parent.samefile(self.path)
@@ -87,7 +92,7 @@ class RunFolder:
                 path.unlink(missing_ok=True)
 
     def remove_unfinished(self) -> None:
-        self.remove([p for p in self.path.glob(f".*{TEMPORARY_SUFFIX}") if p.name.startswith(f".{self.prefix}")])
+        self.remove([p for p in self.path.glob(f".*{TEMPORARY_SUFFIX}") if f".{self.prefix}" in p.name])
 
     @contextmanager
     def locked(self) -> Iterator[None]:

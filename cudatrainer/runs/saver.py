@@ -1,19 +1,26 @@
 """Writes a run's nets, checkpoints and detail rows, in the background and in an order that a crash cannot spoil.
 
-Tables are synced before the checkpoint that covers them, and nets are written before checkpoints. So whatever
+Tables are synced before the checkpoint that covers them, and nets are named before checkpoints. So whatever
 checkpoint a run resumes from, all that belongs before it is there, and all that comes after is made again.
 """
 
+import math
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from cudatrainer.formats.atomic import atomic_link
-from cudatrainer.formats.checkpoint import Checkpoint, read_summary, write_checkpoint
-from cudatrainer.formats.pnn import write_net
-from cudatrainer.model import weight_statistics
+import numpy as np
+
+from cudatrainer.errors import TrainerError
+from cudatrainer.formats.atomic import atomic_link, replacing
+from cudatrainer.formats.checkpoint import Checkpoint, write_checkpoint
+from cudatrainer.formats.pnn import read_net, write_net
+from cudatrainer.model import PackedNet, weight_statistics
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import MILESTONE, RunFolder, milestone_of
+from cudatrainer.runs.repair import repair
 from cudatrainer.runs.run import Run
 from cudatrainer.runs.tables import TEST_FENS, ProgressRow, Tables
 from cudatrainer.weights_storage import Snapshot
@@ -37,8 +44,17 @@ class Save(NamedTuple):
         return 3 if self.run else 1 if self.test_evals else 0
 
 
+@contextmanager
+def _named(names: list[Path]) -> Iterator[Path]:
+    """A temporary name, whose file gets all of `names` in order."""
+    with replacing(names[-1]) as temporary:
+        yield temporary
+        for name in names[:-1]:
+            atomic_link(temporary, name)
+
+
 class Contributor:
-    """What a rank other than the leader does for a save: it hands over its shard."""
+    """A saver that writes nothing. A rank other than the leader has one, which only hands over its shard."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._start = run, run.start
@@ -69,17 +85,10 @@ class Contributor:
 class Saver(Contributor):
     def __init__(self, run: Run, folder: RunFolder, console: Console) -> None:
         super().__init__(run)
-        self._folder, self._console, start = folder, console, run.start
+        self._folder, self._console = folder, console
         self._worker = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
-        self._best_ahead: float | None = None
-
-        folder.remove_unfinished()
-        folder.remove([path for path in start.replaces if path != start.own_source])
-        if start.ahead:
-            self._keep_what_is_ahead(*start.ahead)
-        elif start.own_source and start.resumed:
-            self._finish_interrupted_save(start.own_source)
+        self._metric_to_beat = repair(folder, run.start)
 
     def __enter__(self) -> Self:
         """Opens the tables. The settings file, which says whose folder this is, must be there by now."""
@@ -92,21 +101,6 @@ class Saver(Contributor):
 
     def __exit__(self, *_: object) -> None:
         self._worker.shutdown()
-
-    def _keep_what_is_ahead(self, path: Path, positions: int) -> None:
-        """A replay will replace the latest checkpoint with earlier ones."""
-        if path == self._folder.file(".ckpt"):
-            snapshots = self._folder.files(MILESTONE + r"\.ckpt")
-            if not any(path.samefile(snapshot) for snapshot in snapshots):
-                atomic_link(path, self._folder.snapshot(positions, ".ckpt"))
-        self._best_ahead = (read_summary(path).run or {}).get("best_metric")
-
-    def _finish_interrupted_save(self, source: Path) -> None:
-        """Gives the checkpoint that the run continues from all the names that it was meant to have."""
-        for suffix in ("-best.ckpt", ".ckpt") if self._start.state.is_best else (".ckpt",):
-            path = self._folder.file(suffix)
-            if not (path.exists() and source.samefile(path)):
-                atomic_link(source, path)
 
     def wait(self) -> None:
         """Waits for the save in progress, and raises its error."""
@@ -134,9 +128,16 @@ class Saver(Contributor):
 
     def _names(self, save: Save, extension: str) -> list[Path]:
         names = [] if save.milestone is None else [self._folder.snapshot(save.milestone, extension)]
-        if save.run and save.run["is_best"] and save.run["metric"] <= (self._best_ahead or save.run["metric"]):
+        if names and save.run and save.run["is_best"] and save.run["metric"] <= (self._metric_to_beat or math.inf):
             names.append(self._folder.file(f"-best{extension}"))
         return [*names, self._folder.file(extension)]
+
+    def _has_net(self, save: Save, net: PackedNet) -> bool:
+        """A process that trains nothing should need no room on the disk."""
+        with suppress(TrainerError):
+            if save.positions == self._start.positions and not save.run:
+                return all(map(np.array_equal, read_net(self._folder.file(".pnn")), net))
+        return False
 
     def _write(self, save: Save, layers: Layers[Snapshot]) -> None:
         positions = save.positions
@@ -147,19 +148,19 @@ class Saver(Contributor):
             self._tables.weights.append(positions, ([positions, s.name, *c] for s, c in zip(SPECS, cells, strict=True)))
             evals = enumerate(zip(save.test_evals, TEST_FENS, strict=True))
             self._tables.test_positions.append(positions, ([positions, index, *row] for index, row in evals))
-        if save.net:
-            first, *others = self._names(save, ".pnn")
-            write_net(first, Layers(*(layer.packed() for layer in layers)))
-            for name in others:
-                atomic_link(first, name)
+        # Both files are whole before either gets a name, so that a full disk cannot leave one without the other.
+        with ExitStack() as naming:
+            if save.run:
+                checkpoint_file = naming.enter_context(_named(self._names(save, ".ckpt")))
+            if save.net and not self._has_net(save, net := Layers(*(layer.packed() for layer in layers))):
+                write_net(naming.enter_context(_named(self._names(save, ".pnn"))), net)
+            if save.run:
+                for table in self._tables:
+                    table.sync()
+                model = Layers(*(layer.take_state() for layer in layers))
+                write_checkpoint(checkpoint_file, Checkpoint(model, positions, save.run))
         if save.run:
-            for table in self._tables:
-                table.sync()
-            first, *others = self._names(save, ".ckpt")
-            write_checkpoint(first, Checkpoint(Layers(*(layer.take_state() for layer in layers)), positions, save.run))
-            for name in others:
-                atomic_link(first, name)
-            self._console.say(f"Saved {', '.join(map(str, [first, *others]))} at {positions:,} positions")
+            self._console.say(f"Saved {', '.join(map(str, self._names(save, '.ckpt')))} at {positions:,} positions")
         if save.milestone:
             self._console.weights(statistics)
             self._prune(save.milestone)

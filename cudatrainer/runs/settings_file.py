@@ -1,9 +1,11 @@
 """The `key=value` record of how each process of a run was set up."""
 
 import itertools
+import math
 import shlex
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,11 @@ from typing import Any
 import numba
 
 from cudatrainer import __version__
-from cudatrainer.errors import file_errors
+from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.formats.atomic import atomic_write
 from cudatrainer.runs.folder import SETTINGS_FILES, RunFolder
 from cudatrainer.runs.state import as_text
-from cudatrainer.settings import OPTIONS, Settings
+from cudatrainer.settings import OPTIONS, Kind, Settings
 from cudatrainer.values import billions
 
 # Caissa's keys come first, in its order.
@@ -63,3 +65,16 @@ def read_settings_files(folder: RunFolder) -> list[dict[str, str]]:
             lines = path.read_text("utf-8-sig", errors="replace").splitlines()
         records.append({key: value for key, _, value in (line.partition("=") for line in lines)})
     return records
+
+
+def departures(settings: Settings, checkpoint: Path) -> list[str]:
+    """How the recipe differs from the last one on record beside a checkpoint, as in a folder of Caissa's."""
+    found = []
+    with suppress(TrainerError, IndexError):
+        recorded = read_settings_files(RunFolder(checkpoint.parent))[-1]
+        for name, option in OPTIONS.items():
+            with suppress(KeyError, ValueError, TypeError):
+                old, new = option.parse(recorded[option.flag]), getattr(settings, name)
+                if option.kind == Kind.RECIPE and not math.isclose(old, new, rel_tol=1e-5):
+                    found.append(f"{option.flag} {as_text(old)} -> {as_text(new)}")
+    return found

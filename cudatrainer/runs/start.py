@@ -3,6 +3,7 @@
 docs/checkpoints.md gives the rules.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,9 +15,10 @@ from cudatrainer.formats.exchange import layout_of, read_any
 from cudatrainer.formats.pnn import read_net
 from cudatrainer.initialization import random_model, revive_dead_neurons
 from cudatrainer.model import Model, shape_of, unpack
+from cudatrainer.runs.commands import Command
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import CHECKPOINTS, RunFolder
-from cudatrainer.runs.settings_file import read_settings_files
+from cudatrainer.runs.settings_file import departures, read_settings_files
 from cudatrainer.runs.state import Identity, RunState, anchored, as_text, differences, digest, identity
 from cudatrainer.schedule import WARMUP_ITERATIONS
 from cudatrainer.settings import OPTIONS, Kind, Settings
@@ -54,51 +56,69 @@ class Planner:
         if settings.restart_schedule and not settings.resume:
             raise TrainerError("--restartSchedule needs --resume")
         if settings.resume and not settings.restart_schedule:
-            command = self._resume_command(settings)
-            if self._leading_state and command in self._leading_state.commands:
-                return self._repeat(settings)
-            return self.resume(settings, *self._read_source(settings), command)
+            return self._plan_resume(settings)
         if settings.net and settings.resume:
             raise TrainerError("--net and --resume both give the weights; use one of them")
         if not (settings.net or settings.resume or settings.accumulator_size):
             settings = settings.changed(accumulator_size=ENGINE_WIDTH)
-        command = identity(settings, self._fingerprints(settings))
-        state = self._leading_state
-        if state and (command in state.commands or not differences(state.identity(), command)):
-            if self._fingerprints(settings) == state.fingerprints:
-                # Default paths count as given: the data is the same, and the recorded paths may be stale.
-                settings = settings.changed(data=settings.data, validation_data=settings.validation_data)
-            return self._repeat(settings)
-        return self._begin(settings, command)
+        command, state = Command.of(identity(settings, self._fingerprints(settings))), self._leading_state
+        if not state or (not command.is_among(state.commands) and differences(state.identity(), command.by_path)):
+            return self._begin(settings, command)
+        source = settings.net or settings.resume
+        if source and command.by_content not in state.commands and not self._folder.own_name(Path(source)):
+            self._console.warn(f"{source} has changed since this run began from it, and is not loaded again")
+        # Such a command states its whole recipe, defaults included.
+        recipe = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.kind == Kind.RECIPE}
+        assert self._leading
+        return self._repeat(settings.changed(**recipe), *self._leading)
+
+    def _plan_resume(self, settings: Settings) -> tuple[Start, Model]:
+        """`auto` needs no remembering: it always means the latest."""
+        if settings.resume == "auto":
+            return self.resume(settings, *self._read_source(settings), None)
+        command, latest = self._resume_command(settings), self._folder.file(".ckpt")
+        if self._leading and self._leading_state and command.is_among(self._leading_state.commands):
+            return self._repeat(settings, *self._leading)
+        replayed = None
+        with suppress(TrainerError):  # the command's replay may not have caught up with the leading checkpoint yet
+            if command.is_among((read_summary(latest).run or {}).get("commands", [])):
+                replayed = read_any(latest)
+        if replayed:
+            return self._repeat(settings, latest, replayed)
+        return self.resume(settings, *self._read_source(settings), command)
 
     @staticmethod
     def _state_of(path: Path, checkpoint: Checkpoint) -> RunState | None:
         return None if checkpoint.run is None else RunState.from_trailer(path, checkpoint.run)
 
+    def _data_set(self, folders: tuple[str, ...]) -> DataSet:
+        if folders not in self._data_sets:
+            self._data_sets[folders] = DataSet(map(Path, folders), self._console.warn)
+        return self._data_sets[folders]
+
     def _data(self, settings: Settings) -> tuple[DataSet, DataSet | None]:
-        training, held_out = paths(settings.data), paths(settings.validation_data)
-        for folders in (training, held_out):
-            if folders and folders not in self._data_sets:
-                self._data_sets[folders] = DataSet(map(Path, folders), self._console.warn)
-        return self._data_sets[training], self._data_sets.get(held_out)
+        held_out = paths(settings.validation_data)
+        return self._data_set(paths(settings.data)), self._data_set(held_out) if held_out else None
 
     def _fingerprints(self, settings: Settings) -> list[str]:
         return [data.fingerprint if data else "" for data in self._data(settings)]
 
-    def _resume_command(self, settings: Settings) -> Identity | None:
-        """What tells a plain resume from another. `auto` needs no remembering: it always means the latest."""
-        if settings.resume == "auto":
-            return None
-        absolute = anchored(settings)
-        given = [name for name in settings.given() if OPTIONS[name].kind != Kind.PROCESS]
-        return {OPTIONS[name].flag: as_text(getattr(absolute, name)) for name in given}
+    def _resume_command(self, settings: Settings) -> Command:
+        """What tells one plain resume from another."""
+        absolute, options = anchored(settings), {}
+        for name in settings.given():
+            value = getattr(absolute, name)
+            if name in ("data", "validation_data") and value:
+                value = self._data_set(paths(getattr(settings, name))).fingerprint
+            if OPTIONS[name].kind != Kind.PROCESS:
+                options[OPTIONS[name].flag] = as_text(value)
+        return Command.of(options)
 
     def _read_source(self, settings: Settings) -> tuple[Path, Checkpoint]:
         if settings.resume == "auto":
             if not self._leading:
-                raise TrainerError(
-                    f"--resume auto: {self._folder.path} has no valid checkpoint; omit it to begin a run"
-                )
+                hint = self._folder.hint_at_strangers() or "omit it to begin a run"
+                raise TrainerError(f"--resume auto: {self._folder.path} has no valid checkpoint of its own; {hint}")
             return self._leading
         path = self._folder.file("-best.ckpt") if settings.resume == "best" else Path(str(settings.resume))
         if settings.resume == "best" and not path.exists():
@@ -135,7 +155,7 @@ class Planner:
         start.replaces = folder.files()
         start.conflict = f"{folder.path} holds {found}. Use another --name{continuing}, or --overwrite to replace it"
 
-    def _begin(self, settings: Settings, command: Identity) -> tuple[Start, Model]:
+    def _begin(self, settings: Settings, command: Command) -> tuple[Start, Model]:
         source = Path(settings.net) if settings.net else None
         if source:
             model = unpack(read_net(source))
@@ -144,27 +164,29 @@ class Planner:
             model = checkpoint.model
         else:
             model = random_model(Shape(settings.accumulator_size or ENGINE_WIDTH), settings.seed, settings.ft_init)
-        state = RunState(digest(command), commands=[command])
+        state = RunState(digest(command.by_content))
+        command.add_to(state.commands)
         start = Start(settings, *self._data(settings), state)
         if source:
             start.settings = self._with_width(settings, model, source)
             start.own_source, state.warmup_iterations = self._folder.own_name(source), WARMUP_ITERATIONS
         state.record(start.settings, self._fingerprints(settings))
-        self._claim_folder(start, command)
+        self._claim_folder(start, command.by_path)
         start.check_overwrite()
         if source:
             self._console.say(f"Beginning a new run from {source}, with {WARMUP_ITERATIONS} iterations of warm-up")
+        elif hint := self._folder.hint_at_strangers():
+            self._console.warn(f"beginning from random weights; {hint}")
         if settings.revive_dead_neurons:
             self._revive(model, settings.seed)
         return start, model
 
-    def _repeat(self, settings: Settings) -> tuple[Start, Model]:
-        assert self._leading
+    def _repeat(self, settings: Settings, source: Path, checkpoint: Checkpoint) -> tuple[Start, Model]:
         self._console.say("This command has run here before: continuing from the latest checkpoint")
-        return self.resume(settings, *self._leading, None, repeated=True)
+        return self.resume(settings, source, checkpoint, None, repeated=True)
 
     def resume(
-        self, asked: Settings, source: Path, checkpoint: Checkpoint, command: Identity | None, repeated: bool = False
+        self, asked: Settings, source: Path, checkpoint: Checkpoint, command: Command | None, repeated: bool = False
     ) -> tuple[Start, Model]:
         """A plain resume: the checkpoint supplies the recipe that `asked` does not give."""
         state, model = self._state_of(source, checkpoint), checkpoint.model
@@ -185,9 +207,12 @@ class Planner:
             cursor = [2 * checkpoint.positions // WINDOW_RECORDS, 0]
             state = RunState("", cursor=cursor)
             self._console.say("The checkpoint has no trailer, so the recipe comes from the flags and defaults")
+            if unlike := departures(settings, source):
+                self._console.warn(f"the recipe differs from the settings file beside {source}: {'; '.join(unlike)}")
         elif changes:
             self._console.say(f"Changing {'; '.join(changes)}")
             if (settings.best_by, fingerprints[1]) != (recorded.best_by, state.fingerprints[1]):
+                state.is_best = False
                 state.best_metric, state.interval_total, state.interval_iterations = None, 0.0, 0
         if revives:
             self._revive(model, settings.seed)
@@ -205,8 +230,8 @@ class Planner:
             self._claim_folder(start, now)
         elif self._leading and self._leading[1].positions > start.positions:
             self._rewind(start, [] if shares_lineage and not changes else changes or ["its recipe changed later"])
-        if command and command not in state.commands:
-            state.commands.append(command)
+        if command:
+            command.add_to(state.commands)
         return start, model
 
     def _rewind(self, start: Start, changes: list[str]) -> None:

@@ -93,6 +93,11 @@ class RunState:
     def identity(self) -> Identity:
         return identity(self.recorded_settings(), self.fingerprints)
 
+    @property
+    def contest(self) -> tuple[str, str]:
+        """What two metrics must share to be compared."""
+        return self.settings["bestBy"], self.fingerprints[1]
+
     def count_iteration(self, metric: float, ends_interval: bool) -> None:
         self.iterations += 1
         self.interval_total += metric

@@ -4,6 +4,7 @@ import builtins
 import errno
 import itertools
 import os
+import pty
 import shutil
 import signal
 
@@ -94,6 +95,7 @@ def test_each_write_sync_and_rename_of_a_save_may_fail(tmp_path):
     whole = shutil.copytree(tmp_path / "start/run", tmp_path / "whole/run")
     train(whole, **flags)
     nets = {name: digest for name, digest in contents(whole).items() if name.endswith((".pnn", ".ckpt"))}
+    old_nets = {name: digest for name, digest in contents(tmp_path / "start/run").items() if name in nets}
     assert (whole / "run-best.ckpt").samefile(whole / "run.ckpt")
     failures = []
     for number in itertools.count():
@@ -106,6 +108,8 @@ def test_each_write_sync_and_rename_of_a_save_may_fail(tmp_path):
         failures.append(disk.failed)
         assert_refused(outcome, "No space left on device", run)
         assert not list(run.glob(".*")) and all(read_any(path) for path in run.iterdir() if path.name in nets)
+        if disk.failed == "write":
+            assert {name: digest for name, digest in contents(run).items() if name in nets} == old_nets
         train(run, **flags)
         assert nets.items() <= contents(run).items() and results(run) == results(whole), (number, disk.failed)
         shutil.rmtree(run)
@@ -127,7 +131,7 @@ def started(run, **flags):
     return process
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_finishes_the_iteration_and_saves(tmp_path, number):
     with started(tmp_path / "run") as process:
         process.send_signal(number)
@@ -143,6 +147,24 @@ def test_a_second_signal_exits_at_once(tmp_path):
         process.terminate()
         assert process.wait() == 128 + signal.SIGTERM
     assert not (tmp_path / "run/run.ckpt").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM])
+def test_a_run_shows_a_bar_on_a_terminal_and_outlives_it(tmp_path, number):
+    screen, terminal = pty.openpty()
+    options = {"stdout": terminal, "stderr": terminal, "env": os.environ | {"TERM": "xterm", "COLUMNS": "200"}}
+    with in_a_process(*train_arguments(tmp_path / "run"), **options, preexec_fn=default_hangup) as process:
+        os.close(terminal)
+        shown = b""
+        while b"positions, time left unknown" not in shown or b"Iteration 0" not in shown:
+            shown += os.read(screen, 4096)
+        os.close(screen)
+        process.send_signal(number)
+    assert read_summary(tmp_path / "run/run.ckpt").positions > 0
+
+
+def default_hangup():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def test_one_process_to_a_folder_and_a_kill_leaves_no_lock(tmp_path):
