@@ -4,9 +4,12 @@ numba's own cache misses an edit to a helper in another file. Here the folder's 
 that can go into the code, so a stale kernel cannot be served.
 """
 
+import fcntl
 import functools
 import hashlib
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +46,17 @@ def cache_folder(part: str) -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
+def _one_at_a_time(save: Callable[..., None], folder: Path) -> Callable[..., None]:
+    """Two processes that save different signatures at once could take the same file name, and load the wrong code."""
+
+    def locked(*arguments: Any) -> None:
+        with suppress(OSError), open(folder / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            save(*arguments)
+
+    return locked
+
+
 def enable_cache(dispatcher: Any, part: str) -> Any:
     if folder := cache_folder(part):
         previous, config.CACHE_DIR = config.CACHE_DIR, str(folder)
@@ -50,6 +64,7 @@ def enable_cache(dispatcher: Any, part: str) -> Any:
             dispatcher.enable_caching()
         finally:
             config.CACHE_DIR = previous
+        dispatcher._cache.save_overload = _one_at_a_time(dispatcher._cache.save_overload, folder)
     return dispatcher
 
 

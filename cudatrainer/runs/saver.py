@@ -48,7 +48,10 @@ class Save(NamedTuple):
 def _named(names: list[Path]) -> Iterator[Path]:
     """A temporary name, whose file gets all of `names` in order."""
     with replacing(names[-1]) as temporary:
-        yield temporary
+        try:
+            yield temporary
+        except TrainerError as error:
+            raise TrainerError(str(error).replace(str(temporary), str(names[-1]))) from error
         for name in names[:-1]:
             atomic_link(temporary, name)
 

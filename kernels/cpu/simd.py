@@ -10,14 +10,14 @@ from typing import Any, TypeAlias
 
 from llvmlite import binding, ir
 from numba import njit, types
-from numba.core import cgutils
+from numba.core import cgutils, config
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 Vec: TypeAlias = Any
 Memory: TypeAlias = Any  # a flat array, or a pointer from `scratch`
 
 I32 = ir.IntType(32)
-HAS_AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
+HAS_AVX512 = "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
 
 # Without reference counting, handing an array to a helper costs nothing.
 inline = njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True)

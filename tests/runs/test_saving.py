@@ -106,7 +106,7 @@ def test_each_write_sync_and_rename_of_a_save_may_fail(tmp_path):
         if not disk.failed:
             break
         failures.append(disk.failed)
-        assert_refused(outcome, "No space left on device", run)
+        assert_refused(outcome, "No space left on device", run / "run")
         assert not list(run.glob(".*")) and all(read_any(path) for path in run.iterdir() if path.name in nets)
         if disk.failed == "write":
             assert {name: digest for name, digest in contents(run).items() if name in nets} == old_nets
