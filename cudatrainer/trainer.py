@@ -40,7 +40,7 @@ class Trainer:
 
     def __init__(self, settings: Settings, *, quiet: bool = False, _ranks: Ranks = ALONE) -> None:
         self._asked, self._folder, self._ranks = settings, RunFolder(settings.name), _ranks
-        self._console = Console(quiet or not _ranks.leads, warns=_ranks.leads)
+        self._console = Console(quiet, _ranks)
         self._stopping = self._has_run = self._is_mid_iteration = False
         self._run = Run(*agree_on_start(_ranks, settings, self._plan), self._console, _ranks)
 

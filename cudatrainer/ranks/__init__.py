@@ -3,6 +3,7 @@
 Every method of `Ranks` is collective: all ranks call it, in the same order, from their main thread.
 """
 
+import importlib.metadata
 import os
 import sys
 from collections.abc import Iterable
@@ -67,12 +68,14 @@ def join_world() -> Ranks:
     """MPI is imported only if a launcher has started several processes."""
     if (count := launched_ranks()) == 1:
         return ALONE
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and any(importlib.metadata.distributions(name="mpich")):
+        os.environ.setdefault("MPI4PY_LIBMPI", "libmpi.so.40")  # Open MPI's; mpi4py would prefer the tests' MPICH
     try:
         from cudatrainer.ranks.mpi import MpiRanks
     except (ImportError, RuntimeError) as error:
         raise TrainerError(
             f"started as one of {count} MPI ranks, but mpi4py is unusable ({str(error).splitlines()[0]}); "
-            "install the extra cudatrainer[mpi]"
+            "install the extra cudatrainer[mpi], or name your MPI's library in MPI4PY_LIBMPI"
         ) from error
     ranks = MpiRanks()
     if ranks.count != count:

@@ -10,6 +10,7 @@ from rich.console import Console as RichConsole
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from cudatrainer.model import Spread
+from cudatrainer.ranks import ALONE, Ranks
 from cudatrainer.runs.tables import ProgressRow
 from cudatrainer.values import abbreviated
 from kernels.common import SPECS, Layers
@@ -34,8 +35,9 @@ class _Forgiving:
 
 
 class Console:
-    def __init__(self, quiet: bool = False, warns: bool = True) -> None:
-        self._quiet, self._warns = quiet, warns
+    def __init__(self, quiet: bool = False, ranks: Ranks = ALONE) -> None:
+        self._quiet, self._warns = quiet or not ranks.leads, ranks.leads
+        self._may_draw = ranks.count == 1  # Open MPI gives its ranks terminals even when it writes to a log
         self._bar: Progress | None = None
         self._goal, self._time_left = 1, "time left unknown"
 
@@ -50,7 +52,7 @@ class Console:
     @contextmanager
     def progress(self, positions: int, goal: int) -> Iterator[None]:
         self._goal = max(goal, 1)
-        if self._quiet or not sys.stdout.isatty():
+        if self._quiet or not (self._may_draw and sys.stdout.isatty()):
             yield
             return
         columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
