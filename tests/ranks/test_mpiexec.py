@@ -125,8 +125,10 @@ def test_mpi4py_is_needed_under_mpiexec_and_only_there(tmp_path):
 
 def running(run, *changes_by_rank):
     """Returns the launcher and the last rank's process number, once a checkpoint exists."""
-    announce = "import os; print('process', os.environ['PMI_RANK'], os.getpid(), flush=True)"
-    process = launch(run, *changes_by_rank, saveEvery=0, program=("-c", f"{announce}; import cudatrainer.__main__"))
+    announce = "import os; os.write(1, b'process %b %d\\n' % (os.environb[b'PMI_RANK'], os.getpid()))"
+    process = launch(
+        run, *changes_by_rank, saveEvery=0, iterations=500, program=("-c", f"{announce}; import cudatrainer.__main__")
+    )
     numbers = {}
     for line in process.stdout:
         if line.startswith("process"):
@@ -141,7 +143,8 @@ def test_a_signal_to_one_rank_ends_all_after_one_iteration(tmp_path):
     os.kill(last_rank, signal.SIGTERM)
     outcome = finish(process)
     assert outcome.status == 0 and outcome.out.count("Final net") == 1
-    assert f"{read_checkpoint(tmp_path / 'run/run.ckpt').positions:,} positions, validation" in outcome.out
+    positions = read_checkpoint(tmp_path / "run/run.ckpt").positions
+    assert positions < 100 * 1024 and f"{positions:,} positions, validation" in outcome.out
 
 
 def test_a_killed_rank_leaves_no_hang_and_no_lock(tmp_path):

@@ -7,6 +7,7 @@ import os
 import pty
 import shutil
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -25,6 +26,8 @@ from tests.support import (
     train,
     train_arguments,
 )
+
+PLENTY = 5000  # iterations of a run that the test stops; without a limit, a failing test would hang
 
 
 def test_the_best_has_the_lowest_interval_mean_and_survives_a_resume(tmp_path):
@@ -126,7 +129,7 @@ def test_without_hard_links_files_are_copied(tmp_path, monkeypatch):
 
 
 def started(run, **flags):
-    process = in_a_process(*train_arguments(run, **flags))
+    process = in_a_process(*train_arguments(run, **{"iterations": PLENTY} | flags))
     assert any(line.startswith("Iteration 0") for line in process.stdout)
     return process
 
@@ -141,7 +144,8 @@ def test_a_signal_finishes_the_iteration_and_saves(tmp_path, number):
 
 
 def test_a_second_signal_exits_at_once(tmp_path):
-    with started(tmp_path / "run", positionsPerIteration="200K") as process:
+    with started(tmp_path / "run", positionsPerIteration="200K", iterations=3) as process:
+        time.sleep(0.1)  # well into the next iteration
         process.terminate()
         assert any("second signal" in line for line in process.stderr)
         process.terminate()
@@ -153,14 +157,16 @@ def test_a_second_signal_exits_at_once(tmp_path):
 def test_a_run_shows_a_bar_on_a_terminal_and_outlives_it(tmp_path, number):
     screen, terminal = pty.openpty()
     options = {"stdout": terminal, "stderr": terminal, "env": os.environ | {"TERM": "xterm", "COLUMNS": "200"}}
-    with in_a_process(*train_arguments(tmp_path / "run"), **options, preexec_fn=default_hangup) as process:
+    with in_a_process(
+        *train_arguments(tmp_path / "run", iterations=PLENTY), **options, preexec_fn=default_hangup
+    ) as process:
         os.close(terminal)
         shown = b""
-        while b"positions, time left unknown" not in shown or b"Iteration 0" not in shown:
+        while b"\x1b[" not in shown or b"positions, 0:" not in shown:
             shown += os.read(screen, 4096)
         os.close(screen)
         process.send_signal(number)
-    assert read_summary(tmp_path / "run/run.ckpt").positions > 0
+    assert 0 < read_summary(tmp_path / "run/run.ckpt").positions < PLENTY * 1024
 
 
 def default_hangup():
