@@ -18,7 +18,6 @@ from cudatrainer.diagnostics.checks import GRADIENT_LIMIT
 from cudatrainer.diagnostics.profile import profile_step
 from cudatrainer.diagnostics.reference import relative_error
 from cudatrainer.diagnostics.rig import Rig
-from cudatrainer.network import Optimizer
 from kernels.common import SPECS
 
 ROUNDS = 3
@@ -33,10 +32,9 @@ def keep_freed_memory() -> None:
 
 
 def gradient_errors(rig: Rig, peer: TorchNetwork, batch: TorchBatch) -> dict[str, float]:
-    """From zero moments, a step leaves the gradients in the first moments."""
     rig.train(1)
     peer.backward(batch)
-    ours = (layer.first_moments / (1 - Optimizer().betas[0]) for layer in rig.network.read_model())
+    ours = rig.first_gradients()
     return {spec.name: relative_error(*both) for spec, *both in zip(SPECS, ours, peer.gradients(), strict=True)}
 
 

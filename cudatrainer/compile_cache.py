@@ -69,5 +69,5 @@ def enable_cache(dispatcher: Any, part: str) -> Any:
 
 
 def compiled(function: Any) -> Any:
-    """Compiles a function of `cudatrainer.dataset`: cached, and releasing the GIL."""
+    """Cached, and releasing the GIL. Its helpers must lie in its own file or among the sources of "dataset"."""
     return enable_cache(numba.njit(nogil=True, error_model="numpy")(function), "dataset")

@@ -13,7 +13,7 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.evaluation import Evaluator
 from cudatrainer.formats.exchange import read_packed
 from cudatrainer.model import eval_of
-from cudatrainer.runs.catalogue import Entry, list_models, preferred
+from cudatrainer.runs.catalogue import list_models, model_files, preferred
 from cudatrainer.runs.tables import TEST_FENS
 
 HELP = """\
@@ -32,12 +32,12 @@ class Shell(cmd.Cmd):
         super().__init__()
         self._folder, self._device = folder, device
         self._active: tuple[Path, Evaluator] | None = None
-        self._listed: list[Entry] = []  # as last shown: a running trainer may add files meanwhile
+        self._listed: list[Path] = []  # as last shown: a running trainer may add files meanwhile
         self.use_rawinput = sys.stdin.isatty()
         self.prompt = "> " if self.use_rawinput else ""
 
     def run(self) -> None:
-        list_models(self._folder)  # a missing folder is an error; an empty one or a bad net is not
+        model_files(self._folder)  # a missing folder is an error; an empty one or a bad net is not
         self.onecmd("/bin auto")
         if not self.use_rawinput:
             for line in sys.stdin:
@@ -67,7 +67,7 @@ class Shell(cmd.Cmd):
 
     def completedefault(self, *context: object) -> list[str]:
         text, line = map(str, context[:2])
-        names = ["auto", *(entry.path.name for entry in list_models(self._folder))]
+        names = ["auto", *(path.name for path in model_files(self._folder))]
         return [name for name in names if name.startswith(text)] if line.startswith("/bin") else []
 
     def onecmd(self, line: str) -> bool:
@@ -102,11 +102,12 @@ class Shell(cmd.Cmd):
             print(f"{value:6}  {fen}" if show_fens else f"eval {value} ({self._active[0].name})")
 
     def _ask(self) -> str:
-        self._listed = list_models(self._folder)
+        entries = list_models(self._folder)
+        self._listed = [entry.path for entry in entries]
         if not self._listed:
             raise TrainerError(f"{self._folder}: no .pnn or .ckpt files")
-        width = max(len(entry.path.name) for entry in self._listed)
-        for number, (path, positions, metric) in enumerate(self._listed, 1):
+        width = max(len(path.name) for path in self._listed)
+        for number, (path, positions, metric) in enumerate(entries, 1):
             is_active = self._active is not None and path.resolve() == self._active[0].resolve()
             amount = "" if positions is None else f"{positions:,} positions"
             print(f"{'*' if is_active else ' '}{number:3}  {path.name:{width}}  {amount:>25}  {metric}".rstrip())
@@ -116,13 +117,13 @@ class Shell(cmd.Cmd):
             return "0"
 
     def _switch(self, choice: str) -> None:
-        listed, self._listed = self._listed or list_models(self._folder), []
+        listed, self._listed = self._listed or model_files(self._folder), []
         if choice == "0":
             return
         if choice.isdecimal():
             if len(choice) > 9 or not 0 < int(choice) <= len(listed):
                 raise TrainerError(f"there is no number {choice}; the list has {len(listed)}")
-            path = listed[int(choice) - 1].path
+            path = listed[int(choice) - 1]
         elif choice == "auto":
             path = preferred(self._folder)
         else:

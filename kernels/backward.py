@@ -64,7 +64,6 @@ L2_ERRORS_AT = H1_AT + L1_OUTPUTS
 L3_GRADIENT_AT = L2_ERRORS_AT + L2_OUTPUTS
 LOSS_AT = L3_GRADIENT_AT + L3_SIZE
 LINE = LOSS_AT + 2  # odd, so that the lanes' lines start in different banks
-LINES = GROUP * LINE
 ERROR_WORDS = L1_OUTPUTS // 2
 MAX_SHORT = f32(32767)
 

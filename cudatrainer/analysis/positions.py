@@ -27,8 +27,7 @@ def draw_positions(data: DataSet, most: int, warn: Callable[[str], None]) -> Rec
     count = 0
     for index in random.permutation(data.blocks):
         block = data.block(int(index))
-        records = np.empty((block.records, 4), np.int64)
-        block.read_into(records)
+        records = block.read()
         faults = find_faults(records)
         if (invalid := np.flatnonzero(faults)).size:
             damage.add(Damage(block, len(invalid), block.first + int(invalid[0]), FAULTS[faults[invalid[0]]]))

@@ -14,7 +14,13 @@ from cudatrainer.dataset.bits import random_key
 from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.dataset.records import Records
 from cudatrainer.dataset.sampler import Cursor, Sampler
-from cudatrainer.device.base import PinnedBatch
+from cudatrainer.device.base import Device, PinnedBatch
+from kernels.common import Shape
+
+
+def pinned_ring(device: Device, shape: Shape, batch_size: int, threads: int) -> list[PinnedBatch]:
+    """A batch for each loader thread, and a few that wait for the device."""
+    return [PinnedBatch(device, shape, batch_size) for _ in range(threads + 3)]
 
 
 class Loader:

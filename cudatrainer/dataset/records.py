@@ -32,7 +32,7 @@ NOT_A_SCORE = 32000
 
 # Indexed by the result of `find_fault`.
 FAULTS = ("", "over 32 pieces", "a bad piece code", "not one king a side", "a bad result code")
-_LOW_BITS = 0x1111111111111111
+LOW_BITS = 0x1111111111111111  # of each code
 
 
 def as_words(records: NDArray[Any]) -> Records:
@@ -74,9 +74,9 @@ def _first_codes(count: int) -> int:
 
 @inline
 def _matches(codes: int, code: int, bits: int) -> int:
-    different = (codes ^ code * _LOW_BITS) & bits * _LOW_BITS
+    different = (codes ^ code * LOW_BITS) & bits * LOW_BITS
     different |= different >> 1
-    return ~(different | different >> 2) & _LOW_BITS
+    return ~(different | different >> 2) & LOW_BITS
 
 
 @inline

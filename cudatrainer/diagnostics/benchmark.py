@@ -12,9 +12,10 @@ import numpy as np
 
 from cudatrainer.dataset.features import Examples, Labelling, make_examples
 from cudatrainer.dataset.files import DataSet
+from cudatrainer.dataset.loader import pinned_ring
 from cudatrainer.dataset.sampler import Cursor
 from cudatrainer.device import open_device, usable_cores
-from cudatrainer.device.base import Device, PinnedBatch
+from cudatrainer.device.base import Device
 from cudatrainer.diagnostics.profile import profile_step
 from cudatrainer.diagnostics.rig import Rig
 from cudatrainer.evaluation import Validation
@@ -81,7 +82,7 @@ def _on_cores(count: int) -> Iterator[None]:
 
 def loader_rate(supply: Supply, device: Device, shape: Shape, batch_size: int, threads: int, seconds: float) -> float:
     """Accepted positions a second, from the files to finished batches, with all of the work on `threads` cores."""
-    ring = [PinnedBatch(device, shape, batch_size) for _ in range(threads + 3)]
+    ring = pinned_ring(device, shape, batch_size, threads)
     with _on_cores(threads), supply.loader(ring, threads, 0, Cursor()) as loader:
 
         def take() -> None:
@@ -112,7 +113,7 @@ class Benchmark:
     def _iteration(self, rig: Rig, validation: Validation) -> float:
         """As the trainer runs it."""
         device, settings = rig.network.device, self._settings
-        ring = [PinnedBatch(device, self.shape, settings.batch_size) for _ in range(device.loader_threads + 3)]
+        ring = pinned_ring(device, self.shape, settings.batch_size, device.loader_threads)
         times: list[float] = []
         with self._supply.loader(ring, device.loader_threads, 0, Cursor()) as loader:
             while sum(times) < self._seconds:

@@ -41,7 +41,7 @@ def _differing(found: Array, expected: Array) -> int:
 
 def _check_scoring(network: Network, model: Model, examples: Examples) -> Iterator[Check]:
     stream, count = network.fork(), len(examples.targets)
-    positions = ResidentPositions(network.device, stream, network.shape, examples, [count])
+    positions = ResidentPositions.beside(network, examples, [count])
     raw = positions.evaluate(stream, network.mirrors)
     yield Check("score", "the engine's outputs", _differing(raw, reference.engine(pack(model), examples)), 0)
     logits = network.device.allocate(count, np.float32)
@@ -52,11 +52,11 @@ def _check_scoring(network: Network, model: Model, examples: Examples) -> Iterat
 
 
 def _check_passes(rig: Rig, model: Model, examples: Examples, gradients: list[Array]) -> Iterator[Check]:
-    """Also hands back the device's own gradients. From zero moments, a step leaves them in the first moments."""
+    """Also hands back the device's own gradients."""
     expected = reference.forward([layer.weights for layer in model], examples)
     backward = reference.backward(expected, examples)
     loss, stream, work = rig.train(1, RATE).squared_error, rig.network.fork(), rig.network.work
-    gradients += [layer.first_moments / np.float32(1 - Optimizer().betas[0]) for layer in rig.network.read_model()]
+    gradients += rig.first_gradients()
 
     # Each device orders the accumulators its own way. Their order is proven by the sums that follow.
     clamped = np.rint(expected.accumulators.clip(0, 1) * FT_SCALE).astype(np.uint8)

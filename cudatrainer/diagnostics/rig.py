@@ -8,7 +8,7 @@ from cudatrainer.dataset.batches import arrange
 from cudatrainer.dataset.features import Examples
 from cudatrainer.device.base import Device, PinnedBatch
 from cudatrainer.initialization import random_model
-from cudatrainer.model import Model, shape_of
+from cudatrainer.model import Floats, Model, shape_of
 from cudatrainer.network import Network, Optimizer, Totals
 from kernels.common import BUCKET_ROWS, MAX_PIECES, OWN_KING_ROWS, Shape
 
@@ -28,6 +28,10 @@ class Rig:
     def train(self, steps: int, rate: float = 1e-4) -> Totals:
         self.enqueue(steps, rate)
         return self.network.finish()
+
+    def first_gradients(self) -> list[Floats]:
+        """One step from zero moments leaves them in the first moments."""
+        return [layer.first_moments / np.float32(1 - Optimizer().betas[0]) for layer in self.network.read_model()]
 
 
 def lively_model(shape: Shape, seed: int = 1) -> Model:

@@ -3,7 +3,6 @@
 Every method of `Ranks` is collective: all ranks call it, in the same order, from their main thread.
 """
 
-import importlib.metadata
 import os
 import sys
 from collections.abc import Iterable
@@ -68,7 +67,9 @@ def join_world() -> Ranks:
     """MPI is imported only if a launcher has started several processes."""
     if (count := launched_ranks()) == 1:
         return ALONE
-    if "OMPI_COMM_WORLD_SIZE" in os.environ and any(importlib.metadata.distributions(name="mpich")):
+    from cudatrainer.diagnostics.versions import installed  # slow to import, and every command loads this module
+
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and installed("mpich"):
         os.environ.setdefault("MPI4PY_LIBMPI", "libmpi.so.40")  # Open MPI's; mpi4py would prefer the tests' MPICH
     try:
         from cudatrainer.ranks.mpi import MpiRanks

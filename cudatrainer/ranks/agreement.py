@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.errors import TrainerError
-from cudatrainer.model import Model, shape_of
+from cudatrainer.model import Model
 from cudatrainer.ranks import Ranks
 from cudatrainer.ranks.shards import check_split, split
 from cudatrainer.runs.start import Start
@@ -57,9 +57,10 @@ def agree_on_start(ranks: Ranks, asked: Settings, plan: Callable[[], tuple[Start
     common = {o.flag: as_text(getattr(asked, name)) for name, o in OPTIONS.items() if name not in DATA + PER_RANK}
     require_alike(ranks, common, "settings")
     planned = _led(ranks, plan)
-    start = ranks.share(planned[0] if planned else None)
-    check_split(ranks.share(shape_of(planned[1]).width if planned else None), ranks.count)
-    start = planned[0] if planned else _own_start(start, asked)
+    leaders = ranks.share(planned[0] if planned else None)
+    assert leaders.settings.accumulator_size
+    check_split(leaders.settings.accumulator_size, ranks.count)
+    start = leaders if ranks.leads else _own_start(leaders, asked)
     fingerprints = (data.fingerprint if data else "" for data in (start.data, start.held_out))
     require_alike(ranks, dict(zip(("data", "validationData"), fingerprints, strict=True)), "data")
     return start, ranks.deal(split(planned[1], ranks.count) if planned else [])

@@ -35,15 +35,19 @@ def _describe(path: Path) -> Entry:
     return Entry(path, milestone_of(path), "")
 
 
-def list_models(folder: Path) -> list[Entry]:
+def model_files(folder: Path) -> list[Path]:
     with file_errors(folder, "list"):
         paths = [p for p in folder.iterdir() if p.suffix.lower() in (".pnn", ".ckpt") and p.is_file()]
-    return [_describe(path) for path in sorted(paths, key=_natural_order)]
+    return sorted(paths, key=_natural_order)
+
+
+def list_models(folder: Path) -> list[Entry]:
+    return list(map(_describe, model_files(folder)))
 
 
 def preferred(folder: Path) -> Path:
     """The highest snapshot, else the best, else the latest, else the newest file. A net loads fastest."""
-    paths = [entry.path for entry in list_models(folder)]
+    paths = model_files(folder)
     if not paths:
         raise TrainerError(f"{folder}: no .pnn or .ckpt files")
 

@@ -7,10 +7,9 @@ from contextlib import AbstractContextManager
 
 from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.dataset.fen import parse_fens
-from cudatrainer.dataset.loader import Loader
+from cudatrainer.dataset.loader import Loader, pinned_ring
 from cudatrainer.dataset.sampler import Cursor
 from cudatrainer.device import open_device, usable_cores
-from cudatrainer.device.base import PinnedBatch
 from cudatrainer.evaluation import ResidentPositions, Validation
 from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.model import Model, eval_of, shape_of
@@ -50,9 +49,8 @@ class Run:
         self.network = Network(self.device, shape, settings.batch_size, optimizer, exchange)
         self.validation = Validation(self.network, self.supply.validation)
         self._tests = ResidentPositions.beside(self.network, make_examples(parse_fens(TEST_FENS), Labelling()))
-        # A batch for each loader thread, and a few that wait for the device.
         filling = min(sum(ranks.from_all(self.device.loader_threads)), MAX_FILLING)
-        self._ring = [PinnedBatch(self.device, shape, settings.batch_size) for _ in range(filling + 3)]
+        self._ring = pinned_ring(self.device, shape, settings.batch_size, filling)
         self.network.load(shard)
         shape = Shape(shape.width * ranks.count)
         self._may_memorise = start.data.records < math.prod(shape.layers.ft)

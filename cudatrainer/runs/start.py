@@ -211,7 +211,7 @@ class Planner:
                 self._console.warn(f"the recipe differs from the settings file beside {source}: {'; '.join(unlike)}")
         elif changes:
             self._console.say(f"Changing {'; '.join(changes)}")
-            if (settings.best_by, fingerprints[1]) != (recorded.best_by, state.fingerprints[1]):
+            if (settings.best_by, fingerprints[1]) != state.contest:
                 state.is_best = False
                 state.best_metric, state.interval_total, state.interval_iterations = None, 0.0, 0
         if revives:

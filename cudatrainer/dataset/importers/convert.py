@@ -18,6 +18,7 @@ from cudatrainer.dataset.records import Records, as_fields
 from cudatrainer.dataset.score_scale import Outcomes
 from cudatrainer.dataset.shuffle import Shuffle, check_output, write_records
 from cudatrainer.errors import TrainerError
+from kernels.common import ceil_div
 
 FIT_POSITIONS, FIT_FILES = 2_000_000, 1000
 FEWEST_TO_JUDGE_COUNTERS = 100
@@ -41,7 +42,7 @@ class Summary:
 
 def _fit_scale(inputs: list[Input]) -> float:
     """From the first positions of files of one format, each file in proportion to its size."""
-    chosen, outcomes = inputs[:: -(-len(inputs) // FIT_FILES)], Outcomes()
+    chosen, outcomes = inputs[:: ceil_div(len(inputs), FIT_FILES)], Outcomes()
     total = sum(each.size for each in chosen)
     with progress("Fitting the score scale", FIT_POSITIONS, "positions") as advance:
         for each in chosen:

@@ -13,10 +13,10 @@ from numba.extending import intrinsic
 
 from cudatrainer.dataset.bits import highest_bit, popcount
 from cudatrainer.dataset.importers.board import Board, code_at, with_piece
+from cudatrainer.dataset.records import LOW_BITS
 from kernels.common import MAX_PIECES
 from kernels.cpu.simd import inline
 
-LOW_BITS = 0x1111111111111111  # of each code
 MICROCODED_BMI2 = "bdver4", "znver1", "znver2"  # slower than the loops
 
 
