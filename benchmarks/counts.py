@@ -3,50 +3,33 @@
 import argparse
 import json
 import os
-import re
+import statistics
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
+from cuda.pathfinder import find_nvidia_binary_utility
+
+from benchmarks.machine_code import SMS, innermost_loops, resources
 from cudatrainer.cli import benchmark, warn
-from cudatrainer.device import cuda_compiler
+from cudatrainer.device import cuda
 from cudatrainer.device.cuda import CudaDevice
 from cudatrainer.diagnostics.benchmark import Benchmark, host_milliseconds
+from cudatrainer.diagnostics.checks import check_catch_up
+from cudatrainer.diagnostics.profile import least_traffic
 from cudatrainer.diagnostics.rig import Rig
-from kernels.common import ceil_div
-from kernels.definition import WARP, Kernel
+from kernels import backward
 
 HEAVY_SHARE = 0.05  # of the step's instructions or bytes
-REGISTERS, REGISTER_UNIT = 65536, 256
+CARDS = (7, 5), (8, 6), (8, 9), (9, 0), (12, 0)
+
+Counts = dict[str, dict[str, Any]]
 
 
-class Limits(NamedTuple):
-    """Of one SM."""
-
-    warps: int
-    blocks: int
-    shared_bytes: int
-    reserved_bytes: int  # of them, for each block
-
-
-SMS = {(8, 6): Limits(48, 16, 100 * 1024, 1024), (9, 0): Limits(64, 32, 228 * 1024, 1024)}
-
-
-def resources(kernel: Kernel, capability: tuple[int, int]) -> dict[str, int]:
-    """From ptxas's report on the cubin."""
-    report, limits, warps = cuda_compiler.build(kernel, capability).report, SMS[capability], kernel.threads // WARP
-    registers = int(re.findall(r"used (\d+) registers", report)[-1])
-    # From sm_90 on, the reported size includes what the system reserves.
-    shared = max(int(re.findall(r"(\d+) bytes smem", report)[-1]) - limits.reserved_bytes * (capability >= (9, 0)), 0)
-    by_registers = REGISTERS // (ceil_div(registers * WARP, REGISTER_UNIT) * REGISTER_UNIT) // 4 * 4
-    by_shared = limits.shared_bytes // (128 * ceil_div(shared + limits.reserved_bytes, 128))
-    blocks = min(limits.blocks, min(limits.warps, by_registers) // warps, by_shared)
-    return {"registers": registers, "shared_bytes": shared, "resident_warps": blocks * warps}
-
-
-def count_launches(work: Any) -> dict[str, Counter[str]]:
+def count_launches(work: Callable[[], object]) -> dict[str, Counter[str]]:
     """The emulator's counts of the kernels that `work()` launches, summed by kernel."""
     kernels: dict[str, Counter[str]] = {}
     with tempfile.NamedTemporaryFile("r") as log, mock.patch.dict(os.environ, EMULATOR_COUNTS=log.name):
@@ -58,8 +41,10 @@ def count_launches(work: Any) -> dict[str, Counter[str]]:
     return kernels
 
 
-def count_step(device: CudaDevice, rig: Rig) -> dict[str, dict[str, Any]]:
-    counts: dict[str, dict[str, Any]] = {k: dict(v) for k, v in count_launches(lambda: rig.train(1)).items()}
+def count_step(device: CudaDevice, rig: Rig) -> Counts:
+    """The first step of an iteration, with the plans for the second. It leaves the iteration unfinished."""
+    rig.enqueue(1)
+    counts: Counts = {name: dict(found) for name, found in count_launches(lambda: rig.enqueue(1)).items()}
     totals = {key: sum(kernel[key] for kernel in counts.values()) for key in ("instructions", "global_bytes")}
     for kernel in device.kernels:
         if found := counts.get(kernel.function.__name__.lstrip("_")):
@@ -68,27 +53,78 @@ def count_step(device: CudaDevice, rig: Rig) -> dict[str, dict[str, Any]]:
     return counts
 
 
-def print_table(counts: dict[str, dict[str, Any]]) -> None:
+def driver_calls(rig: Rig) -> list[tuple[Any, ...]]:
+    """The function and the arguments of each call in a step, with the loader's wait for the batch to be free."""
+    with mock.patch.dict(os.environ, EMULATOR_DRY_RUN="1"):
+        rig.train(4)  # creates the events
+        rig.enqueue(1)
+        with mock.patch.object(cuda, "check", wraps=cuda.check) as check:
+            rig.batches[0].uploaded.synchronize()
+            rig.enqueue(1)
+        rig.network.finish()
+    return [call.args for call in check.call_args_list]
+
+
+def list_loop_instructions() -> float | None:
+    """In the FT gradient's loops over a list, for four entries of 32 columns, on the card that needs the most."""
+    if (disassembler := find_nvidia_binary_utility("nvdisasm")) is None:
+        return None
+    lengths = []
+    for capability in CARDS:
+        loops = innermost_loops(backward._sum_ft_gradient, capability, disassembler)
+        lengths.append(statistics.median(len(loop) for loop in loops if any("IDP.4A" in line for line in loop)))
+    return max(lengths) * 32 / backward.SPAN
+
+
+class Target(NamedTuple):
+    subject: str
+    found: float | None
+    limit: float
+
+
+def targets(device: CudaDevice, rig: Rig, counts: Counts) -> list[Target]:
+    calls, ft_gradient = driver_calls(rig), counts["sum_ft_gradient"]
+    cleared = sum(4 * call[3] for call in calls if call[0] is cuda.driver.cuMemsetD32Async)
+    least = sum(least_traffic(rig.batches[0], rig.batches[1], keeps_slabs=True).values())
+    return [
+        Target("SASS instructions for four entries of 32 columns, worst card", list_loop_instructions(), 20),
+        Target("global bytes requested, MB", sum(kernel["global_bytes"] for kernel in counts.values()) / 1e6, 7000),
+        Target("least DRAM bytes, calculated from the batches, MB", least / 1e6, 1550),
+        Target("bytes cleared, MB", cleared / 1e6, 40),
+        Target("update_ft: bytes requested, MB", counts["update_ft"]["global_bytes"] / 1e6, 900),
+        Target("sum_ft_gradient: wavefronts, M", ft_gradient["wavefronts"] / 1e6, 65),
+        Target("sum_ft_gradient: slab bytes written, MB", ft_gradient["stored_bytes"] / 1e6, 400),
+        Target("driver calls", len(calls), 26),
+        Target("values that differ from dense AdamW after 200 steps", check_catch_up(device, 200).error, 0),
+    ]
+
+
+def print_table(headings: str, rows: list[list[str]]) -> None:
+    for cells in (headings.split("|"), ["---"] * (headings.count("|") + 1), *rows):
+        print(f"| {' | '.join(cells)} |")
+
+
+def print_kernels(counts: Counts) -> None:
     def millions(count: int) -> str:
         return f"{count / 1e6:.1f}"
 
-    headings = "kernel|instructions, M|requested, MB|sectors used|busiest block|atomics, M|shared accesses, M"
-    headings += "|bank conflicts, M|registers|shared bytes|warps on sm_86, sm_90"
-    print(f"| {headings.replace('|', ' | ')} |\n|{' --- |' * (headings.count('|') + 1)}")
     step: Counter[str] = Counter()
     for kernel in counts.values():
         step.update({key: value for key, value in kernel.items() if isinstance(value, int)})
+    rows = []
     for name, kernel in [*counts.items(), ("step", dict(step, busiest_block=0))]:
         cells = [name, millions(kernel["instructions"]), f"{kernel['global_bytes'] / 1e6:.0f}"]
         cells.append(f"{kernel['distinct_bytes'] / (32 * kernel['sectors']):.0%}")
         cells.append(f"{kernel['busiest_block'] / kernel['instructions']:.2%}" if kernel["busiest_block"] else "")
         cells.append(millions(kernel["global_atomics"] + kernel["shared_atomics"]))
-        cells += map(millions, (kernel["shared_accesses"], kernel["bank_conflicts"]))
+        cells += map(millions, (kernel["shared_accesses"], kernel["bank_conflicts"], kernel["wavefronts"]))
         if "sm_90" in kernel:
             cells += [str(kernel["sm_90"]["registers"]), str(kernel["sm_90"]["shared_bytes"])]
             cells.append(f"{kernel['sm_86']['resident_warps']}, {kernel['sm_90']['resident_warps']}")
-        print(f"| {' | '.join(cells)} |")
-    print(f"\n{millions(step['copies'])} million of the instructions only copy a value")
+        rows.append(cells)
+    headings = "kernel|instructions, M|requested, MB|sectors used|busiest block|atomics, M|shared accesses, M"
+    print_table(headings + "|bank conflicts, M|wavefronts, M|registers|shared bytes|warps on sm_86, sm_90", rows)
+    print(f"\n{millions(step['copies'])} million of the instructions only copy a value\n")
 
 
 def main() -> None:
@@ -101,13 +137,16 @@ def main() -> None:
             sys.exit(__doc__)
         rig = Rig(device, inputs.model, inputs.batches)
         counts = count_step(device, rig)
+        held = targets(device, rig, counts)
         with mock.patch.dict(os.environ, EMULATOR_DRY_RUN="1"):
             host = min(host_milliseconds(rig, 64) for _ in range(20))
     if arguments.json:
-        print(json.dumps({"kernels": counts, "host_ms": host}, indent=2))
-    else:
-        print_table(counts)
-        print(f"The host takes {host:.3f} ms to enqueue a step on the stand-in driver")
+        print(json.dumps({"kernels": counts, "targets": [each._asdict() for each in held], "host_ms": host}, indent=2))
+        return
+    print_kernels(counts)
+    rows = [[name, "needs nvdisasm" if found is None else f"{found:.4g}", f"{limit}"] for name, found, limit in held]
+    print_table("in a step|found|target, at the default sizes", rows)
+    print(f"\nThe host takes {host:.3f} ms to enqueue a step on the stand-in driver")
 
 
 if __name__ == "__main__":

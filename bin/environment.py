@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import fcntl
 import importlib.metadata
+import importlib.util
 import json
 import os
 import re
@@ -22,7 +23,10 @@ VENV_PYTHON = VENV / "bin" / "python"
 INSTALLED = VENV / "cudatrainer-requirements.json"
 CUDA_EXTRAS = {"cu12", "cu13"}
 COMMAND_EXTRAS = {"plotRuns": "plot", "inspectNet": "plot", "pgnToTrainingData": "pgn", "convertData": "pgn zstd"}
-COMPILER_PACKAGES = ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
+TEST_EXTRAS = "test", "cuda", "pgn", "zstd", "plot", "mpi"
+# cuda-python is only a metapackage, and a server often has its parts without it.
+MODULES = {"cuda-python": "cuda.bindings", "cuda-core": "cuda.core", "pyyaml": "yaml", "pytest-xdist": "xdist"}
+NOT_MODULES = {"mpich", "nvidia-cuda-nvdisasm", "types-PyYAML"}
 
 
 def requirements(extras: set[str]) -> list[str]:
@@ -42,28 +46,44 @@ def driver_extra() -> str | None:
     return "cu13" if version.value >= 13000 else "cu12"
 
 
-def is_installed(requirement: str) -> bool:
+def is_importable(requirement: str) -> bool:
+    name = re.split(r"[^\w-]", requirement)[0]
+    if name in NOT_MODULES:
+        return any(importlib.metadata.distributions(name=name))
     try:
-        importlib.metadata.distribution(re.split(r"[^\w-]", requirement)[0])
-    except importlib.metadata.PackageNotFoundError:
+        return importlib.util.find_spec(MODULES.get(name, name.replace("-", "_"))) is not None
+    except ImportError:  # of a parent package
         return False
-    return True
 
 
-def interpreter(*extras: str) -> Path:
-    """A Python with the dependencies and these extras. "cuda" asks for a CUDA extra even without a driver."""
+def has_compiler() -> bool:
+    """From NVIDIA's wheels or from a toolkit on the system, as the trainer itself finds it."""
+    probe = [sys.executable, "-c", "from cudatrainer.device.toolkit import find_toolkit; find_toolkit()"]
+    return subprocess.run(probe, cwd=ROOT, capture_output=True).returncode == 0
+
+
+def interpreter(*extras: str, needed: list[str] | None = None) -> Path:
+    """A Python with the dependencies and these extras. "cuda" asks for a CUDA compiler even without a driver.
+
+    The Python at hand serves if it has them, or in place of the extras' packages those that are `needed`.
+    """
     if sys.version_info < (3, 11):  # noqa: UP036 (this runs before anything has checked the version)
         sys.exit(f"error: cudatrainer needs Python 3.11 or later; {sys.executable} is older")
     wanted = set(extras) - {"cuda"}
-    has_compiler = "cuda" not in extras or any(map(is_installed, COMPILER_PACKAGES))
+    packages = requirements(wanted) if needed is None else requirements(set()) + needed
     in_our_venv = Path(sys.prefix).resolve() == VENV.resolve()
-    if not in_our_venv and has_compiler and all(map(is_installed, requirements(wanted))):
+    if not in_our_venv and all(map(is_importable, packages)) and ("cuda" not in extras or has_compiler()):
         return Path(sys.executable)
     try:
         update_venv(wanted, needs_cuda="cuda" in extras)
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: could not set up {VENV}: {error}")
     return VENV_PYTHON
+
+
+def interpreter_for_tests() -> Path:
+    """Our own .venv gets all that the tests can use. In another Python, those skip that lack something."""
+    return interpreter(*TEST_EXTRAS, needed=["pytest"])
 
 
 def interpreter_for(arguments: list[str]) -> Path:

@@ -1,13 +1,16 @@
 """The network on a device: its layers, three streams, and the order of a training step.
 
 main   forward, head, L1 gradient, FT gradient, updates
-aux    validation, then the FT gradient's clear and plan, beside the forward pass
-copy   the next batch's upload, beside the previous step
+aux    validation; then the next batch's plans and this step's row schedule, beside the forward pass
+copy   uploads, two batches ahead
 
-On one device, nothing here waits for it until `finish`.
+A step updates only those FT rows that its own batch or the next one uses, so it is enqueued once the next batch has
+been given. On one device, nothing here waits for it until `finish`.
 """
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +19,7 @@ import numpy as np
 from cudatrainer.device.base import Device, Event, PinnedBatch, Stream
 from cudatrainer.model import Model
 from cudatrainer.weights_storage import LayerSnapshot, Snapshot, WeightsStorage, download
-from kernels.common import SPECS, Batch, Buffer, Layers, Shape, Workspace
+from kernels.common import MAX_TURNS, SPECS, Buffer, FtStep, Layers, PlannedBatch, Shape, Workspace
 
 # Where a network holds only a slice of the pairs, this adds the other slices' shares to L1's sums.
 CompleteSums = Callable[[Stream, Buffer], None]
@@ -39,6 +42,12 @@ class StepTimes(NamedTuple):
     ended: Event
 
 
+class WaitingStep(NamedTuple):
+    batch: PlannedBatch
+    released: Event  # follows the batch's last reader
+    rate: float
+
+
 class Totals(NamedTuple):
     squared_error: float
     train_ms: float  # with any wait for uploads
@@ -58,13 +67,16 @@ class Network:
         self.layers = Layers(*(WeightsStorage(device, shape, spec) for spec in SPECS))
         self.mirrors = Layers(*(layer.parameters.mirror for layer in self.layers))
         self.weights = Layers(*(layer.parameters.weights for layer in self.layers))
-        self.work = Workspace(shape, batch_size, optimizer.trains_ft, device.allocate)
+        ft_slabs = device.launchers.ft_slabs(shape) if optimizer.trains_ft else 0
+        self.work = Workspace(shape, batch_size, ft_slabs, device.allocate)
         self._main, self._aux, self._copy = device.stream(), device.stream(), device.stream()
         self._forked, self._joined = device.event(), device.event()
-        # Two device batches, each with the event after its last reader: one trains while the other arrives.
-        self._batches = [(Batch(shape, batch_size, device.allocate), device.event()) for _ in range(2)]
+        # One batch trains while the next is planned and a third arrives.
+        self._batches = deque((PlannedBatch(shape, batch_size, device.allocate), device.event()) for _ in range(3))
+        self._waiting: WaitingStep | None = None
+        self._turn = 0
         self._times: list[StepTimes] = []
-        self._steps = 0
+        self._times_used = 0
         self._main.zero(self.work.losses)
 
     def load(self, model: Model) -> None:
@@ -77,10 +89,10 @@ class Network:
     def read_model(self) -> Model:
         return Layers(*(layer.take_state() for layer in self.snapshot()))
 
-    def fork(self) -> Stream:
+    def fork(self, at: Event | None = None) -> Stream:
         """The aux stream, caught up with main. What is put on it is done before the next update begins."""
-        self._main.record(self._forked)
-        self._aux.wait(self._forked)
+        self._main.record(at or self._forked)
+        self._aux.wait(at or self._forked)
         return self._aux
 
     def _join(self) -> None:
@@ -88,55 +100,71 @@ class Network:
         self._main.wait(self._joined)
 
     def train(self, pinned: PinnedBatch, rate: float) -> None:
-        """Enqueues one step."""
-        if self._steps == len(self._times):
-            self._times.append(StepTimes(*(self.device.event(timed=True) for _ in StepTimes._fields)))
-        times = self._times[self._steps]
-        self._steps += 1
-        self._batches.reverse()
+        """Enqueues the batch's upload and the step before it. The weights are whole only after `finish`."""
+        self._batches.rotate()
         batch, released = self._batches[0]
-
         batch.counts = pinned.counts
-        self._copy.wait(released)
-        self._copy.upload(batch.memory, pinned.memory)
-        self._copy.record(pinned.uploaded)
+        with self.device.in_use():
+            self._copy.wait(released)
+            self._copy.upload(batch.memory, pinned.memory)
+            self._copy.record(pinned.uploaded)
+            with self._timed(pinned.uploaded):
+                if self._optimizer.trains_ft:
+                    self.device.launchers.plans.prepare_ft_gradient(self._aux, batch)
+                self._take_waiting_step(following=batch)
+        self._waiting = WaitingStep(batch, released, rate)
 
+    @contextmanager
+    def _timed(self, uploaded: Event | None) -> Iterator[None]:
+        """What the block enqueues, on main or on aux, comes after the upload and all of main's earlier work."""
+        if self._times_used == len(self._times):
+            self._times.append(StepTimes(*(self.device.event(timed=True) for _ in StepTimes._fields)))
+        times = self._times[self._times_used]
+        self._times_used += 1
         self._main.record(times.due)
-        self._main.wait(pinned.uploaded)
-        self._main.record(times.started)
-        self._compute_gradients(batch)
-        self._update(batch, rate)
-        self._main.record(released)
+        if uploaded:
+            self._main.wait(uploaded)
+        self.fork(at=times.started)
+        yield
         self._main.record(times.ended)
 
-    def _compute_gradients(self, batch: Batch) -> None:
-        forward, backward, *_ = self.device.launchers
-        main, work, mirrors = self._main, self.work, self.mirrors
-        if self._optimizer.trains_ft:
-            backward.prepare_ft_gradient(self.fork(), batch, work)
+    def _take_waiting_step(self, following: PlannedBatch | None) -> None:
+        if self._waiting is None:
+            return
+        (batch, released, rate), self._waiting = self._waiting, None
+        forward, backward, optimizer, *_ = self.device.launchers
+        main, work, mirrors, betas = self._main, self.work, self.mirrors, self._optimizer.betas
+        ft_step = self._schedule_ft_step(batch, following, rate) if self._optimizer.trains_ft else None
+
         forward.accumulate(main, batch, mirrors.ft, work.accumulators)
         forward.sum_l1(main, batch, work.accumulators, mirrors.l1, work.l1_sums)
         self.complete_sums(main, work.l1_sums)
         backward.backpropagate_head(main, batch, mirrors, work)
         backward.sum_l1_gradient(main, batch, work)
         self._join()
-        if self._optimizer.trains_ft:
+        if ft_step:
             backward.sum_ft_gradient(main, batch, mirrors.l1, work)
-
-    def _update(self, batch: Batch, rate: float) -> None:
-        launchers, gradients, betas = self.device.launchers.optimizer, self.work.gradients, self._optimizer.betas
-        for layer, parts in zip(self.layers[1:], gradients[1:], strict=True):
+            optimizer.update_ft(main, batch, self.layers.ft.parameters, mirrors.l1, work, ft_step)
+        for layer, parts in zip(self.layers[1:], work.gradients[1:], strict=True):
             step = layer.next_step(rate, betas, decay=0)
-            launchers.update_dense(self._main, batch, layer.spec, layer.parameters, parts, step)
-        if self._optimizer.trains_ft:
-            step = self.layers.ft.next_step(rate, betas, self._optimizer.ft_decay)
-            launchers.update_ft(self._main, batch, self.layers.ft.parameters, gradients.ft, step)
+            optimizer.update_dense(main, batch, layer.spec, layer.parameters, parts, step)
+        main.record(released)
+
+    def _schedule_ft_step(self, batch: PlannedBatch, following: PlannedBatch | None, rate: float) -> FtStep:
+        step = FtStep(self.layers.ft.next_step(rate, self._optimizer.betas, self._optimizer.ft_decay), self._turn)
+        if step.turn == MAX_TURNS - 1:
+            following = None  # the table of missed steps is full, so every row catches up
+        self._turn = step.turn + 1 if following else 0
+        self.device.launchers.plans.schedule_rows(self._aux, batch, following, self.work.schedule, step)
+        return step
 
     def finish(self) -> Totals:
-        """Waits for the steps since the last call, and sums them up."""
+        """Takes the last step, in which every FT row catches up. Waits for the steps, and sums them up."""
+        with self._timed(uploaded=None):
+            self._take_waiting_step(following=None)
         losses = download(self._main, self.work.losses)
         self._main.zero(self.work.losses)
-        times, self._steps = self._times[: self._steps], 0
+        times, self._times_used = self._times[: self._times_used], 0
         return Totals(
             float(losses.sum(dtype=np.float64)),
             sum(step.ended.milliseconds_since(step.due) for step in times),

@@ -13,7 +13,6 @@ from cudatrainer.dataset.loader import Loader
 from cudatrainer.dataset.records import Records
 from cudatrainer.dataset.sampler import Cursor, DamageReport, Sampler
 from cudatrainer.device.base import PinnedBatch
-from cudatrainer.ranks import ALONE, Ranks
 from cudatrainer.schedule import score_weight
 from cudatrainer.settings import Settings
 
@@ -42,9 +41,7 @@ class Supply:
             return np.concatenate(sampler.take(count))
 
     @contextmanager
-    def loader(
-        self, ring: list[PinnedBatch], threads: int, positions: int, cursor: Cursor, ranks: Ranks = ALONE
-    ) -> Iterator[Loader]:
+    def loader(self, ring: list[PinnedBatch], threads: int, positions: int, cursor: Cursor) -> Iterator[Loader]:
         """The batches that follow the first `positions`, which ended at `cursor`."""
         settings = self._settings
 
@@ -53,7 +50,7 @@ class Supply:
 
         key = random_key(settings.seed, "training")
         with (
-            Sampler(self.data, self._rules, key, self.damage, threads, cursor, ranks) as sampler,
+            Sampler(self.data, self._rules, key, self.damage, threads, cursor) as sampler,
             Loader(sampler, ring, threads, weight_of, settings.bucket_leak) as loader,
         ):
             yield loader

@@ -23,7 +23,7 @@ from cudatrainer.runs.tables import ProgressRow
 from cudatrainer.settings import Settings
 from kernels.common import ceil_div
 
-ITERATIONS_PER_NET = 50
+NET_SECONDS = 60  # by time, not by iterations: a fast card would write terabytes a day
 REPORT_SECONDS = 10
 
 
@@ -149,7 +149,7 @@ class Trainer:
         goal = (
             round(settings.training_length * 1e9) if limit is None else run.positions + limit * settings.iteration_size
         )
-        began, reported_at, saved_at = time.monotonic(), 0.0, 0.0
+        began, reported_at, saved_at, net_saved_at = time.monotonic(), 0.0, 0.0, 0.0
         iteration, reported, is_saved = 0, 0, run.start.is_saved and not run.start.ahead
         with self._console.progress(run.positions, goal):
             while iteration != limit and not any(self._ranks.from_all(self._stopping)):
@@ -166,11 +166,13 @@ class Trainer:
                 milestone = self._milestone(settings.checkpoint_interval)
                 run.state.count_iteration(getattr(row, settings.best_by), ends_interval=milestone is not None)
                 is_saved = milestone is not None or now - saved_at >= 60 * settings.save_every
-                net_is_due = is_saved or iteration % ITERATIONS_PER_NET == 0
+                net_is_due = is_saved or now - net_saved_at >= NET_SECONDS
                 evals = run.test_evals() if self._milestone(settings.details_interval) else None
                 if net_is_due or evals:
                     trailer = run.state.as_trailer() if is_saved else None
                     saver.save(Save(run.positions, net_is_due, trailer, milestone, evals))
+                if net_is_due:
+                    net_saved_at = now
                 if is_saved:
                     saved_at = now
         return iteration, is_saved

@@ -1,6 +1,5 @@
 """The backward pass in CUDA. There are no float atomics: every sum has one owner and a fixed order."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,6 +7,8 @@ from numba import cuda
 
 from kernels.common import (
     BUCKET_ROWS,
+    CHUNK,
+    CHUNK_HALVES,
     FT_ERROR_UNIT,
     FT_SCALE,
     GROUP,
@@ -22,25 +23,26 @@ from kernels.common import (
     L3_BIAS_UNIT,
     L3_SIZE,
     L3_WEIGHT_UNIT,
+    MAX_SHORT,
+    PLAN_WORDS,
     PRODUCT_UNIT,
-    TILE,
-    TILE_PAIRS,
+    TINY,
     Batch,
     Buffer,
     Layers,
-    Shape,
+    PlannedBatch,
     Stream,
     Workspace,
     ceil_div,
 )
 from kernels.definition import (
+    NOTHING,
     ONE,
     U32,
     WARP,
     ZERO,
     F32s,
     I32s,
-    Kernel,
     U8s,
     U32s,
     add4,
@@ -55,8 +57,23 @@ from kernels.definition import (
     quantize,
     u32,
 )
-from kernels.forward import FEATURE_WORDS, TEAM
-from kernels.intrinsics import dot4_signed, dot_bytes, load2, load4, load4_at_byte, lowest_bit, shuffle_xor, store
+from kernels.forward import TEAM
+from kernels.intrinsics import (
+    add_float16s,
+    bits_float,
+    dot4_signed,
+    float_bits,
+    high_float16,
+    load1_at_byte,
+    load2,
+    load4,
+    load4_shared_row,
+    low_float16,
+    pack_float16s,
+    shuffle_xor,
+    store,
+)
+from kernels.plans import COLD_LISTS, FIRST_VISIT, FT_THREADS, HOT_LISTS, NEVER, ROUNDS, TEAMS, hot_rank, ranked_row
 
 # The head keeps a line of these values for each position, and sums them over the group.
 H1_AT = 0
@@ -65,7 +82,6 @@ L3_GRADIENT_AT = L2_ERRORS_AT + L2_OUTPUTS
 LOSS_AT = L3_GRADIENT_AT + L3_SIZE
 LINE = LOSS_AT + 2  # odd, so that the lanes' lines start in different banks
 ERROR_WORDS = L1_OUTPUTS // 2
-MAX_SHORT = f32(32767)
 
 
 @device_function
@@ -80,7 +96,7 @@ def _store_for_slots(errors: Any, slots: Any, slot_count: Any, shorts: Any, unit
     Each position has its own unit, so its largest error keeps 15 bits.
     """
     words = cuda.local.array(ERROR_WORDS, u32)
-    largest = f32(1e-30)
+    largest = TINY
     for k in range(L1_OUTPUTS):
         largest = max(largest, abs(errors[k]))
     scale = MAX_SHORT / largest
@@ -184,14 +200,9 @@ def _backpropagate_head(
         losses[group] += total
 
 
-def _slot_planes(batch: Batch, work: Workspace) -> tuple[Buffer, Buffer]:
-    words = batch.counts.positions * L1_OUTPUTS
-    return work.slot_errors.view(u32), work.slot_errors[words:]
-
-
 def backpropagate_head(stream: Stream, batch: Batch, mirrors: Layers[Buffer], work: Workspace) -> None:
     inputs = batch.groups, batch.slots, batch.targets, work.l1_sums, *mirrors[1:]
-    outputs = work.l1_errors, *_slot_planes(batch, work), work.losses, *work.gradients[2:]
+    outputs = work.l1_errors, work.slot_shorts.view(u32), work.slot_units, work.losses, *work.gradients[2:]
     sizes = batch.shape.width, 2 * batch.counts.positions
     stream.launch(_backpropagate_head, batch.counts.groups, *inputs, *outputs, *sizes)
 
@@ -266,203 +277,217 @@ def sum_l1_gradient(stream: Stream, batch: Batch, work: Workspace) -> None:
     stream.launch(_sum_l1_gradient, batch.counts.groups * ceil_div(width, L1_SPAN), *buffers, width)
 
 
-FT_THREADS = 256
-MASK_WORDS = Shape().chunk // WARP
-ALL_MASKS = BUCKET_ROWS * MASK_WORDS
-LENGTH_CLASSES = Shape().chunk // 4 + 1
+SPAN = 8 * TEAM  # columns a block: a lane reads eight float16 at once
+SPAN_PAIRS = SPAN // 2
+ERROR_STRIDE = SPAN_PAIRS + 4  # words; so that eight lanes, writing to eight slots, use all the banks
+CHUNK_ERRORS = (CHUNK + 1) * ERROR_STRIDE
+HALF_WORDS = SPAN_PAIRS * L1_OUTPUTS // 4
+CHUNK_WEIGHTS = CHUNK_HALVES * HALF_WORDS
+# An accumulator error is below 2**34 of its slot's unit: 16 outputs of int16 by int8, and a partner of 8 bits. Counted
+# in 2**20 of the segment's largest unit, the sum of four fits a float16, with 28 binary orders left below the bound.
+UNITS_IN_ONE = f32(1 << 20)
 
 
 @device_function
-def _write_list(plans: Any, at: Any, masks: Any, row: Any, no_slot: Any) -> None:
-    """The numbers of a row's set bits, four to a word."""
-    quad, filled = u32(0), u32(0)
-    for word in range(MASK_WORDS):
-        bits = masks[row * MASK_WORDS + word]
-        while bits:
-            quad = u32(quad >> 8 | u32(word * WARP + lowest_bit(bits)) << 24)
-            bits, filled = u32(bits & (bits - 1)), u32(filled + 1)
-            if filled % 4 == 0:
-                plans[u32(at + filled // 4 - 1)] = quad
-    if filled % 4:
-        for _ in range(4 - filled % 4):
-            quad = u32(quad >> 8 | no_slot << 24)
-        plans[u32(at + filled // 4)] = quad
+def _largest_unit(slot_units: Any, first: Any, end: Any, room: Any, thread: Any) -> Any:
+    """Of a span of slots. The whole block must call it, and `room` is in use until the next barrier."""
+    largest, slot = ZERO, u32(first + thread)
+    while slot < end:
+        largest, slot = max(largest, slot_units[slot]), u32(slot + FT_THREADS)
+    for step in range(5):
+        largest = max(largest, shuffle_xor(largest, 1 << step))
+    if thread % WARP == 0:
+        room[thread // WARP] = float_bits(largest)
+    cuda.syncthreads()
+    for warp in range(FT_THREADS // WARP):
+        largest = max(largest, bits_float(room[warp]))
+    return largest
+
+
+@device_function
+def _stage_weights(weights: Any, l1: Any, halves: Any, chunk: Any, pair: Any, width: Any, thread: Any) -> None:
+    """Packs the span's L1 weights as bytes, [half][pair][output], for the halves that a chunk has."""
+    first_half, last_half = halves[chunk[0]], halves[u32(chunk[0] + chunk[1] - 1)]
+    word = thread
+    while word < u32(last_half + 1 - first_half) * HALF_WORDS:
+        half, in_half = u32(first_half + word // HALF_WORDS), u32(word % HALF_WORDS)
+        own_pair = min(u32(pair + in_half // 4), u32((width >> 1) - 1))
+        row = (half >> 1) * (width + 1) + (half & 1) * (width >> 1) + own_pair
+        a, b, c, d = load4(l1, row * L1_OUTPUTS + in_half % 4 * 4)
+        weights[word] = pack_bytes(a, b, c, d)
+        word = u32(word + FT_THREADS)
+
+
+@device_function
+def _pair_errors(l1_errors: Any, weights: Any, first: Any, second: Any) -> Any:
+    """The errors of one pair's two accumulators, `first` and `second`, as two float16."""
+    low, high, unit = l1_errors
+    total = dot4_signed(low[2], low[3], weights[1], dot4_signed(low[0], low[1], weights[0], 0))
+    total = dot4_signed(high[2], high[3], weights[3], dot4_signed(high[0], high[1], weights[2], total))
+    error = f32(total) * unit
+    first_is_open, second_is_open = u32(first - 1) < FT_SCALE - 1, u32(second - 1) < FT_SCALE - 1
+    return pack_float16s(error * f32(second) if first_is_open else ZERO, error * f32(first) if second_is_open else ZERO)
+
+
+@device_function
+def _word_errors(l1_errors: Any, weights: Any, at: Any, word: Any) -> Any:
+    """Of the two pairs in one word of accumulators."""
+    even = _pair_errors(l1_errors, load4(weights, at), byte(word, 0), byte(word, 1))
+    return even, _pair_errors(l1_errors, load4(weights, at + 4), byte(word, 2), byte(word, 3))
+
+
+@device_function
+def _lane_errors(l1_errors: Any, weights: Any, at: Any, front: Any, back: Any) -> Any:
+    """A lane has four columns in the span's front half and four in its back half, so a team moves whole lines."""
+    return _word_errors(l1_errors, weights, at, front) + _word_errors(l1_errors, weights, at + HALF_WORDS // 2, back)
+
+
+@device_function
+def _write_errors(errors: Any, at: Any, fronts: Any, backs: Any, l1_errors: Any, weights: Any, half_at: Any) -> None:
+    """The errors of one slot that four lanes will read. NVVM would leave a loop this long rolled."""
+    store(errors, at, _lane_errors(l1_errors, weights, half_at, fronts[0], backs[0]))
+    store(errors, at + 4, _lane_errors(l1_errors, weights, half_at + 8, fronts[1], backs[1]))
+    store(errors, at + 8, _lane_errors(l1_errors, weights, half_at + 16, fronts[2], backs[2]))
+    store(errors, at + 12, _lane_errors(l1_errors, weights, half_at + 24, fronts[3], backs[3]))
+
+
+@device_function
+def _add_list(sums: Any, plan: Any, descriptor: Any, source: Any) -> None:
+    """Adds a list's errors to a lane's eight sums: each quad in float16, and the quads in float32."""
+    errors, slot_bytes, lane = source
+    at = u32(4 * (descriptor & 0xFFF))
+    end = u32(at + 4 * (descriptor >> 12 & 0x3F))
+    while at != end:
+        quad = load1_at_byte(plan, at)
+        a = load4_shared_row(errors, quad, slot_bytes, 16 * lane)
+        b = load4_shared_row(errors, quad, slot_bytes << 8, 16 * lane)
+        c = load4_shared_row(errors, quad, slot_bytes << 16, 16 * lane)
+        d = load4_shared_row(errors, quad, slot_bytes << 24, 16 * lane)
+        for k in range(4):
+            both = add_float16s(add_float16s(a[k], b[k]), add_float16s(c[k], d[k]))
+            sums[2 * k] += low_float16(both)
+            sums[2 * k + 1] += high_float16(both)
+        at = u32(at + 4)
+
+
+@device_function
+def _store_sums(slabs: Any, at: Any, sums: Any, unit: Any, before: Any, has_back: Any) -> None:
+    for part in range(2):
+        if part == 0 or has_back:
+            a, b, c, d = sums[4 * part], sums[4 * part + 1], sums[4 * part + 2], sums[4 * part + 3]
+            store(slabs, at + part * (SPAN // 2), add4(before[part], (a * unit, b * unit, c * unit, d * unit)))
+
+
+@device_function
+def _add_cold_rows(slab: Any, plan: Any, source: Any, thread: Any) -> None:
+    """A team owns a row at a time, and adds to it in the slab."""
+    slabs, lane_at, width, unit, has_back = slab
+    sums = cuda.local.array(8, f32)
+    rank = u32(thread // TEAM)
+    while rank < plan[0]:
+        descriptor = plan[u32(COLD_LISTS + rank)]
+        at = lane_at + (descriptor >> 18 & 0x3FF) * width
+        front = back = NOTHING
+        if descriptor < FIRST_VISIT:  # asked for now and needed at the end, so that the list hides some of the wait
+            front, back = load4(slabs, at), load4(slabs, at + (SPAN // 2 if has_back else 0))
+        for k in range(8):
+            sums[k] = ZERO
+        _add_list(sums, plan, descriptor, source)
+        _store_sums(slabs, at, sums, unit, (front, back), has_back)
+        rank = u32(rank + TEAMS)
+
+
+@device_function
+def _store_hot_rows(slab: Any, hot: Any, rankings: Any, first_rank: Any, thread: Any) -> None:
+    slabs, lane_at, width, unit, has_back = slab
+    for k in range(8):
+        for distance in (TEAM, 2 * TEAM):
+            hot[0, k] += shuffle_xor(hot[0, k], distance)
+    for number in range(ROUNDS):
+        row, first_slot = ranked_row(rankings[u32(first_rank + hot_rank(number, thread // TEAM))])
+        if first_slot != NEVER and (number > 0 or thread % WARP < TEAM):
+            _store_sums(slabs, lane_at + row * width, hot[number], unit, (NOTHING, NOTHING), has_back)
 
 
 @kernel(FT_THREADS, resident=2)
-def _plan_chunks(chunks: U32s, features: U32s, plans: U32s, plan_words: U32, no_slot: U32, pad: U32) -> None:
-    """A block transposes a chunk through a bit matrix. Then each thread owns three of its rows.
+def _sum_ft_gradient(
+    segments: U32s,
+    chunks: U32s,
+    perspectives: U32s,
+    halves: U8s,
+    rankings: U32s,
+    plans: U32s,
+    accumulators: U32s,
+    slot_shorts: U32s,
+    slot_units: F32s,
+    l1: I32s,
+    slabs: F32s,
+    width: U32,
+    slot_count: U32,
+    slot_bytes: U32,  # 4 * ERROR_STRIDE. From sm_90 on, ptxas would reload a constant in the innermost loop
+) -> None:
+    """A block owns 64 columns of one segment's slab, and takes the chunks in order.
 
-    An integer atomic orders the rows of one length. That order decides only which team sums a row, not its sum.
+    For each chunk, a thread first computes one slot's accumulator errors into shared memory, so the errors of a
+    batch never reach global memory. Then teams of eight lanes sum them row by row, as the chunk's plan says. Shared
+    memory's bandwidth bounds that, so the errors are float16; unlike int16, that loses no more when there are outliers.
+    The hot rows, which have nine entries in ten, stay in registers until the segment ends.
     """
-    masks = cuda.shared.array(ALL_MASKS, u32)
-    members = cuda.shared.array(LENGTH_CLASSES, u32)
-    lengths = cuda.shared.array(BUCKET_ROWS, u32)
-    places = cuda.shared.array(BUCKET_ROWS, u32)
-    thread, plan = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x * plan_words)
-    first, count = load2(chunks, 2 * cuda.blockIdx.x)
-    for k in range(thread, ALL_MASKS, FT_THREADS):
-        masks[k] = 0
-    if thread < LENGTH_CLASSES:
-        members[thread] = 0
-    cuda.syncthreads()
+    errors = cuda.shared.array(CHUNK_ERRORS, u32, alignment=16)
+    plan = cuda.shared.array(PLAN_WORDS, u32, alignment=16)
+    weights = cuda.shared.array(CHUNK_WEIGHTS, u32, alignment=16)
+    hot = cuda.local.array((ROUNDS, 8), f32)
+    thread, block, spans = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32((width + SPAN - 1) // SPAN)
+    column = u32(u32(block % spans) * SPAN)
+    has_back = column + SPAN <= width  # a width that is an odd multiple of 32 ends in half a span
+    slab_number, chunk, chunk_count, _ = load4(segments, 4 * u32(block // spans))
+    if chunk_count == 0:
+        return
+    end = u32(chunk + chunk_count)
+    current, last = load2(chunks, 4 * chunk), load2(chunks, 4 * (end - 1))
+    _stage_weights(weights, l1, halves, current, column >> 1, width, thread)
+    unit = UNITS_IN_ONE * _largest_unit(slot_units, current[0], u32(last[0] + last[1]), plan, thread)
+    slab = slabs, u32(slab_number * BUCKET_ROWS * width + column + thread % TEAM * 4), width, unit, has_back
+    source = errors, slot_bytes, thread % TEAM
+    if thread < SPAN_PAIRS:
+        errors[CHUNK * ERROR_STRIDE + thread] = 0  # what fills up a list
+    for number in range(ROUNDS):
+        for k in range(8):
+            hot[number, k] = ZERO
 
-    for k in range(thread, count * FEATURE_WORDS, FT_THREADS):
-        slot, word = u32(k) // FEATURE_WORDS, features[u32(first * FEATURE_WORDS + k)]
-        for feature in (u32(word & 0xFFFF), u32(word >> 16)):
-            if feature != pad:
-                cuda.atomic.or_(masks, feature % BUCKET_ROWS * MASK_WORDS + slot // WARP, u32(1 << slot % WARP))
-    cuda.syncthreads()
+    while chunk < end:
+        first, count = current
+        slot, words = u32(first + min(thread, u32(count - 1))), plans[u32(chunk * PLAN_WORDS + 1)]
+        at = perspectives[slot] * (width >> 2) + (column >> 2)
+        back_at, half_at = at + (SPAN // 8 if has_back else 0), u32(halves[slot] - halves[first]) * HALF_WORDS
+        fronts = load4(accumulators, at), load4(accumulators, at + 4)
+        backs = load4(accumulators, back_at), load4(accumulators, back_at + 4)
+        l1_errors = load4(slot_shorts, 4 * slot), load4(slot_shorts, 4 * (slot_count + slot)), slot_units[slot] / unit
+        cuda.syncthreads()
 
-    for row in range(thread, BUCKET_ROWS, FT_THREADS):
-        entries = 0
-        for word in range(MASK_WORDS):
-            entries += cuda.popc(masks[row * MASK_WORDS + word])
-        lengths[row] = (entries + 3) >> 2
-        places[row] = cuda.atomic.add(members, lengths[row], 1)
-    cuda.syncthreads()
+        word = u32(4 * thread)
+        while word < words:
+            store(plan, word, load4(plans, chunk * PLAN_WORDS + word))
+            word = u32(word + 4 * FT_THREADS)
+        if thread < count:
+            own = thread * ERROR_STRIDE
+            _write_errors(errors, own, fronts[0], backs[0], l1_errors, weights, half_at)
+            _write_errors(errors, own + 16, fronts[1], backs[1], l1_errors, weights, half_at + HALF_WORDS // 4)
+        cuda.syncthreads()
 
-    rows = u32(BUCKET_ROWS - members[0])
-    for row in range(thread, BUCKET_ROWS, FT_THREADS):
-        quads = lengths[row]
-        rank, word = places[row], u32(1 + rows + places[row] * quads)
-        for longer in range(1, LENGTH_CLASSES):
-            if longer > quads:
-                rank, word = u32(rank + members[longer]), u32(word + members[longer] * longer)
-        if quads:
-            plans[u32(plan + 1 + rank)] = row | quads << 10 | word << 16
-            _write_list(plans, plan + word, masks, row, no_slot)
-            if rank == rows - 1:
-                # The plan is read 16 bytes at a time.
-                words = u32((word + quads + 3) // 4 * 4)
-                for spare in range(word + quads, words):
-                    plans[u32(plan + spare)] = 0
-                plans[plan] = rows | words << 16
-
-
-def prepare_ft_gradient(stream: Stream, batch: Batch, work: Workspace) -> None:
-    shape = batch.shape
-    stream.zero(work.gradients.ft[: batch.counts.segments * BUCKET_ROWS * shape.width])
-    buffers = batch.chunks, batch.features.view(u32), work.plans
-    stream.launch(_plan_chunks, batch.counts.chunks, *buffers, shape.plan_words, shape.chunk, shape.padding)
-
-
-ERROR_STRIDE = TILE + 4  # so that eight lanes, writing to eight slots, use all the banks
-HALF_WORDS = TILE_PAIRS * L1_OUTPUTS // 4
+        chunk = u32(chunk + 1)
+        if chunk < end:
+            current = load2(chunks, 4 * chunk)
+            _stage_weights(weights, l1, halves, current, column >> 1, width, thread)
+        for number in range(ROUNDS):
+            _add_list(hot[number], plan, plan[HOT_LISTS + number * TEAMS + thread // TEAM], source)
+        _add_cold_rows(slab, plan, source, thread)
+    _store_hot_rows(slab, hot, rankings, slab_number * BUCKET_ROWS, thread)
 
 
-@device_function
-def _pair_errors(low: Any, high: Any, unit: Any, weights: Any, at: Any, first: Any, second: Any) -> Any:
-    """The errors of one pair's two accumulators, `first` and `second`, from L1's errors in `low` and `high`."""
-    w = load4(weights, at)
-    total = dot4_signed(low[2], low[3], w[1], dot4_signed(low[0], low[1], w[0], 0))
-    total = dot4_signed(high[2], high[3], w[3], dot4_signed(high[0], high[1], w[2], total))
-    error = f32(total) * unit
-    first_is_open, second_is_open = u32(first - 1) < FT_SCALE - 1, u32(second - 1) < FT_SCALE - 1
-    return error * f32(second) if first_is_open else ZERO, error * f32(first) if second_is_open else ZERO
-
-
-@device_function
-def _write_errors(errors: Any, at: Any, words: Any, low: Any, high: Any, unit: Any, weights: Any, half_at: Any) -> None:
-    """Eight pairs of one slot."""
-    for k in range(4):
-        word = words[k]
-        even = _pair_errors(low, high, unit, weights, half_at + 8 * k, byte(word, 0), byte(word, 1))
-        odd = _pair_errors(low, high, unit, weights, half_at + 8 * k + 4, byte(word, 2), byte(word, 3))
-        store(errors, at + 4 * k, even + odd)
-
-
-@device_function
-def _add_planned_rows(slabs: Any, at: Any, width: Any, plan: Any, errors: Any, thread: Any, is_first: Any) -> None:
-    """A team owns a row at a time, and a lane four of its columns. A warp's rows are about equally long."""
-    column, rank, rows = thread % TEAM * 4, u32(thread // TEAM), u32(plan[0] & 0xFFFF)
-    while rank < rows:
-        descriptor = plan[rank + 1]
-        row_at, word = at + (descriptor & 0x3FF) * width + column, u32(descriptor >> 16)
-        end = u32(word + (descriptor >> 10 & 0x3F))
-        before = sums = ZERO, ZERO, ZERO, ZERO
-        if not is_first:
-            before = load4(slabs, row_at)  # not needed until the end, so the loop hides the wait
-        while True:
-            quad = plan[word]
-            for k in range(4):  # one dp4a picks a slot number and makes it an address
-                sums = add4(sums, load4_at_byte(errors, dot_bytes(quad, 4 * ERROR_STRIDE << 8 * k, 4 * column)))
-            word = u32(word + 1)
-            if word == end:
-                break
-        store(slabs, row_at, add4(before, sums))
-        rank = u32(rank + FT_THREADS // TEAM)
-
-
-@functools.cache
-def _sum_ft_gradient_kernel(variants: int) -> Kernel:
-    chunk_size, plan_words = Shape(variants=variants).chunk, Shape(variants=variants).plan_words
-    error_count, weight_words = (chunk_size + 1) * ERROR_STRIDE, 2 * variants * HALF_WORDS
-
-    @kernel(FT_THREADS, resident=4, variant=f"_{variants}")
-    def _sum_ft_gradient(
-        segments: U32s,
-        chunks: U32s,
-        perspectives: U32s,
-        halves: U8s,
-        plans: U32s,
-        accumulators: U32s,
-        slot_shorts: U32s,
-        slot_units: F32s,
-        l1: I32s,
-        slabs: F32s,
-        width: U32,
-        slot_count: U32,
-    ) -> None:
-        """A block owns one tile of one segment's slab, and takes the chunks in order.
-
-        For each chunk, a thread first computes one slot's accumulator errors into shared memory; then teams sum
-        them row by row. The errors, 400 MB a batch, never reach global memory.
-        """
-        errors = cuda.shared.array(error_count, f32, alignment=16)
-        plan = cuda.shared.array(plan_words, u32, alignment=16)
-        weights = cuda.shared.array(weight_words, u32, alignment=16)  # [half][pair][output], as bytes
-        thread, block, tiles = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32(width // TILE)
-        tile = u32(block % tiles)
-        slab, first_chunk, chunk_count, _ = load4(segments, 4 * u32(block // tiles))
-        if chunk_count == 0:
-            return
-        for k in range(thread, weight_words, FT_THREADS):
-            half = u32(k) // HALF_WORDS
-            row = (half >> 1) * (width + 1) + (half & 1) * (width >> 1) + tile * TILE_PAIRS
-            a, b, c, d = load4(l1, row * L1_OUTPUTS + 4 * (u32(k) % HALF_WORDS))
-            weights[k] = pack_bytes(a, b, c, d)
-        if thread < TILE:
-            errors[chunk_size * ERROR_STRIDE + thread] = ZERO  # what fills up a list
-
-        chunk, end = first_chunk, u32(first_chunk + chunk_count)
-        while chunk < end:
-            first, count = load2(chunks, 2 * chunk)
-            words = u32(plans[u32(chunk * plan_words)] >> 16)
-            cuda.syncthreads()
-            for k in range(4 * thread, words, 4 * FT_THREADS):
-                store(plan, k, load4(plans, chunk * plan_words + k))
-            if thread < count:
-                slot = u32(first + thread)
-                at = perspectives[slot] * (width >> 2) + tile * (TILE // 4)
-                front, back = load4(accumulators, at), load4(accumulators, at + 4)
-                low, high = load4(slot_shorts, 4 * slot), load4(slot_shorts, 4 * (slot_count + slot))
-                unit, half_at = slot_units[slot], halves[slot] * HALF_WORDS
-                _write_errors(errors, thread * ERROR_STRIDE, front, low, high, unit, weights, half_at)
-                _write_errors(
-                    errors, thread * ERROR_STRIDE + TILE // 2, back, low, high, unit, weights, half_at + HALF_WORDS // 2
-                )
-            cuda.syncthreads()
-            tile_at = slab * BUCKET_ROWS * width + tile * TILE
-            _add_planned_rows(slabs, tile_at, width, plan, errors, thread, chunk == first_chunk)
-            chunk = u32(chunk + 1)
-
-    return _sum_ft_gradient
-
-
-def sum_ft_gradient(stream: Stream, batch: Batch, l1_mirror: Buffer, work: Workspace) -> None:
-    shape = batch.shape
-    lists = batch.segments, batch.chunks, batch.perspectives, batch.halves, work.plans
-    values = work.accumulators.view(u32), *_slot_planes(batch, work), l1_mirror, work.gradients.ft
-    sizes = shape.width, 2 * batch.counts.positions
-    stream.launch(_sum_ft_gradient_kernel(shape.variants), batch.counts.segments * shape.tiles, *lists, *values, *sizes)
+def sum_ft_gradient(stream: Stream, batch: PlannedBatch, l1_mirror: Buffer, work: Workspace) -> None:
+    width, counts = batch.shape.width, batch.counts
+    lists = batch.segments, batch.chunks, batch.perspectives, batch.halves, batch.rankings, batch.plans
+    values = work.accumulators.view(u32), work.slot_shorts.view(u32), work.slot_units, l1_mirror, work.gradients.ft
+    blocks = counts.segments * ceil_div(width, SPAN)
+    stream.launch(_sum_ft_gradient, blocks, *lists, *values, width, 2 * counts.positions, 4 * ERROR_STRIDE)

@@ -8,9 +8,11 @@ perspective  a position as one side sees it, numbered 2 * position + side (side 
 half         the L1 weights that a perspective meets, numbered 2 * variant + side
 group        up to GROUP consecutive positions of one variant; a batch's positions are sorted by variant
 slot         a perspective's place when the batch is sorted by king bucket
-chunk        consecutive slots of one bucket, whose accumulator errors fit in shared memory or the L1 cache
-segment      consecutive chunks of one bucket, which one owner sums in order into one slab
+chunk        up to CHUNK consecutive slots of one bucket, whose accumulator errors fit in shared memory or the L1 cache
+segment      consecutive chunks of one bucket; popular buckets have several, so that no owner has much more to do
 slab         768 rows of the FT gradient. Slab b is bucket b's; further segments of a bucket use spill slabs
+plan         a chunk transposed: for each FT row, the slots that use it
+turn         a step's number, counted from the last time that every FT row was up to date
 """
 
 from collections.abc import Callable
@@ -47,6 +49,13 @@ GROUP = 128
 TILE_PAIRS = 16
 TILE = 2 * TILE_PAIRS
 SPILL_SLABS = 16
+# A chunk's errors, its plan and the L1 weights of its halves fill the 48 KB of a CUDA block's shared memory.
+CHUNK = 224
+CHUNK_HALVES = 8
+# A plan has a header, a word for each list (24 more, for the lists that CUDA splits), and a byte for each entry,
+# with every list filled up to a whole word.
+PLAN_WORDS = 4 + (BUCKET_ROWS + 24) + (CHUNK * MAX_PIECES + 3 * BUCKET_ROWS) // 4
+MAX_TURNS = 64
 
 
 class LayerSpec(NamedTuple):
@@ -71,6 +80,8 @@ L2_BIAS_UNIT = np.float32(1 / L2.bias_scale)
 L3_WEIGHT_UNIT = np.float32(1 / L3.weight_scale)
 L3_BIAS_UNIT = np.float32(1 / L3.bias_scale)
 FT_ERROR_UNIT = np.float32(1 / (FT_SCALE * L1.weight_scale))
+MAX_SHORT = np.float32(32767)
+TINY = np.float32(1e-20)  # stands in for the largest of errors that are all zero; its unit is still a normal float
 
 T = TypeVar("T")
 
@@ -129,20 +140,14 @@ class Shape:
         return self.layers[SPECS.index(spec)]
 
     @property
-    def chunk(self) -> int:
-        """The most slots whose errors fit in 48 KB beside their plan and every variant's L1 weights."""
-        return 224 if self.variants <= 8 else 192
-
-    @property
-    def plan_words(self) -> int:
-        """Room for a chunk's plan: a header, a word a row, and a byte an entry with each row padded to 4."""
-        return 4 + BUCKET_ROWS + (self.chunk * MAX_PIECES + 3 * BUCKET_ROWS) // 4
+    def slabs(self) -> int:
+        return self.buckets + SPILL_SLABS
 
     def max_groups(self, positions: int) -> int:
         return positions // GROUP + self.variants
 
     def max_chunks(self, positions: int) -> int:
-        return 2 * positions // self.chunk + self.buckets
+        return 2 * positions // CHUNK + self.buckets * ceil_div(2 * self.variants, CHUNK_HALVES)
 
 
 class FtLayout(NamedTuple):
@@ -202,7 +207,8 @@ class Batch(Generic[B]):
     targets: B  # [position]
     groups: B  # [group] (variant, first position, positions, unused)
     variant_groups: B  # [variant + 1] the first group of each variant
-    chunks: B  # [chunk] (first slot, slots)
+    half_starts: B  # [bucket][half] the first slot, and at the end the number of slots
+    chunks: B  # [chunk] (first slot, slots, slab, unused)
     segments: B  # [segment] (slab, first chunk, chunks, bucket), longest first; each bucket has at least one
     bucket_spills: B  # [bucket + 1] the first spill slab of each bucket
 
@@ -215,8 +221,9 @@ class Batch(Generic[B]):
             "targets": (np.float32, capacity),
             "groups": (np.uint32, 4 * shape.max_groups(capacity)),
             "variant_groups": (np.uint32, shape.variants + 1),
-            "chunks": (np.uint32, 2 * shape.max_chunks(capacity)),
-            "segments": (np.uint32, 4 * (shape.buckets + SPILL_SLABS)),
+            "half_starts": (np.uint32, 2 * shape.buckets * shape.variants + 1),
+            "chunks": (np.uint32, 4 * shape.max_chunks(capacity)),
+            "segments": (np.uint32, 4 * shape.slabs),
             "bucket_spills": (np.uint32, shape.buckets + 1),
         }
         sizes = [np.dtype(dtype).itemsize * count for dtype, count in parts.values()]
@@ -227,6 +234,17 @@ class Batch(Generic[B]):
         self.shape = shape
         self.capacity = capacity
         self.counts = Counts(0, 0, 0, 0)
+
+
+class PlannedBatch(Batch[Buffer]):
+    """A training batch on the device, with what `prepare_ft_gradient` finds out about it."""
+
+    def __init__(self, shape: Shape, capacity: int, allocate: Allocate) -> None:
+        super().__init__(shape, capacity, allocate)
+        self.plans = allocate(shape.max_chunks(capacity) * PLAN_WORDS, np.uint32)  # in each device's own format
+        self.row_entries = allocate(shape.slabs * BUCKET_ROWS, np.uint32)  # [slab][row] how many slots use the row
+        self.rankings = allocate(shape.slabs * BUCKET_ROWS, np.uint32)  # [slab][rank] the rows, most used first
+        self.usage = self.bucket_spills, self.row_entries  # all that it takes to tell whether a row is used
 
 
 class Parameters(NamedTuple):
@@ -255,21 +273,43 @@ class AdamStep(NamedTuple):
         return cls(*map(np.float32, values))
 
 
+class RowSchedule(NamedTuple):
+    """Which bucket rows of FT a step updates.
+
+    AdamW moves every weight in every step, but a row that neither this batch nor the next uses can wait. When it
+    is next due, it takes the steps that it missed in registers, with the same arithmetic and so the same bits.
+    """
+
+    turns_taken: Buffer  # [bucket row]
+    due: Buffer  # a word a bucket row, in each device's own format: how many turns the row takes now
+    steps: Buffer  # [turn] (rate, unbias2, decay, unused): the part of an AdamStep that changes
+
+    @classmethod
+    def allocated(cls, shape: Shape, allocate: Allocate) -> Self:
+        rows = (allocate(shape.inputs, np.uint32) for _ in range(2))
+        return cls(next(rows), next(rows), allocate(4 * MAX_TURNS, np.float32))
+
+
+class FtStep(NamedTuple):
+    constants: AdamStep
+    turn: int
+
+
 class Workspace:
     """What a training step passes from launch to launch. Each device orders the large buffers its own way."""
 
-    def __init__(self, shape: Shape, positions: int, trains_ft: bool, allocate: Allocate) -> None:
+    def __init__(self, shape: Shape, positions: int, ft_slabs: int, allocate: Allocate) -> None:
         groups = shape.max_groups(positions)
         self.accumulators = allocate(2 * positions * shape.width, np.uint8)  # clamped to 0..255
         self.l1_sums = allocate(positions * L1_OUTPUTS, np.float32)  # unscaled, without the bias
         self.l1_errors = allocate(positions * L1_OUTPUTS, np.float32)  # by position
-        self.slot_errors = allocate(2 * positions * L1_OUTPUTS, np.float32)  # the same, by slot
+        self.slot_shorts = allocate(positions * L1_OUTPUTS, np.int32)  # the same by slot, rounded to int16
+        self.slot_units = allocate(2 * positions, np.float32)  # what 1 is worth there, towards an accumulator error
         self.losses = allocate(groups, np.float32)  # squared error by group, summed over steps
-        slabs = shape.buckets + SPILL_SLABS
-        self.plans = allocate(shape.max_chunks(positions) * shape.plan_words if trains_ft else 1, np.uint32)
+        self.schedule = RowSchedule.allocated(shape, allocate)
         # FT's gradient is held by slab. The others are held by group, and the optimizer adds them in order.
         self.gradients = Layers(
-            allocate(slabs * BUCKET_ROWS * shape.width if trains_ft else 1, np.float32),
+            allocate(max(ft_slabs * BUCKET_ROWS * shape.width, 1), np.float32),
             *(allocate(groups * rows * outputs, np.float32) for _, rows, outputs in shape.layers[1:]),
         )
 
@@ -293,23 +333,20 @@ class BackwardLaunchers(Protocol):
         """Goes from L1's sums to the loss and back: L1's errors, and the gradients of L2 and L3."""
 
     def sum_l1_gradient(self, stream: Stream, batch: Batch, work: Workspace) -> None:
-        """Sums L1's gradient, group by group."""
+        """Sums L1's gradient in parts, which `update_dense` adds up."""
 
-    def prepare_ft_gradient(self, stream: Stream, batch: Batch, work: Workspace) -> None:
-        """Clears the slabs and plans each chunk. It needs no weights, so it can run beside the forward pass.
+    def sum_ft_gradient(self, stream: Stream, batch: PlannedBatch, l1_mirror: Buffer, work: Workspace) -> None:
+        """Computes the accumulator errors and sums them by row, each sum in a fixed order.
 
-        A plan lists the slots of each row that the chunk touches, longest list first. Word 0 is
-        `rows | words << 16`. A word a row follows, `row | quads << 10 | first word << 16`, and then the
-        lists: four slot numbers a word, ascending, filled up with `shape.chunk`.
+        A device may leave this to `update_ft`, and so use each gradient while it is in the cache.
         """
-
-    def sum_ft_gradient(self, stream: Stream, batch: Batch, l1_mirror: Buffer, work: Workspace) -> None:
-        """Computes the accumulator errors and adds them to the slabs, each sum in a fixed order."""
 
 
 class OptimizerLaunchers(Protocol):
-    def update_ft(self, stream: Stream, batch: Batch, layer: Parameters, slabs: Buffer, step: AdamStep) -> None:
-        """Steps the factorizer, the bucket rows and the biases, and rewrites the mirror."""
+    def update_ft(
+        self, stream: Stream, batch: PlannedBatch, layer: Parameters, l1_mirror: Buffer, work: Workspace, step: FtStep
+    ) -> None:
+        """Steps the factorizer, the biases and the bucket rows that are due, and rewrites their mirror."""
 
     def update_dense(
         self, stream: Stream, batch: Batch, spec: LayerSpec, layer: Parameters, parts: Buffer, step: AdamStep
@@ -317,8 +354,22 @@ class OptimizerLaunchers(Protocol):
         """Adds up the groups' gradients of L1, L2 or L3, steps the layer and rewrites its mirror."""
 
 
+class PlanLaunchers(Protocol):
+    """These need no weights, so they run beside the forward pass."""
+
+    def prepare_ft_gradient(self, stream: Stream, batch: PlannedBatch) -> None:
+        """Counts each segment's entries by row, and plans each chunk."""
+
+    def schedule_rows(
+        self, stream: Stream, batch: PlannedBatch, following: PlannedBatch | None, schedule: RowSchedule, step: FtStep
+    ) -> None:
+        """Makes the rows due that `batch` has a gradient for, or that `following` will read. Without that, all."""
+
+
 class Launchers(NamedTuple):
     forward: ForwardLaunchers
     backward: BackwardLaunchers
     optimizer: OptimizerLaunchers
+    plans: PlanLaunchers
     ft_layout: FtLayout
+    ft_slabs: Callable[[Shape], int]  # how much room the FT gradient takes

@@ -21,6 +21,7 @@ f32: Any = np.float32
 
 WARP = 32
 ZERO, ONE = f32(0), f32(1)
+NOTHING = ZERO, ZERO, ZERO, ZERO
 
 
 class Parameter(NamedTuple):

@@ -16,6 +16,7 @@ from numba.cuda import types
 from numba.cuda.extending import intrinsic, overload
 
 I32 = ir.IntType(32)
+SHARED_SPACE = 3
 
 
 def _compiled_as(twin: Callable[..., Any]) -> Callable[[Any], None]:
@@ -52,12 +53,16 @@ def _vector_address(context: Any, builder: Any, memory: Any, arguments: Any, lan
     return builder.bitcast(element, ir.VectorType(context.get_value_type(memory.dtype), lanes).as_pointer())
 
 
-def _load(memory: Any, lanes: int, in_bytes: bool = False) -> tuple[Any, Any]:
+def _as_tuple(context: Any, builder: Any, result: Any, vector: Any) -> Any:
+    return context.make_tuple(builder, result, [builder.extract_element(vector, I32(k)) for k in range(len(result))])
+
+
+def _load(memory: Any, lanes: int) -> tuple[Any, Any]:
     result = types.UniTuple(memory.dtype, lanes)
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        vector = builder.load(_vector_address(context, builder, memory, arguments, lanes, in_bytes), align=4 * lanes)
-        return context.make_tuple(builder, result, [builder.extract_element(vector, I32(k)) for k in range(lanes)])
+        address = _vector_address(context, builder, memory, arguments, lanes)
+        return _as_tuple(context, builder, result, builder.load(address, align=4 * lanes))
 
     return result(memory, types.uint32), generate
 
@@ -84,15 +89,45 @@ def _load4(_: Any, memory: Any, index: Any) -> Any:
     return _load(memory, 4)
 
 
-def load4_at_byte(memory: Any, offset: Any) -> Any:
-    """The same, where the caller can scale the index for free."""
+def load4_shared_row(memory: Any, rows: Any, strides: Any, offset: Any) -> Any:
+    """Four elements of a shared array, from the byte `offset` plus the dot product of two words of four uint8.
+
+    With a row's length in one byte of `strides`, a single dp4a picks a row's number and makes it an address.
+    """
+    offset = int(offset) + sum(map(int.__mul__, _parts(rows, np.uint8), _parts(strides, np.uint8)))
     assert offset % 4 == 0
     return load4(memory, offset // 4)
 
 
-@_compiled_as(load4_at_byte)
-def _load4_at_byte(_: Any, memory: Any, offset: Any) -> Any:
-    return _load(memory, 4, in_bytes=True)
+@_compiled_as(load4_shared_row)
+def _load4_shared_row(_: Any, memory: Any, rows: Any, strides: Any, offset: Any) -> Any:
+    result = types.UniTuple(memory.dtype, 4)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        pointer = ir.VectorType(context.get_value_type(memory.dtype), 4).as_pointer(SHARED_SPACE)
+        array = builder.addrspacecast(context.make_array(memory)(context, builder, arguments[0]).data, pointer)
+        operands = *arguments[1:3], builder.add(builder.ptrtoint(array, I32), arguments[3])
+        address = builder.asm(
+            ir.FunctionType(I32, [I32] * 3), "dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", operands, False
+        )
+        return _as_tuple(context, builder, result, builder.load(builder.inttoptr(address, pointer), align=16))
+
+    return result(memory, types.uint32, types.uint32, types.uint32), generate
+
+
+def load1_at_byte(memory: Any, offset: Any) -> Any:
+    """One 32-bit element, where the caller can scale the index for free."""
+    assert offset % 4 == 0
+    return memory[offset // 4]
+
+
+@_compiled_as(load1_at_byte)
+def _load1_at_byte(_: Any, memory: Any, offset: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        address = _vector_address(context, builder, memory, arguments, 1, in_bytes=True)
+        return builder.extract_element(builder.load(address, align=4), I32(0))
+
+    return memory.dtype(memory, types.uint32), generate
 
 
 def store(memory: Any, index: Any, values: Any) -> None:
@@ -147,16 +182,6 @@ def _dot4_signed(_: Any, low: Any, high: Any, weights: Any, total: Any) -> Any:
     return _two_dp2a("s32")
 
 
-def dot_bytes(word: Any, weights: Any, total: Any) -> Any:
-    """`total` plus the dot product of two words of four uint8."""
-    return np.uint32(int(total) + sum(map(int.__mul__, _parts(word, np.uint8), _parts(weights, np.uint8))))
-
-
-@_compiled_as(dot_bytes)
-def _dot_bytes(_: Any, word: Any, weights: Any, total: Any) -> Any:
-    return _instruction("dp4a.u32.u32 $0, $1, $2, $3;", types.uint32(types.uint32, types.uint32, types.uint32))
-
-
 def add_high_half(word: Any, total: Any) -> Any:
     """total + (word >> 16), as a dot product."""
     return np.uint32(int(total) + (int(word) >> 16))
@@ -186,6 +211,98 @@ def multiply_rounded(a: Any, b: Any) -> Any:
 @_compiled_as(multiply_rounded)
 def _multiply_rounded(_: Any, a: Any, b: Any) -> Any:
     return _instruction("mul.rn.f32 $0, $1, $2;", types.float32(types.float32, types.float32))
+
+
+def float_bits(value: Any) -> Any:
+    return np.float32(value).view(np.uint32)
+
+
+@_compiled_as(float_bits)
+def _float_bits(_: Any, value: Any) -> Any:
+    return _instruction("mov.b32 $0, $1;", types.uint32(types.float32))
+
+
+def bits_float(word: Any) -> Any:
+    return np.uint32(word).view(np.float32)
+
+
+@_compiled_as(bits_float)
+def _bits_float(_: Any, word: Any) -> Any:
+    return _instruction("mov.b32 $0, $1;", types.float32(types.uint32))
+
+
+def multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """a * b + c in float32, always fused."""
+    return np.float32(float(a) * float(b) + float(c))
+
+
+@_compiled_as(multiply_add)
+def _multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    return _instruction("fma.rn.ftz.f32 $0, $1, $2, $3;", types.float32(types.float32, types.float32, types.float32))
+
+
+def square_root(a: Any) -> Any:
+    """Within a unit or two in the last place."""
+    return np.sqrt(np.float32(a))
+
+
+@_compiled_as(square_root)
+def _square_root(_: Any, a: Any) -> Any:
+    return _instruction("sqrt.approx.ftz.f32 $0, $1;", types.float32(types.float32))
+
+
+def reciprocal(a: Any) -> Any:
+    """Within a unit in the last place."""
+    return 1 / np.float32(a)
+
+
+@_compiled_as(reciprocal)
+def _reciprocal(_: Any, a: Any) -> Any:
+    return _instruction("rcp.approx.ftz.f32 $0, $1;", types.float32(types.float32))
+
+
+def pack_float16s(low: Any, high: Any) -> Any:
+    """Two float32, rounded to the nearest float16, in one word."""
+    return np.array([low, high], np.float16).view(np.uint32)[0]
+
+
+@_compiled_as(pack_float16s)
+def _pack_float16s(_: Any, low: Any, high: Any) -> Any:
+    text = "{ .reg .b16 lo, hi; cvt.rn.f16.f32 lo, $1; cvt.rn.f16.f32 hi, $2; mov.b32 $0, {lo, hi}; }"
+    return _instruction(text, types.uint32(types.float32, types.float32))
+
+
+def add_float16s(a: Any, b: Any) -> Any:
+    """Adds two words of two float16 each."""
+    return pack_float16s(*np.add(_parts(a, np.float16), _parts(b, np.float16)))
+
+
+@_compiled_as(add_float16s)
+def _add_float16s(_: Any, a: Any, b: Any) -> Any:
+    return _instruction("add.rn.f16x2 $0, $1, $2;", types.uint32(types.uint32, types.uint32))
+
+
+def _widening(name: str) -> tuple[Any, Any]:
+    text = f"{{ .reg .b16 lo, hi; mov.b32 {{lo, hi}}, $1; cvt.f32.f16 $0, {name}; }}"
+    return _instruction(text, types.float32(types.uint32))
+
+
+def low_float16(word: Any) -> Any:
+    return np.float32(_parts(word, np.float16)[0])
+
+
+@_compiled_as(low_float16)
+def _low_float16(_: Any, word: Any) -> Any:
+    return _widening("lo")
+
+
+def high_float16(word: Any) -> Any:
+    return np.float32(_parts(word, np.float16)[1])
+
+
+@_compiled_as(high_float16)
+def _high_float16(_: Any, word: Any) -> Any:
+    return _widening("hi")
 
 
 def lowest_bit(word: Any) -> Any:

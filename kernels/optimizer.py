@@ -1,6 +1,5 @@
 """AdamW in CUDA. Each kernel also rewrites its layer's mirror, so nothing is quantized in the passes."""
 
-import math
 from typing import Any
 
 from numba import cuda
@@ -14,13 +13,17 @@ from kernels.common import (
     AdamStep,
     Batch,
     Buffer,
+    FtStep,
     LayerSpec,
     Parameters,
+    PlannedBatch,
     Stream,
+    Workspace,
     ceil_div,
 )
 from kernels.definition import (
     F32,
+    NOTHING,
     U32,
     WARP,
     ZERO,
@@ -36,7 +39,8 @@ from kernels.definition import (
     quantize,
     u32,
 )
-from kernels.intrinsics import load4, store
+from kernels.intrinsics import load4, lowest_bit, multiply_add, multiply_rounded, reciprocal, square_root, store
+from kernels.plans import SLABS_SHIFT
 
 EPSILON = f32(ADAM_EPSILON)
 SCALE, WEIGHT_CLIP, BIAS_CLIP, SHARED_CLIP = map(f32, (FT.weight_scale, FT.weight_clip, FT.bias_clip, FACTORIZER_CLIP))
@@ -50,23 +54,55 @@ ALL_SHARES = WARPS * SPAN
 
 @device_function
 def _adamw(weight: Any, first: Any, second: Any, gradient: Any, step: AdamStep, decay: Any, clip: Any) -> Any:
-    first = step.beta1 * first + step.gain1 * gradient
-    second = step.beta2 * second + step.gain2 * gradient * gradient
-    move = step.rate * first / (f32(math.sqrt(second * step.unbias2)) + EPSILON)
-    return min(max(weight - (move + decay * weight), -clip), clip), first, second
+    """Every rounding is spelt out, so that a step gives the same bits wherever the compiler puts it."""
+    first = multiply_add(step.beta1, first, multiply_rounded(step.gain1, gradient))
+    second = multiply_add(step.beta2, second, multiply_rounded(multiply_rounded(step.gain2, gradient), gradient))
+    inverse_spread = reciprocal(square_root(multiply_rounded(second, step.unbias2)) + EPSILON)
+    move = multiply_add(multiply_rounded(step.rate, first), inverse_spread, multiply_rounded(decay, weight))
+    return min(max(weight - move, -clip), clip), first, second
 
 
 @device_function
-def _step4(layer: Any, at: Any, gradient: Any, step: AdamStep, decay: Any, clip: Any) -> Any:
-    """Steps four neighbouring weights in place, and returns them."""
-    weights, firsts, seconds = load4(layer[0], at), load4(layer[1], at), load4(layer[2], at)
+def _load_state(layer: Any, at: Any) -> Any:
+    """Four neighbouring weights, and their two moments."""
+    return load4(layer[0], at), load4(layer[1], at), load4(layer[2], at)
+
+
+@device_function
+def _store_state(layer: Any, at: Any, state: Any) -> None:
+    for k in range(3):
+        store(layer[k], at, state[k])
+
+
+@device_function
+def _step4(state: Any, gradient: Any, step: AdamStep, decay: Any, clip: Any) -> Any:
+    weights, firsts, seconds = state
     a = _adamw(weights[0], firsts[0], seconds[0], gradient[0], step, decay, clip)
     b = _adamw(weights[1], firsts[1], seconds[1], gradient[1], step, decay, clip)
     c = _adamw(weights[2], firsts[2], seconds[2], gradient[2], step, decay, clip)
     d = _adamw(weights[3], firsts[3], seconds[3], gradient[3], step, decay, clip)
-    for k in range(3):
-        store(layer[k], at, (a[k], b[k], c[k], d[k]))
-    return a[0], b[0], c[0], d[0]
+    return (a[0], b[0], c[0], d[0]), (a[1], b[1], c[1], d[1]), (a[2], b[2], c[2], d[2])
+
+
+@device_function
+def _catch_up(state: Any, steps: Any, turn: Any, end: Any, step: AdamStep) -> Any:
+    """Takes the steps from `turn` to before `end`, in which the row had no gradient."""
+    while turn != end:
+        rate, unbias2, decay, _ = load4(steps, 4 * turn)
+        earlier = AdamStep(step.beta1, step.beta2, step.gain1, step.gain2, rate, unbias2, decay)
+        state, turn = _step4(state, NOTHING, earlier, decay, WEIGHT_CLIP), u32(turn + 1)
+    return state
+
+
+@device_function
+def _row_gradient(slabs: Any, holders: Any, bucket: Any, spills: Any, slab_size: Any, offset: Any) -> Any:
+    """Adds up the slabs that have the row. `holders` has a bit for the bucket's own, and one for each spill slab."""
+    gradient = load4(slabs, bucket * slab_size + offset) if holders & 1 else NOTHING
+    holders = u32(holders >> 1)
+    while holders:
+        gradient = add4(gradient, load4(slabs, (spills[bucket] + lowest_bit(holders)) * slab_size + offset))
+        holders = u32(holders & (holders - 1))
+    return gradient
 
 
 @device_function
@@ -79,53 +115,66 @@ def _write_mirror(mirror: Any, at: Any, weights: Any) -> None:
 @kernel(THREADS, resident=3)
 def _update_ft(
     spills: U32s,
+    due: U32s,
+    steps: F32s,
     slabs: F32s,
     weights: F32s,
     firsts: F32s,
     seconds: F32s,
     mirror: U32s,
     step: Step,
+    turn: U32,
     buckets: U32,
-    slab_size: U32,
+    width: U32,
 ) -> None:
     """A block owns the same 128 weights in every bucket and in the factorizer; a warp owns them in four buckets.
 
-    So the factorizer's gradient is summed on the way, and its new value is at hand for the mirror. Every byte of
-    the layer moves once, and this kernel runs at the speed of memory.
+    So the factorizer's gradient is summed on the way, and its new value is at hand for the mirror. Every byte of a
+    due row moves once, and of the other rows none. This kernel runs at the speed of memory.
     """
     shares = cuda.shared.array(ALL_SHARES, f32, alignment=16)
     factorizer = cuda.shared.array(SPAN, f32, alignment=16)
     updated = cuda.local.array((WARP_BUCKETS, 4), f32)
-    layer, thread = (weights, firsts, seconds), u32(cuda.threadIdx.x)
+    orders = cuda.local.array(WARP_BUCKETS, u32)
+    layer, thread, slab_size = (weights, firsts, seconds), u32(cuda.threadIdx.x), u32(BUCKET_ROWS * width)
     warp, column = thread // WARP, thread % WARP * 4
-    offset = u32(cuda.blockIdx.x) * SPAN + column
-
-    share = ZERO, ZERO, ZERO, ZERO
+    offset = u32(u32(cuda.blockIdx.x) * SPAN + column)
     for k in range(WARP_BUCKETS):
         bucket = k * WARPS + warp
-        if bucket < buckets:
-            gradient = load4(slabs, bucket * slab_size + offset)
-            spill, end = spills[bucket], spills[bucket + 1]
-            while spill < end:
-                gradient = add4(gradient, load4(slabs, spill * slab_size + offset))
-                spill = u32(spill + 1)
+        orders[k] = due[u32(bucket * BUCKET_ROWS + u32(offset // width))] if bucket < buckets else 0
+    # The first 128 threads own a weight of the factorizer each. Fetched now, it is there when the shares are.
+    shared_at, shared_state = u32(buckets * slab_size + u32(cuda.blockIdx.x) * SPAN + thread), (ZERO, ZERO, ZERO)
+    if thread < SPAN:
+        shared_state = weights[shared_at], firsts[shared_at], seconds[shared_at]
+
+    share = NOTHING
+    for k in range(WARP_BUCKETS):
+        if orders[k]:
+            bucket, turns = u32(k * WARPS + warp), u32(orders[k] % (1 << SLABS_SHIFT))
+            state = _load_state(layer, bucket * slab_size + offset)
+            gradient = _row_gradient(slabs, orders[k] >> SLABS_SHIFT, bucket, spills, slab_size, offset)
+            state = _catch_up(state, steps, u32(turn + 1 - turns), turn, step)
+            state = _step4(state, gradient, step, step.decay, WEIGHT_CLIP)
+            _store_state(layer, bucket * slab_size + offset, state)
+            updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3] = state[0]
             share = add4(share, gradient)
-            stepped = _step4(layer, bucket * slab_size + offset, gradient, step, step.decay, WEIGHT_CLIP)
-            updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3] = stepped
     store(shares, 4 * thread, share)
     cuda.syncthreads()
 
-    if warp == 0:
+    if thread < SPAN:
+        total = shares[thread]
         for other in range(1, WARPS):
-            share = add4(share, load4(shares, other * SPAN + column))
-        store(factorizer, column, _step4(layer, buckets * slab_size + offset, share, step, step.decay, SHARED_CLIP))
+            total += shares[other * SPAN + thread]
+        weight, first, second = _adamw(
+            shared_state[0], shared_state[1], shared_state[2], total, step, step.decay, SHARED_CLIP
+        )
+        weights[shared_at], firsts[shared_at], seconds[shared_at], factorizer[thread] = weight, first, second, weight
     cuda.syncthreads()
 
     for k in range(WARP_BUCKETS):
-        bucket = k * WARPS + warp
-        if bucket < buckets:
+        if orders[k]:
             own = updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3]
-            _write_mirror(mirror, bucket * slab_size + offset, add4(own, load4(factorizer, column)))
+            _write_mirror(mirror, (k * WARPS + warp) * slab_size + offset, add4(own, load4(factorizer, column)))
 
 
 @kernel(WARP)
@@ -145,22 +194,26 @@ def _update_ft_biases(
     column = 4 * u32(cuda.grid(1))
     if column >= width:
         return
-    gradient = ZERO, ZERO, ZERO, ZERO
+    gradient = NOTHING
     for segment in range(segment_count):
-        slab, _, _, bucket = load4(segments, 4 * segment)
-        row = slab * BUCKET_ROWS + OWN_KING_ROWS + bucket // 4 * 8 + bucket % 4
-        gradient = add4(gradient, load4(slabs, row * width + column))
-    at = (inputs + BUCKET_ROWS) * width + column
-    _write_mirror(
-        mirror, inputs * width + column, _step4((weights, firsts, seconds), at, gradient, step, ZERO, BIAS_CLIP)
-    )
+        slab, _, chunk_count, bucket = load4(segments, 4 * segment)
+        if chunk_count:
+            row = slab * BUCKET_ROWS + OWN_KING_ROWS + bucket // 4 * 8 + bucket % 4
+            gradient = add4(gradient, load4(slabs, row * width + column))
+    layer, at = (weights, firsts, seconds), (inputs + BUCKET_ROWS) * width + column
+    state = _step4(_load_state(layer, at), gradient, step, ZERO, BIAS_CLIP)
+    _store_state(layer, at, state)
+    _write_mirror(mirror, inputs * width + column, state[0])
 
 
-def update_ft(stream: Stream, batch: Batch, layer: Parameters, slabs: Buffer, step: AdamStep) -> None:
-    shape, slab_size = batch.shape, BUCKET_ROWS * batch.shape.width
+def update_ft(
+    stream: Stream, batch: PlannedBatch, layer: Parameters, l1_mirror: Buffer, work: Workspace, step: FtStep
+) -> None:
+    shape, schedule = batch.shape, (batch.bucket_spills, work.schedule.due, work.schedule.steps)
     assert shape.buckets <= WARPS * WARP_BUCKETS
-    common = slabs, *layer[:3], layer.mirror.view(u32), step
-    stream.launch(_update_ft, slab_size // SPAN, batch.bucket_spills, *common, shape.buckets, slab_size)
+    common = work.gradients.ft, *layer[:3], layer.mirror.view(u32), step.constants
+    blocks = BUCKET_ROWS * shape.width // SPAN
+    stream.launch(_update_ft, blocks, *schedule, *common, step.turn, shape.buckets, shape.width)
     sizes = batch.counts.segments, shape.inputs, shape.width
     stream.launch(_update_ft_biases, ceil_div(shape.width, 4 * WARP), batch.segments, *common, *sizes)
 

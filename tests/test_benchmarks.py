@@ -15,7 +15,9 @@ def test_the_benchmark_times_every_part(device_name):
     flags = ["--device", device_name, "--accumulatorSize", 32, "--batchSize", 64, "--positionsPerIteration", 128]
     flags += ["--validationPositions", 64, "--seconds", 0.01]
     results = json.loads(command("benchmark", *flags, "--json").out)
-    assert len(results["kernels"]) == 8 and all(kernel["bytes"] > 0 for kernel in results["kernels"])
+    assert len(results["kernels"]) == 9
+    idle = [kernel["kernel"] for kernel in results["kernels"] if kernel["bytes"] <= 0]
+    assert idle == ["sum_ft_gradient"] * (device_name == "cpu")  # there update_ft does its work
     assert min(results[f"{part}_ms"] for part in ("step", "frozen_step", "validation", "iteration")) > 0
     if device_name == "cpu":
         assert "loader, 1 thread" in command("benchmark", *flags).out
@@ -39,11 +41,16 @@ def test_the_plain_kernels_compute_the_same_sums(device):
 @pytest.mark.parametrize("device_name", ["cuda"])
 def test_the_counts_stay_within_their_budgets(device):
     """A sixth of the width, for speed. The heavy kernels' work is proportional to the width."""
-    from benchmarks.counts import count_step
+    from benchmarks.counts import count_step, targets
 
-    counts = count_step(device, Rig(device, lively_model(Shape(256)), [sample_examples(32768)]))
+    examples = sample_examples(65536)
+    rig = Rig(device, lively_model(Shape(256)), [examples.part(slice(k, k + 32768)) for k in (0, 32768)])
+    counts = count_step(device, rig)
     heavy = [counts[name] for name in ("accumulate", "sum_l1_gradient", "sum_ft_gradient", "update_ft")]
-    assert 6 * sum(kernel["global_bytes"] for kernel in heavy) <= 8e9
+    assert 6 * sum(kernel["global_bytes"] for kernel in heavy) <= 7e9
     assert all(kernel["distinct_bytes"] >= 0.9 * 32 * kernel["sectors"] for kernel in heavy)
     assert min(kernel[sm]["resident_warps"] for kernel in heavy for sm in ("sm_86", "sm_90")) >= 16
     assert not any(kernel["global_atomics"] for kernel in counts.values())
+    for subject, found, limit in targets(device, rig, counts):
+        if found is not None and not subject.startswith(("global", "least")):  # those have parts of a fixed size
+            assert found * (6 if subject.endswith(("MB", "M")) else 1) <= limit, subject

@@ -15,7 +15,7 @@ from tests.support import ROOT, command
 def test_self_test_knows_the_declared_versions():
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
-    checked = {f"{name}>={dotted(first)},<{dotted(beyond)}" for name, (first, beyond) in SUPPORTED.items()}
+    checked = {f"{name}>={dotted(first)},<{dotted(beyond)}" for name, (_, first, beyond) in SUPPORTED.items()}
     assert checked <= set(config["options"]["install_requires"].split())
 
 

@@ -1,11 +1,13 @@
 """Runs the tests that need the emulator or the simulator. Neither can be switched on within a process."""
 
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests.emulator.build import cuda_header
 from tests.support import ROOT
 
 pytestmark = pytest.mark.long
@@ -24,6 +26,8 @@ def assert_passes(*command, **environment):
     assert finished.returncode == 0 and " passed" in finished.stdout
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
+@pytest.mark.skipif(not cuda_header(), reason="the emulator needs cuda.h")
 def test_in_the_emulator():
     assert_passes(sys.executable, "tests/emulator/run", "python", "-m", "pytest", "-m", "cuda or emulator")
 

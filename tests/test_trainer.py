@@ -1,6 +1,8 @@
 """Whole runs: their files, schedules and repeatability, and the Python API."""
 
+import itertools
 import math
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -14,6 +16,7 @@ from cudatrainer.formats.pnn import read_net, write_net
 from cudatrainer.initialization import dead_neurons, random_model
 from cudatrainer.model import pack, score_of
 from cudatrainer.network import Network
+from cudatrainer.runs.saver import Saver
 from cudatrainer.supply import Supply
 from kernels.common import Shape
 from tests.support import (
@@ -79,6 +82,25 @@ def test_runs_repeat_whatever_the_threads(device_name, tmp_path):
     assert_same_state(tmp_path / "one/one.ckpt", tmp_path / "five/five.ckpt")
     assert (tmp_path / "one/one.pnn").read_bytes() == (tmp_path / "five/five.pnn").read_bytes()
     assert results(tmp_path / "one") == results(tmp_path / "five") != results(tmp_path / "other")
+
+
+def test_the_iteration_size_changes_no_bit(device_name, tmp_path):
+    """Idle rows catch up at every step, after 7 steps and a resume, or when the table of 64 missed steps is full."""
+    flags = {"device": device_name, "batchSize": 8, "endLR": 1e-3, "validationPositions": 8}
+    steps = 70 if device_name == "cpu" else 14
+    train(tmp_path / "long", **flags, positionsPerIteration=8 * steps, iterations=1)
+    train(tmp_path / "dense", **flags, positionsPerIteration=8, iterations=steps)
+    for _ in range(2):
+        train(tmp_path / "resumed", **flags, positionsPerIteration=8 * 7, iterations=steps // 14)
+    for name in ("dense", "resumed"):
+        assert_same_state(tmp_path / "long/long.ckpt", tmp_path / name / f"{name}.ckpt")
+
+
+def test_the_latest_net_is_written_by_time(tmp_path):
+    clock = SimpleNamespace(monotonic=itertools.count(0, 7).__next__)  # read once at the start and once an iteration
+    with mock.patch("cudatrainer.trainer.time", clock), mock.patch.object(Saver, "save", autospec=True) as save:
+        train(tmp_path / "run", iterations=55, positionsPerIteration=256)
+    assert [call.args[1].positions // 256 for call in save.call_args_list] == [9, 18, 27, 36, 45, 54, 55]
 
 
 def test_it_learns(tmp_path):

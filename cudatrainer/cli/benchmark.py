@@ -39,7 +39,7 @@ def _report(results: dict[str, Any]) -> Iterator[str]:
     yield f"Device: {results['device']}"
     yield f"Width {results['width']}, batches of {results['batch_size']}; a plain copy moves {bandwidth / 1e9:.1f} GB/s"
     yield f"\n{'':24}{'ms':>10}{'least MB':>10}{'GB/s':>9}{'of a copy':>11}"
-    kernels = [tuple(kernel.values()) for kernel in results["kernels"]]
+    kernels = [tuple(kernel.values()) for kernel in results["kernels"] if kernel["bytes"]]
     for name, ms, size in [*kernels, ("whole step", step, sum(kernel[2] for kernel in kernels))]:
         speed = 1000 * size / max(ms, 1e-6)
         yield f"{name:24}{ms:10.3f}{size / 1e6:10.0f}{speed / 1e9:9.1f}{speed / bandwidth:11.0%}"

@@ -6,7 +6,7 @@ import itertools
 from cudatrainer.cli.options import add_device, add_setting
 from cudatrainer.diagnostics.versions import findings
 from cudatrainer.errors import TrainerError
-from kernels.common import ENGINE_WIDTH, Shape
+from kernels.common import ENGINE_WIDTH, MAX_TURNS, Shape
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"{name}: {version}" + (f" - MISMATCH: {remedy}" if remedy else ""), flush=True)
 
     from cudatrainer.device import open_device
-    from cudatrainer.diagnostics.checks import check_kernels, check_steps
+    from cudatrainer.diagnostics.checks import check_catch_up, check_kernels, check_steps
     from cudatrainer.diagnostics.rig import Rig, lively_model, random_examples
 
     device, reason = open_device(arguments.device, arguments.threads)
@@ -30,7 +30,9 @@ def run(arguments: argparse.Namespace) -> None:
         shape = Shape(arguments.accumulatorSize)
         model, batches = lively_model(shape), [random_examples(shape, arguments.batchSize, seed) for seed in (1, 2)]
         rig, checks = Rig(device, model, batches), []
-        for check in itertools.chain(check_kernels(rig, model, batches[0]), check_steps(rig, model, batches, peer)):
+        catch_up = check_catch_up(device, MAX_TURNS + 6)
+        kernels, steps = check_kernels(rig, model, batches[0]), check_steps(rig, model, batches, peer)
+        for check in itertools.chain(kernels, steps, [catch_up]):
             found = f"error {check.error:.1e}, limit {check.limit:.0e}" if check.limit else f"{check.error} differ"
             print(f"{'ok' if check.passed else 'FAILED':7}{check.kernel:20}{check.subject}: {found}", flush=True)
             checks.append(check)

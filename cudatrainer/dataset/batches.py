@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cudatrainer.compile_cache import compiled
 from cudatrainer.dataset.features import Examples
-from kernels.common import BUCKET_ROWS, GROUP, MAX_PIECES, SPILL_SLABS, Batch, Counts
+from kernels.common import BUCKET_ROWS, CHUNK, CHUNK_HALVES, GROUP, MAX_PIECES, SPILL_SLABS, Batch, Counts
 from kernels.cpu.simd import load, peek, prefetch, store
 
 Array = NDArray[Any]
@@ -46,7 +46,7 @@ def _sort_positions(examples: Examples, targets: Array, groups: Array, variant_g
 
 @compiled
 def _sort_perspectives(examples: Examples, positions: Array, sizes: tuple, lists: tuple) -> Array:
-    """Returns the buckets' starts. Within a bucket, neighbours share L1 weights and mostly a list length."""
+    """Returns where each half of each bucket starts. Within a half, neighbours mostly share a list length."""
     buckets, variants, padding = sizes
     features, perspectives, halves, slots = lists
     given = examples.features.reshape(-1)
@@ -63,26 +63,40 @@ def _sort_perspectives(examples: Examples, positions: Array, sizes: tuple, lists
         perspectives[slot], slots[perspective] = perspective, slot
     for key in range(len(starts) - 1):
         halves[starts[key] : starts[key + 1]] = key % (4 * variants) // 2
-    return starts[:: 4 * variants].copy()
+    return starts[::2].copy()
 
 
 @compiled
-def _cut_buckets(starts: Array, chunk_size: int, chunks: Array, segments: Array, spills: Array) -> tuple[int, int]:
+def _cut_chunks(starts: Array, halves: Array, chunks: Array, chunk: int) -> int:
+    """Cuts one bucket, whose halves begin at `starts`, into chunks from number `chunk` on. Returns the next number."""
+    first = starts[0]
+    while first < starts[-1]:
+        end = min(first + CHUNK, starts[min(halves[first] + CHUNK_HALVES, len(starts) - 1)])
+        chunks[4 * chunk], chunks[4 * chunk + 1] = first, end - first
+        chunk, first = chunk + 1, end
+    return chunk
+
+
+@compiled
+def _cut_buckets(starts: Array, halves: Array, chunks: Array, segments: Array, spills: Array) -> tuple[int, int]:
     """Cuts popular buckets into even segments, so that no owner has much more to do than another."""
-    buckets = len(starts) - 1
-    longest = -(-starts[buckets] // (chunk_size * SPILL_SLABS))
-    found = []
-    chunk, slab = 0, buckets
+    buckets = len(spills) - 1
+    bucket_halves = len(starts) // buckets
+    first_chunks = np.zeros(buckets + 1, np.int64)
     for bucket in range(buckets):
-        spills[bucket], first_chunk = slab, chunk
-        for first in range(starts[bucket], starts[bucket + 1], chunk_size):
-            chunks[2 * chunk], chunks[2 * chunk + 1] = first, min(chunk_size, starts[bucket + 1] - first)
-            chunk += 1
-        count = chunk - first_chunk
+        own_starts = starts[bucket * bucket_halves : (bucket + 1) * bucket_halves + 1]
+        first_chunks[bucket + 1] = _cut_chunks(own_starts, halves, chunks, first_chunks[bucket])
+    longest = -(-first_chunks[buckets] // SPILL_SLABS)
+    found = []
+    slab = buckets
+    for bucket in range(buckets):
+        spills[bucket], first_chunk = slab, first_chunks[bucket]
+        count = first_chunks[bucket + 1] - first_chunk
         pieces = max(1, -(-count // longest))
         for piece in range(pieces):
-            begin, end = count * piece // pieces, count * (piece + 1) // pieces
-            found.append((slab + piece - 1 if piece else bucket, first_chunk + begin, end - begin, bucket))
+            begin, end = first_chunk + count * piece // pieces, first_chunk + count * (piece + 1) // pieces
+            found.append((slab + piece - 1 if piece else bucket, begin, end - begin, bucket))
+            chunks[4 * begin + 2 : 4 * end : 4] = found[-1][0]
         slab += pieces - 1
     spills[buckets] = slab
     shortfalls = np.empty(len(found), np.int64)
@@ -91,7 +105,7 @@ def _cut_buckets(starts: Array, chunk_size: int, chunks: Array, segments: Array,
     for index, place in enumerate(_rank(shortfalls, longest + 1)[0]):
         for field in range(4):
             segments[4 * place + field] = found[index][field]
-    return chunk, len(found)
+    return first_chunks[buckets], len(found)
 
 
 def arrange(examples: Examples, batch: Batch[Array]) -> NDArray[np.uint32]:
@@ -101,6 +115,7 @@ def arrange(examples: Examples, batch: Batch[Array]) -> NDArray[np.uint32]:
     positions = _sort_positions(examples, batch.targets, batch.groups, batch.variant_groups)
     lists = batch.features, batch.perspectives, batch.halves, batch.slots
     starts = _sort_perspectives(examples, positions, (shape.buckets, shape.variants, shape.padding), lists)
-    chunks, segments = _cut_buckets(starts, shape.chunk, batch.chunks, batch.segments, batch.bucket_spills)
+    batch.half_starts[:] = starts
+    chunks, segments = _cut_buckets(starts, batch.halves, batch.chunks, batch.segments, batch.bucket_spills)
     batch.counts = Counts(len(positions), int(batch.variant_groups[-1]), chunks, segments)
     return positions

@@ -24,10 +24,7 @@ def pinned_ring(device: Device, shape: Shape, batch_size: int, threads: int) -> 
 
 
 class Loader:
-    """Hands out the sampler's records as batches, in order. `score_weight(k)` is the k-th batch's lambda.
-
-    The sampler's ranks make the batches in turn.
-    """
+    """Hands out the sampler's records as batches, in order. `score_weight(k)` is the k-th batch's lambda."""
 
     def __init__(
         self,
@@ -41,7 +38,7 @@ class Loader:
         self._sampler, self._ring, self._threads = sampler, ring, threads
         self._score_weight, self._bucket_leak = score_weight, bucket_leak
         self._pool = ThreadPoolExecutor(threads, "loader")
-        self._ahead: deque[tuple[PinnedBatch, Cursor, int, Future[float]]] = deque()
+        self._ahead: deque[tuple[PinnedBatch, Cursor, Future[float]]] = deque()
         self._ordered = 0
         self._filling_seconds = 0.0
 
@@ -66,29 +63,25 @@ class Loader:
     @contextmanager
     def next_batch(self) -> Iterator[PinnedBatch]:
         """The batch's upload must be enqueued within the block; afterwards the batch is refilled."""
-        batch, self.cursor, owner, filled = self._ahead.popleft()
+        batch, self.cursor, filled = self._ahead.popleft()
         self._filling_seconds += filled.result()
-        batch.counts = self._sampler.ranks.share(batch.counts, owner)
-        self._sampler.ranks.share_buffer(batch.memory, owner)
         yield batch
         self._order(batch)
 
     def _order(self, batch: PinnedBatch) -> None:
         key = random_key(self._sampler.key, "batch", *self._sampler.cursor)
         labelling = Labelling(self._score_weight(self._ordered), self._bucket_leak, True, key)
-        pieces, owner = self._sampler.take(batch.capacity), self._ordered % self._sampler.ranks.count
-        filled = self._pool.submit(_fill, batch, pieces if owner == self._sampler.ranks.rank else [], labelling)
-        self._ahead.append((batch, self._sampler.cursor, owner, filled))
+        filled = self._pool.submit(_fill, batch, self._sampler.take(batch.capacity), labelling)
+        self._ahead.append((batch, self._sampler.cursor, filled))
         self._ordered += 1
 
 
 def _fill(batch: PinnedBatch, pieces: list[Records], labelling: Labelling) -> float:
-    """Without pieces, it only waits until the batch is free for another rank's."""
+    """Returns the seconds that it took, without the wait for the batch to be free."""
     began = time.perf_counter()
-    examples = make_examples(np.concatenate(pieces), labelling) if pieces else None
+    examples = make_examples(np.concatenate(pieces), labelling)
     seconds = time.perf_counter() - began
     batch.uploaded.synchronize()
     began = time.perf_counter()
-    if examples:
-        arrange(examples, batch)
+    arrange(examples, batch)
     return seconds + time.perf_counter() - began

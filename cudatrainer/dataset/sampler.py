@@ -1,7 +1,7 @@
 """An endless stream of accepted records, fixed by the seed.
 
 Each pass visits all blocks in a keyed permutation. A window is a stretch of that order: read, filtered and
-shuffled. It depends on nothing but its number, so any thread or rank may make it, and a place in the stream is just
+shuffled. It depends on nothing but its number, so any thread may make it, and a place in the stream is just
 a window and an offset.
 """
 
@@ -20,7 +20,6 @@ from cudatrainer.dataset.files import BLOCK_RECORDS, Block, DataSet
 from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
 from cudatrainer.dataset.records import FAULTS, Records, find_faults
 from cudatrainer.errors import TrainerError
-from cudatrainer.ranks import ALONE, Ranks
 from kernels.common import ceil_div
 
 WINDOW_BLOCKS = 64
@@ -93,15 +92,14 @@ class Sampler:
         damage: DamageReport,
         threads: int = 1,
         cursor: Cursor = Cursor(),  # noqa: B008 (immutable)
-        ranks: Ranks = ALONE,
     ) -> None:
-        self.data, self.key, self.cursor, self.ranks = data, key, cursor, ranks
+        self.data, self.key, self.cursor = data, key, cursor
         self.busy_seconds = 0.0
         self._rules, self._damage, self._threads = rules, damage, threads
         self._windows_a_pass = ceil_div(data.blocks, WINDOW_BLOCKS)
         self._repeats = ceil_div(SMALLEST_WINDOW, data.records) if self._windows_a_pass == 1 else 1
         self._pool = ThreadPoolExecutor(threads, "sampler")
-        self._ahead: deque[Future[Window] | None] = deque()
+        self._ahead: deque[Future[Window]] = deque()
         self._current: Records | None = None
         self._recent: deque[tuple[int, int]] = deque(maxlen=BARREN_WINDOWS)
 
@@ -129,14 +127,10 @@ class Sampler:
         return pieces
 
     def _next_window(self) -> Records:
-        ranks = self.ranks  # they make the windows in turn
-        while len(self._ahead) <= self._threads * ranks.count:
-            number = self.cursor.window + len(self._ahead)
-            is_own = number % ranks.count == ranks.rank
-            self._ahead.append(self._pool.submit(self._make_window, number) if is_own else None)
-        own = self._ahead.popleft()
-        window: Window = ranks.share(own.result() if own else None, self.cursor.window % ranks.count)
-        self.busy_seconds += window.seconds if own else 0
+        while len(self._ahead) <= self._threads:
+            self._ahead.append(self._pool.submit(self._make_window, self.cursor.window + len(self._ahead)))
+        window = self._ahead.popleft().result()
+        self.busy_seconds += window.seconds
         for damage in window.damage:
             self._damage.add(damage)
         self._recent.append((len(window.accepted), window.examined))

@@ -1,9 +1,9 @@
 """Buffers, streams and events on a CUDA card or the CPU, and the choice between them."""
 
-import ctypes
 import os
 
 from cudatrainer.device.base import Device
+from cudatrainer.device.toolkit import driver_version
 from cudatrainer.errors import TrainerError
 
 
@@ -12,12 +12,8 @@ def usable_cores() -> int:
 
 
 def _has_nvidia_driver() -> bool:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        # A container may see the kernel's driver but lack the library. That is a fault, not a CPU machine.
-        return os.path.exists("/dev/nvidiactl")
-    return True
+    # A container may see the kernel's driver but lack the library. That is a fault, not a CPU machine.
+    return driver_version() is not None or os.path.exists("/dev/nvidiactl")
 
 
 def open_device(choice: str, threads: int | None = None, local_rank: int = 0) -> tuple[Device, str]:

@@ -1,6 +1,7 @@
 """What `network.py` needs of a device. The CPU keeps CUDA's rules: work is asynchronous, and events order it."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, Self
 
 from numpy.typing import DTypeLike, NDArray
@@ -51,6 +52,10 @@ class Device(ABC):
 
     @abstractmethod
     def event(self, timed: bool = False) -> Event: ...
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Promises that this thread uses no other device within the block, which makes its calls cheaper."""
+        return nullcontext()
 
     @abstractmethod
     def close(self) -> None: ...

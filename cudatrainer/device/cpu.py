@@ -19,7 +19,7 @@ from cudatrainer.compile_cache import enable_cache
 from cudatrainer.device.base import Device
 from cudatrainer.errors import TrainerError
 from kernels.common import FtLayout, Launchers
-from kernels.cpu import backward, forward, optimizer
+from kernels.cpu import backward, forward, optimizer, plans
 
 CACHE_LINE = 64
 
@@ -104,7 +104,7 @@ def _processor_name() -> str:
 
 class CpuDevice(Device):
     label = "cpu"
-    launchers = Launchers(forward, backward, optimizer, FtLayout(tiled=True))
+    launchers = Launchers(forward, backward, optimizer, plans, FtLayout(tiled=True), lambda shape: optimizer.SHARES)
 
     def __init__(self, threads: int) -> None:
         self.description = f"{_processor_name()}, {threads} thread{'s' * (threads > 1)}"

@@ -6,8 +6,10 @@ Kernels are launched by hand, from a parameter block that is laid out once. numb
 
 import ctypes
 import struct
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +18,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from cudatrainer.device import cuda_compiler
 from cudatrainer.device.base import Device
+from cudatrainer.device.toolkit import OLDEST_MAJOR, dotted, driver_version, extra_for, find_toolkit
 from cudatrainer.errors import TrainerError
-from kernels import backward, forward, optimizer
+from kernels import backward, forward, optimizer, plans
 from kernels.common import AdamStep, FtLayout, Launchers
 from kernels.definition import Kernel
 
@@ -137,11 +140,6 @@ class CudaStream:
         self._call(driver.cuStreamSynchronize, self._handle)
 
 
-def driver_version() -> tuple[int, int]:
-    major, rest = divmod(check(driver.cuDriverGetVersion), 1000)
-    return major, rest // 10
-
-
 def device_count() -> int:
     try:
         check(driver.cuInit, 0)
@@ -154,18 +152,17 @@ def device_count() -> int:
 
 def _check_toolkit() -> None:
     newest = driver_version()
-    if newest[0] < 12:
-        raise TrainerError("the driver supports only CUDA {}.{}; update it to version 525 or later".format(*newest))
-    remedy = f"install the extra that suits the driver: pip install '.[cu{min(newest[0], 13)}]'"
+    assert newest
+    if newest[0] < OLDEST_MAJOR:
+        raise TrainerError(f"the driver supports only CUDA {dotted(newest)}; update it to version 525 or later")
     try:
-        toolkit = cuda_compiler.toolkit_version()
+        toolkit = find_toolkit()
     except (RuntimeError, OSError) as error:
-        raise TrainerError(f"the CUDA compiler's libraries are missing; {remedy}") from error
-    if toolkit[0] > newest[0]:
         raise TrainerError(
-            f"the CUDA {toolkit[0]} packages are too new for this CUDA {newest[0]} driver; {remedy}, "
-            "in a new environment, since the two cannot share one"
-        )
+            f"the CUDA compiler's libraries are missing; {extra_for(newest)}, or set CUDA_HOME to a toolkit"
+        ) from error
+    for name, remedy in toolkit.remedies(newest).items():
+        raise TrainerError(f"{name} {dotted(toolkit.versions()[name])} is {remedy}")
 
 
 def _free_pinned(context: Any, address: int) -> None:
@@ -174,7 +171,7 @@ def _free_pinned(context: Any, address: int) -> None:
 
 
 class CudaDevice(Device):
-    launchers = Launchers(forward, backward, optimizer, FtLayout(tiled=False))
+    launchers = Launchers(forward, backward, optimizer, plans, FtLayout(tiled=False), lambda shape: shape.slabs)
 
     def __init__(self, ordinal: int, threads: int) -> None:
         if ordinal >= (count := device_count()):
@@ -188,6 +185,7 @@ class CudaDevice(Device):
 
         # The primary context is kept for the life of the process, as numba and PyTorch keep it.
         self._context = check(driver.cuDevicePrimaryCtxRetain, self._handle)
+        self._user: int | None = None  # the thread that is known to have the context current
         self._owned: list[tuple[Any, Any]] = []
         self._pinned: list[Any] = []
         self.kernels: dict[Kernel, LoadedKernel] = {}
@@ -211,8 +209,18 @@ class CudaDevice(Device):
         """A checked call in this device's context, from any thread."""
         if self._context is None:
             raise TrainerError("the device is closed")
-        check(driver.cuCtxSetCurrent, self._context)
+        if self._user != threading.get_ident():
+            check(driver.cuCtxSetCurrent, self._context)
         return check(function, *arguments)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        check(driver.cuCtxSetCurrent, self._context or 0)
+        self._user = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._user = None
 
     def create(self, constructor: Callable[..., Any], destructor: Callable[..., Any], *arguments: Any) -> Any:
         self._owned.append((destructor, self.call(constructor, *arguments)))

@@ -3,7 +3,6 @@
 The driver gets machine code, not PTX: an older driver of the same CUDA major cannot compile a newer toolkit's PTX.
 """
 
-import functools
 import re
 import warnings
 import zlib
@@ -12,18 +11,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
+import numba_cuda
 import numpy as np
-from cuda.bindings import nvjitlink, nvvm
 from numba import cuda
 
 from cudatrainer.compile_cache import cache_folder
-from cudatrainer.diagnostics.versions import COMPILERS, installed
+from cudatrainer.device.toolkit import find_toolkit, link_ptx
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.atomic import atomic_write
 from kernels.common import AdamStep
 from kernels.definition import Kernel, Parameter
 
 Capability = tuple[int, int]
+
+NO_CACHE_SINCE = 12, 5
 
 # numba-cuda 0.30 still calls this alias, which numpy 2.5 removed.
 vars(np).setdefault("row_stack", np.vstack)
@@ -35,12 +36,6 @@ class Binary(NamedTuple):
     cubin: bytes
 
 
-def toolkit_version() -> tuple[int, int]:
-    """Of the compiler's libraries. Raises RuntimeError if one is missing."""
-    nvvm.version()
-    return tuple(nvjitlink.version())
-
-
 def _numba_type(parameter: Parameter) -> Any:
     if parameter.dtype is AdamStep:
         return numba.types.NamedUniTuple(numba.float32, len(AdamStep._fields), AdamStep)
@@ -49,9 +44,8 @@ def _numba_type(parameter: Parameter) -> Any:
 
 
 def compile_ptx(kernel: Kernel, capability: Capability) -> str:
-    if toolkit_version()[0] == 12:
-        # For newer targets its NVVM leaves loops rolled, which puts the sums in local memory. Linking retargets it.
-        capability = min(capability, (9, 0))
+    # For newer targets NVVM leaves loops rolled, which slows the FT gradient or spills its sums. Linking retargets it.
+    capability = min(capability, (9, 0))
     signature = tuple(map(_numba_type, kernel.parameters))
     # Older cards hold 1024 threads an SM, and ptxas ignores a bound that cannot be met.
     bounds = kernel.threads, min(kernel.resident, 1024 // kernel.threads)
@@ -65,25 +59,11 @@ def compile_ptx(kernel: Kernel, capability: Capability) -> str:
 def link(ptx: str, capability: Capability) -> Binary:
     # With -lineinfo the cubin carries its PTX, which profilers and sanitizers show. The code stays the same.
     options = ["-arch=sm_{}{}".format(*capability), "-lineinfo", "-Xptxas=-v", "-verbose"]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx.encode()), "kernel")
-        nvjitlink.complete(linker)
-        cubin, log = bytearray(nvjitlink.get_linked_cubin_size(linker)), bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        nvjitlink.get_info_log(linker, log)
-    except nvjitlink.nvJitLinkError as error:
-        nvjitlink.get_error_log(linker, log := bytearray(nvjitlink.get_error_log_size(linker)))
-        raise RuntimeError(log.strip(b"\0\n").decode() or str(error)) from error
-    finally:
-        nvjitlink.destroy(linker)
+    if find_toolkit().nvjitlink >= NO_CACHE_SINCE:
+        options.append("-no-cache")  # with a real driver, a repeated link would come from a cache without its report
+    cubin, log = link_ptx(ptx, options)
     entry = re.findall(r"\.entry\s+(\w+)", ptx)[0]
-    return Binary(entry, log.replace(b"\0", b"").decode().replace(entry, "kernel"), bytes(cubin))
-
-
-@functools.cache
-def _tools() -> bytes:
-    return repr([toolkit_version(), *map(installed, ["numba-cuda", *COMPILERS.values()])]).encode()
+    return Binary(entry, log.replace(entry, "kernel"), cubin)
 
 
 def build(kernel: Kernel, capability: Capability) -> Binary:
@@ -91,7 +71,8 @@ def build(kernel: Kernel, capability: Capability) -> Binary:
     if folder is None:
         return link(compile_ptx(kernel, capability), capability)
     own_file = Path(kernel.function.__code__.co_filename).read_bytes()  # it may lie outside `kernels`
-    path = folder / "{}-sm{}{}-{:08x}".format(kernel.name, *capability, zlib.crc32(own_file + _tools()))
+    tools = repr([find_toolkit(), numba_cuda.__version__]).encode()
+    path = folder / "{}-sm{}{}-{:08x}".format(kernel.name, *capability, zlib.crc32(own_file + tools))
     with suppress(OSError, ValueError):
         checksum, content = path.read_bytes().split(b"\0", 1)
         if int(checksum) == zlib.crc32(content):

@@ -42,8 +42,8 @@ def median_milliseconds(work: Callable[[], Any], seconds: float) -> float:
 
 
 def step_milliseconds(rig: Rig, seconds: float) -> float:
-    """The wall time of a step with its upload, in bursts that are long enough to hide the wait at their end."""
-    burst = min(64, max(1, round(100 / median_milliseconds(lambda: rig.train(1), 0))))
+    """The wall time of a step with its upload, in bursts of up to an iteration: the last step of each is slower."""
+    burst = min(64, max(1, round(1000 * seconds / 3 / median_milliseconds(lambda: rig.train(1), 0))))
     return median_milliseconds(lambda: rig.train(burst), seconds) / burst
 
 

@@ -10,12 +10,12 @@ from cudatrainer.dataset.features import Examples
 from cudatrainer.device.base import Device
 from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.reference import Array, relative_error
-from cudatrainer.diagnostics.rig import Rig
+from cudatrainer.diagnostics.rig import Rig, lively_model, random_examples
 from cudatrainer.evaluation import ResidentPositions
 from cudatrainer.model import Model, pack, pack_layer
 from cudatrainer.network import Network, Optimizer
 from cudatrainer.weights_storage import download
-from kernels.common import FT_SCALE, L1_OUTPUTS, L1_SUM_UNIT, SPECS, Layers
+from kernels.common import FT_SCALE, L1_OUTPUTS, L1_SUM_UNIT, SPECS, Layers, Shape
 
 GRADIENT_LIMIT = 1e-3
 ROUNDING_LIMIT = 1e-5
@@ -37,6 +37,12 @@ class Check(NamedTuple):
 
 def _differing(found: Array, expected: Array) -> int:
     return int(np.count_nonzero(found != expected))
+
+
+def _differing_state(first: Model, second: Model) -> int:
+    """Bit for bit, so that even the sign of a zero counts."""
+    arrays = (zip(a.arrays, b.arrays, strict=True) for a, b in zip(first, second, strict=True))
+    return sum(_differing(a.view(np.uint32), b.view(np.uint32)) for layer in arrays for a, b in layer)
 
 
 def _check_scoring(network: Network, model: Model, examples: Examples) -> Iterator[Check]:
@@ -114,8 +120,25 @@ def check_steps(rig: Rig, model: Model, batches: list[Examples], peer: Device) -
     """Whole steps: twice on the rig, which holds `batches`, and once on another device."""
     name = f"{WHOLE_STEPS} steps"
     loss, first = _whole_steps(rig, model)
-    pairs = zip(first, _whole_steps(rig, model)[1], strict=True)
-    yield Check(name, "a repeat", sum(sum(map(_differing, a.arrays, b.arrays)) for a, b in pairs), 0)
+    yield Check(name, "a repeat", _differing_state(first, _whole_steps(rig, model)[1]), 0)
     del first
     peer_loss, _ = _whole_steps(Rig(peer, model, batches), model)
     yield Check(name, f"the loss on {peer.label} ({peer.description})", relative_error(loss, peer_loss), GRADIENT_LIMIT)
+
+
+def check_catch_up(device: Device, steps: int) -> Check:
+    """One long iteration, in which idle FT rows wait, against iterations of one step, in which none does.
+
+    The batches are so small that rows are idle for one step, for many, and for all.
+    """
+    shape = Shape(32, buckets=2, variants=1)
+    model, batches = lively_model(shape), [random_examples(shape, 4, seed) for seed in range(23)]
+    rig, results = Rig(device, model, batches), []
+    for is_dense in (False, True):
+        rig.network.load(model)
+        for step in range(steps):
+            rig.network.train(rig.batches[step % len(batches)], RATE / (1 + step % 5))
+            if is_dense or step == steps - 1:
+                rig.network.finish()
+        results.append(rig.network.read_model())
+    return Check(f"{steps} steps", "rows that catch up, against dense AdamW", _differing_state(*results), 0)

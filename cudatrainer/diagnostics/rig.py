@@ -1,5 +1,6 @@
 """A network with fixed batches and no run around it, and made-up inputs that reach every branch of the kernels."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,12 +21,16 @@ class Rig:
         self.network.load(model)
         self.batches = [PinnedBatch(device, shape, size) for _ in batches]
         self.places = [arrange(examples, batch) for examples, batch in zip(batches, self.batches, strict=True)]
+        self._upcoming = itertools.cycle(self.batches)
 
     def enqueue(self, steps: int, rate: float = 1e-4) -> None:
-        for step in range(steps):
-            self.network.train(self.batches[step % len(self.batches)], rate)
+        """Takes the batches in turn."""
+        for _ in range(steps):
+            self.network.train(next(self._upcoming), rate)
 
     def train(self, steps: int, rate: float = 1e-4) -> Totals:
+        """A whole iteration, from the first batch on."""
+        self._upcoming = itertools.cycle(self.batches)
         self.enqueue(steps, rate)
         return self.network.finish()
 

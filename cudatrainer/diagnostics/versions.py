@@ -1,19 +1,21 @@
-"""The driver and the packages that the trainer finds, and what to do about each mismatch."""
+"""The driver and the libraries that the trainer finds, and what to do about each mismatch."""
 
-import ctypes
-import importlib.metadata
+import importlib
 import platform
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# From which version, and below which. A test keeps these in step with setup.cfg.
+from cudatrainer.device.toolkit import OLDEST_MAJOR, Version, dotted, driver_version, extra_for, find_toolkit
+
+# The module, from which version, and below which. A test keeps these in step with setup.cfg.
 SUPPORTED = {
-    "numba": ((0, 68), (0, 69)),
-    "numba-cuda": ((0, 30, 4), (0, 31)),
-    "numpy": ((2, 0), (2, 5)),
-    "cuda-core": ((1, 0), (2,)),
+    "numba": ("numba", (0, 68), (0, 69)),
+    "numba-cuda": ("numba_cuda", (0, 30, 4), (0, 31)),
+    "numpy": ("numpy", (2, 0), (2, 6)),
+    "cuda-core": ("cuda.core", (1, 0), (2,)),
 }
-COMPILERS = {12: "nvidia-cuda-nvcc-cu12", 13: "nvidia-nvvm"}
+MISSING = "does not import"
 
 
 class Finding(NamedTuple):
@@ -22,49 +24,39 @@ class Finding(NamedTuple):
     remedy: str = ""
 
 
-def installed(package: str) -> str | None:
+def imported_version(module: str) -> Version | None:
     try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
+        version = importlib.import_module(module).__version__
+    except ImportError:
         return None
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".") if part.isdigit())
-
-
-def dotted(numbers: tuple[int, ...]) -> str:
-    return ".".join(map(str, numbers))
-
-
-def _driver_version() -> tuple[int, int] | None:
-    version = ctypes.c_int()
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
-        return None
-    return version.value // 1000, version.value % 1000 // 10
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _cuda_findings() -> Iterator[Finding]:
-    driver = _driver_version()
+    driver = driver_version()
     if driver is None:
         yield Finding("NVIDIA driver", "none")
         return
-    too_old = driver[0] < min(COMPILERS)
+    too_old = driver[0] < OLDEST_MAJOR
     yield Finding("NVIDIA driver", f"for CUDA {dotted(driver)}", "update it to version 525 or later" * too_old)
-    remedy = f"pip install '.[cu{max(min(driver[0], max(COMPILERS)), min(COMPILERS))}]' in a new environment"
-    compilers = [(name, installed(name)) for name in COMPILERS.values() if installed(name)]
-    for name, version in [("cuda-bindings", installed("cuda-bindings")), *(compilers or [("CUDA compiler", None)])]:
-        suits = version is not None and _numbers(version)[0] <= driver[0]
-        yield Finding(name, version or "no package", "" if suits else remedy)
+    bindings = imported_version("cuda.bindings")
+    remedy = "" if bindings and bindings[0] <= driver[0] else f"{extra_for(driver)} in a new environment"
+    yield Finding("cuda-bindings", dotted(bindings) if bindings else MISSING, remedy)
+    try:
+        toolkit = find_toolkit()
+    except (ImportError, RuntimeError, OSError) as error:
+        yield Finding("CUDA compiler", str(error).splitlines()[0], f"{extra_for(driver)}, or set CUDA_HOME")
+        return
+    for name, version in toolkit.versions().items():
+        yield Finding(name, dotted(version), toolkit.remedies(driver).get(name, ""))
 
 
 def findings() -> Iterator[Finding]:
     yield Finding("Python", platform.python_version())
-    for package, (first, beyond) in SUPPORTED.items():
-        version = installed(package)
-        suits = version is not None and first <= _numbers(version) < beyond
-        remedy = "" if suits else f"pip install '{package}>={dotted(first)},<{dotted(beyond)}'"
-        yield Finding(package, version or "no package", remedy)
+    for package, (module, first, beyond) in SUPPORTED.items():
+        version = imported_version(module)
+        remedy = f"pip install '{package}>={dotted(first)},<{dotted(beyond)}'"
+        yield Finding(
+            package, dotted(version) if version else MISSING, "" if version and first <= version < beyond else remedy
+        )
     yield from _cuda_findings()

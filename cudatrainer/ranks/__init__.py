@@ -28,13 +28,10 @@ class Ranks:
         """The leader alone prints, and reads and writes the run's folder."""
         return self.rank == 0
 
-    def share(self, value: T | None, owner: int = 0) -> T:
-        """The owner's value."""
+    def share(self, value: T | None) -> T:
+        """The leader's value."""
         assert value is not None
         return value
-
-    def share_buffer(self, array: Any, owner: int) -> None:
-        """Overwrites the array with the owner's."""
 
     def add_up(self, buffer: Any) -> None:
         """Overwrites the buffer with the sum of every rank's."""
@@ -67,9 +64,9 @@ def join_world() -> Ranks:
     """MPI is imported only if a launcher has started several processes."""
     if (count := launched_ranks()) == 1:
         return ALONE
-    from cudatrainer.diagnostics.versions import installed  # slow to import, and every command loads this module
+    from importlib.metadata import distributions  # slow to import, and every command loads this module
 
-    if "OMPI_COMM_WORLD_SIZE" in os.environ and installed("mpich"):
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and any(distributions(name="mpich")):
         os.environ.setdefault("MPI4PY_LIBMPI", "libmpi.so.40")  # Open MPI's; mpi4py would prefer the tests' MPICH
     try:
         from cudatrainer.ranks.mpi import MpiRanks

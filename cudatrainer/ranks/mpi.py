@@ -44,16 +44,9 @@ class MpiRanks(Ranks):
         self.local_rank = machine.rank
         self.cores = max(1, len(own) // sum(bool(own & other) for other in machine.allgather(own)))
 
-    def share(self, value: T | None, owner: int = 0) -> T:
-        """mpi4py has no non-blocking broadcast of objects, and this one runs beside the kernels."""
-        pickled = MPI.pickle.dumps(value) if self.rank == owner else b""
-        self.share_buffer(size := np.array([len(pickled)]), owner)
-        content = pickled or np.empty(size[0], np.uint8).data
-        self.share_buffer(content, owner)
-        return cast(T, value) if pickled else MPI.pickle.loads(content)
-
-    def share_buffer(self, array: Any, owner: int) -> None:
-        _wait(self._world.Ibcast(array, owner))
+    def share(self, value: T | None) -> T:
+        _wait(self._world.Ibarrier())
+        return cast(T, MPI.COMM_WORLD.bcast(value))
 
     def add_up(self, buffer: Any) -> None:
         """MPI promises every rank the same bits, which keeps the replicated layers identical."""

@@ -28,7 +28,6 @@ from cudatrainer.weights_storage import Snapshot, download
 from kernels.common import ENGINE_WIDTH, Layers, Shape
 
 MEMORISING_PASSES = 4
-MAX_FILLING = 64  # batches in pinned memory
 
 
 class Run:
@@ -49,8 +48,7 @@ class Run:
         self.network = Network(self.device, shape, settings.batch_size, optimizer, exchange)
         self.validation = Validation(self.network, self.supply.validation)
         self._tests = ResidentPositions.beside(self.network, make_examples(parse_fens(TEST_FENS), Labelling()))
-        filling = min(sum(ranks.from_all(self.device.loader_threads)), MAX_FILLING)
-        self._ring = pinned_ring(self.device, shape, settings.batch_size, filling)
+        self._ring = pinned_ring(self.device, shape, settings.batch_size, self.device.loader_threads)
         self.network.load(shard)
         shape = Shape(shape.width * ranks.count)
         self._may_memorise = start.data.records < math.prod(shape.layers.ft)
@@ -72,7 +70,7 @@ class Run:
 
     def loader(self) -> AbstractContextManager[Loader]:
         cursor = Cursor(*self.state.cursor)
-        return self.supply.loader(self._ring, self.device.loader_threads, self.positions, cursor, self._ranks)
+        return self.supply.loader(self._ring, self.device.loader_threads, self.positions, cursor)
 
     def snapshot(self, masters: int) -> Layers[Snapshot] | None:
         """The whole network for the leader."""
@@ -80,11 +78,13 @@ class Run:
         return join(shards) if shards else None
 
     def check_replicas(self) -> None:
-        """Unlike devices can round differently, and their copies of the small layers would drift apart."""
+        """The copies of the small layers drift apart if their devices round differently, or their data differs."""
         if self._ranks.count > 1:
             layers = (download(self.network.fork(), weights).data for weights in self.network.weights[2:])
             checksum = "-".join(f"{zlib.crc32(layer):08x}" for layer in layers)
-            require_alike(self._ranks, {"checksum": checksum}, "copies of L2 and L3 (use one model of device for all)")
+            require_alike(
+                self._ranks, {"checksum": checksum}, "copies of L2 and L3 (give all the same data and model of device)"
+            )
 
     def test_evals(self) -> list[int]:
         return eval_of(self._tests.evaluate(self.network.fork(), self.network.mirrors)).tolist()

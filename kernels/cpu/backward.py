@@ -1,4 +1,8 @@
-"""The backward pass on the CPU. The FT gradient is stored as [tile][slab][row][2][pair in tile]."""
+"""The backward pass on the CPU.
+
+The three large products run on int16 with `dot_pairs`, at twice the rate of floats. L1's errors are rounded for that,
+each time with a unit that is shared by few values, so that an outlier costs the others little.
+"""
 
 import math
 
@@ -6,6 +10,7 @@ import numpy as np
 
 from kernels.common import (
     BUCKET_ROWS,
+    CHUNK,
     FT_ERROR_UNIT,
     FT_SCALE,
     GROUP,
@@ -20,14 +25,16 @@ from kernels.common import (
     L3_BIAS_UNIT,
     L3_SIZE,
     L3_WEIGHT_UNIT,
-    MAX_PIECES,
+    MAX_SHORT,
+    PLAN_WORDS,
     PRODUCT_UNIT,
     TILE,
     TILE_PAIRS,
+    TINY,
     Batch,
     Buffer,
     Layers,
-    Shape,
+    PlannedBatch,
     Stream,
     Workspace,
     ceil_div,
@@ -35,13 +42,17 @@ from kernels.common import (
 from kernels.cpu.forward import (
     BLOCK,
     BLOCK_ROWS,
-    GROUP_INPUTS,
     GROUP_SUMS,
+    PRODUCT_OFFSET,
     TILE_SPAN,
+    TILE_WEIGHTS,
+    dot_block,
     fill_with_zeros,
-    gather_products,
     l1_biases,
+    l1_tile,
     multiply_block,
+    offset_products,
+    pack_shorts,
     read_entry,
     tile_span,
 )
@@ -49,15 +60,22 @@ from kernels.cpu.simd import (
     Memory,
     Vec,
     advance,
+    as_bytes,
     clamp,
     convert,
+    dot_pairs,
     fma,
     inline,
+    interleave,
+    larger,
+    largest,
     load,
-    part,
+    magnitude,
     peek,
     prefetch,
+    reinterpret,
     repeat,
+    rounded,
     scratch,
     spread,
     store,
@@ -67,16 +85,9 @@ from kernels.cpu.simd import (
 )
 from kernels.cpu.tasks import claimed, kernel
 
-HALF_WEIGHTS = L1_OUTPUTS * TILE_PAIRS
 GROUP_L2 = GROUP * L2_OUTPUTS
 FOUR_L2_ROWS = 4 * L2_OUTPUTS
-MAX_VARIANTS = 16
-MAX_CHUNK = Shape().chunk
-TILE_L1_WEIGHTS = 2 * MAX_VARIANTS * HALF_WEIGHTS
-CHUNK_ERRORS = (MAX_CHUNK + 1) * TILE
-LENGTH_CLASSES = MAX_CHUNK // 4 + 1
-LINE = 16  # floats
-SLAB = BUCKET_ROWS * TILE
+ERROR_WORDS = L1_OUTPUTS // 2
 
 
 @inline
@@ -100,7 +111,8 @@ def _backpropagate_head(
     l2: Memory,
     l3: Memory,
     l1_errors: Memory,
-    slot_errors: Memory,
+    slot_shorts: Memory,
+    slot_units: Memory,
     losses: Memory,
     l2_parts: Memory,
     l3_parts: Memory,
@@ -149,13 +161,17 @@ def _backpropagate_head(
                 rows = fma(spread(h1, p * L1_OUTPUTS + k, 1, 4, L2_OUTPUTS), repeat(error2, 4), rows)
             store(l2_parts, group * L2_SIZE + k * L2_OUTPUTS, rows)
         for p in range(0, count, BLOCK_ROWS):
-            errors = multiply_block(errors2, p * L2_OUTPUTS, L2_OUTPUTS, 1, w2_transposed, 0, L2_OUTPUTS)
+            errors = multiply_block(errors2, p * L2_OUTPUTS, L2_OUTPUTS, w2_transposed, L2_OUTPUTS)
             store(errors1, p * L1_OUTPUTS, _through_crelu(errors, load(h1, p * L1_OUTPUTS, BLOCK)))
         for p in range(count):
             error1 = load(errors1, p * L1_OUTPUTS, L1_OUTPUTS)
             store(l1_errors, (first + p) * L1_OUTPUTS, error1)
+            scale = MAX_SHORT / max(largest(magnitude(error1)), TINY)
+            shorts = reinterpret(convert(rounded(error1 * scale), np.int16), np.int32)
             for side in range(2):
-                store(slot_errors, peek(slots, 2 * (first + p) + side) * L1_OUTPUTS, error1)
+                slot = peek(slots, 2 * (first + p) + side)
+                store(slot_shorts, slot * ERROR_WORDS, shorts)
+                slot_units[slot] = FT_ERROR_UNIT / scale
 
         losses[group] += loss
         store(l2_parts, group * L2_SIZE + L2_WEIGHTS, b2_gradient)
@@ -165,214 +181,192 @@ def _backpropagate_head(
 
 def backpropagate_head(stream: Stream, batch: Batch, mirrors: Layers[Buffer], work: Workspace) -> None:
     inputs = batch.groups, batch.slots, batch.targets, work.l1_sums, *mirrors[1:]
-    outputs = work.l1_errors, work.slot_errors, work.losses, *work.gradients[2:]
+    outputs = work.l1_errors, work.slot_shorts, work.slot_units, work.losses, *work.gradients[2:]
     stream.launch(_backpropagate_head, batch.counts.groups, *inputs, *outputs, batch.shape.width)
+
+
+RUN = 32  # slots that are summed in int32
+RUN_WORDS = RUN // 2 * L1_OUTPUTS
+RUN_PRODUCTS = RUN // 2 * TILE_PAIRS
+GROUP_WORDS = GROUP // RUN * RUN_WORDS
+GROUP_UNITS = GROUP // RUN * L1_OUTPUTS
+# A run's rounded errors of one sign add up to about this. Times the largest product, that still fits int32.
+RUN_TOTAL = np.float32(32000)
+
+
+@inline
+def _round_run(errors: Memory, shorts: Memory) -> tuple[Vec, Vec]:
+    """Fills shorts[two slots][output]. Returns each output's unit, and the sum of its rounded errors."""
+    positive = negative = zeros(np.float32, L1_OUTPUTS)
+    for slot in range(RUN):
+        error = load(errors, slot * L1_OUTPUTS, L1_OUTPUTS)
+        positive, negative = positive + larger(error, 0), negative + larger(0 - error, 0)
+    scales = RUN_TOTAL / larger(larger(positive, negative), TINY)
+    sums = zeros(np.int32, L1_OUTPUTS)
+    for k in range(RUN // 2):
+        even = rounded(load(errors, 2 * k * L1_OUTPUTS, L1_OUTPUTS) * scales)
+        odd = rounded(load(errors, (2 * k + 1) * L1_OUTPUTS, L1_OUTPUTS) * scales)
+        store(shorts, k * L1_OUTPUTS, pack_shorts(even, odd))
+        sums += even + odd
+    return 1 / scales, sums
+
+
+@inline
+def _add_run(
+    gradient: Memory, accumulators: Memory, count: int, next_tile: int, shorts: Memory, unit: Vec, offset_sums: Vec
+) -> None:
+    """Adds up to RUN slots to one tile of a half's gradient."""
+    products = scratch(np.int32, RUN_PRODUCTS)  # [two slots][pair]
+    for slot in range(0, count, 2):
+        even, odd = offset_products(accumulators, slot, 0), offset_products(accumulators, min(slot + 1, count - 1), 0)
+        store(products, slot // 2 * TILE_PAIRS, reinterpret(interleave(even, odd), np.int32))
+    for pair in range(0, TILE_PAIRS, BLOCK_ROWS):
+        for k in range(BLOCK_ROWS):
+            prefetch(accumulators, next_tile + 2 * (pair + k) * TILE)
+        exact = dot_block(advance(products, pair), 1, TILE_PAIRS, shorts, (count + 1) // 2, offset_sums)
+        before = load(gradient, pair * L1_OUTPUTS, BLOCK)
+        store(gradient, pair * L1_OUTPUTS, fma(convert(exact, np.float32), repeat(unit, BLOCK_ROWS), before))
 
 
 @kernel
 def _sum_l1_gradient(
     tasks: Memory,
-    groups: Memory,
-    slots: Memory,
+    half_starts: Memory,
+    perspectives: Memory,
     accumulators: Memory,
-    errors: Memory,
-    parts: Memory,
-    slot_count: int,
+    l1_errors: Memory,
+    gradient: Memory,
+    variants: int,
     width: int,
 ) -> None:
-    products = scratch(np.float32, GROUP_INPUTS)
-    for group in claimed(tasks):
-        _, first, count = read_entry(groups, group)
+    """A task owns a few tiles of one half's gradient. It walks through that half's slots in every bucket."""
+    errors, shorts = scratch(np.float32, GROUP_SUMS), scratch(np.int32, GROUP_WORDS)
+    units, offset_sums = scratch(np.float32, GROUP_UNITS), scratch(np.int32, GROUP_UNITS)
+    tile_size = peek(half_starts, half_starts.size - 1) * TILE
+    for task in claimed(tasks):
+        half, first_tile, end_tile = tile_span(task, width // TILE)
+        fill_with_zeros(gradient, l1_tile(half, first_tile, width), (end_tile - first_tile) * TILE_WEIGHTS)
         bias_gradient = zeros(np.float32, L1_OUTPUTS)
-        for position in range(first, first + count):
-            bias_gradient += load(errors, position * L1_OUTPUTS, L1_OUTPUTS)
-        store(parts, (group * (width + 1) + width) * L1_OUTPUTS, bias_gradient)
-        for tile in range(width // TILE):
-            gather_products(products, accumulators, tile, slots, first, count, slot_count, 0)
-            for k in range(0, TILE, BLOCK_ROWS):
-                sums = multiply_block(products, k, 1, TILE, errors, first * L1_OUTPUTS, count)
-                row = k // TILE_PAIRS * (width // 2) + tile * TILE_PAIRS + k % TILE_PAIRS
-                store(parts, (group * (width + 1) + row) * L1_OUTPUTS, sums * PRODUCT_UNIT)
+        for in_bucket in range(half, half_starts.size - 1, 2 * variants):
+            end = peek(half_starts, in_bucket + 1)
+            for first in range(peek(half_starts, in_bucket), end, GROUP):
+                count = min(GROUP, end - first)
+                runs = (count + RUN - 1) // RUN
+                for k in range(count):
+                    error = load(l1_errors, peek(perspectives, first + k) // 2 * L1_OUTPUTS, L1_OUTPUTS)
+                    store(errors, k * L1_OUTPUTS, error)
+                    bias_gradient += error
+                fill_with_zeros(errors, count * L1_OUTPUTS, (runs * RUN - count) * L1_OUTPUTS)
+                for run in range(runs):
+                    unit, sums = _round_run(advance(errors, run * RUN * L1_OUTPUTS), advance(shorts, run * RUN_WORDS))
+                    store(units, run * L1_OUTPUTS, unit * PRODUCT_UNIT)
+                    store(offset_sums, run * L1_OUTPUTS, sums * PRODUCT_OFFSET)
+
+                for tile in range(first_tile, end_tile):
+                    next_tile = tile_size if tile + 1 < end_tile else (first_tile - tile) * tile_size + GROUP * TILE
+                    for run in range(runs):
+                        _add_run(
+                            advance(gradient, l1_tile(half, tile, width)),
+                            advance(accumulators, tile * tile_size + (first + run * RUN) * TILE),
+                            min(RUN, count - run * RUN),
+                            next_tile,
+                            advance(shorts, run * RUN_WORDS),
+                            load(units, run * L1_OUTPUTS, L1_OUTPUTS),
+                            load(offset_sums, run * L1_OUTPUTS, L1_OUTPUTS),
+                        )
+        if first_tile == 0 and half % 2 == 0:
+            store(gradient, (half // 2 * (width + 1) + width) * L1_OUTPUTS, bias_gradient)
 
 
 def sum_l1_gradient(stream: Stream, batch: Batch, work: Workspace) -> None:
-    buffers = batch.groups, batch.slots, work.accumulators, work.l1_errors, work.gradients.l1
-    stream.launch(_sum_l1_gradient, batch.counts.groups, *buffers, 2 * batch.counts.positions, batch.shape.width)
-
-
-@kernel
-def _plan_chunks(
-    tasks: Memory,
-    chunks: Memory,
-    features: Memory,
-    plans: Memory,
-    plan_bytes: Memory,
-    plan_words: int,
-    no_slot: int,
-    pad: int,
-) -> None:
-    """Two counting sorts: the rows by the length of their lists, and the entries by row."""
-    lengths, next_byte = scratch(np.int64, BUCKET_ROWS), scratch(np.int64, BUCKET_ROWS)
-    next_rank, next_word = scratch(np.int64, LENGTH_CLASSES), scratch(np.int64, LENGTH_CLASSES)
-    for chunk in claimed(tasks):
-        plan, first = chunk * plan_words, peek(chunks, 2 * chunk) * MAX_PIECES
-        entries = peek(chunks, 2 * chunk + 1) * MAX_PIECES
-        first_row = peek(features, first) // BUCKET_ROWS * BUCKET_ROWS
-        fill_with_zeros(lengths, 0, BUCKET_ROWS)
-        for entry in range(entries):
-            feature = peek(features, first + entry)
-            if feature != pad:
-                lengths[feature - first_row] += 1
-
-        for quads in range(LENGTH_CLASSES):
-            next_rank[quads] = 0
-        for row in range(BUCKET_ROWS):
-            next_rank[(lengths[row] + 3) // 4] += 1
-        rows = BUCKET_ROWS - next_rank[0]
-        rank, word = 1, 1 + rows
-        for quads in range(LENGTH_CLASSES - 1, 0, -1):
-            members = next_rank[quads]
-            next_rank[quads], next_word[quads] = rank, word
-            rank, word = rank + members, word + members * quads
-        plans[plan] = rows | word << 16
-
-        for row in range(BUCKET_ROWS):
-            quads = (lengths[row] + 3) // 4
-            if quads:
-                plans[plan + next_rank[quads]] = row | quads << 10 | next_word[quads] << 16
-                next_byte[row] = 4 * (plan + next_word[quads])
-                next_rank[quads] += 1
-                next_word[quads] += quads
-                plans[plan + next_word[quads] - 1] = no_slot * 0x01010101
-        for entry in range(entries):
-            feature = peek(features, first + entry)
-            if feature != pad:
-                plan_bytes[next_byte[feature - first_row]] = entry // MAX_PIECES
-                next_byte[feature - first_row] += 1
-
-
-def prepare_ft_gradient(stream: Stream, batch: Batch, work: Workspace) -> None:
-    # The clear is left to the task that owns a slab: that way it brings the slab into the right cache.
+    """It leaves one part for each variant."""
     shape = batch.shape
-    buffers = batch.chunks, batch.features, work.plans, work.plans.view(np.uint8)
-    stream.launch(_plan_chunks, batch.counts.chunks, *buffers, shape.plan_words, shape.chunk, shape.padding)
+    buffers = batch.half_starts, batch.perspectives, work.accumulators, work.l1_errors, work.gradients.l1
+    tasks = 2 * shape.variants * ceil_div(shape.tiles, TILE_SPAN)
+    stream.launch(_sum_l1_gradient, tasks, *buffers, shape.variants, shape.width)
+
+
+HALF_WORDS = ERROR_WORDS * TILE_PAIRS
+MAX_VARIANTS = 16
+TILE_L1_WORDS = 2 * MAX_VARIANTS * HALF_WORDS
+CHUNK_ERRORS = (CHUNK + 1) * TILE
+SLAB = BUCKET_ROWS * TILE
 
 
 @inline
-def _transpose_l1_tile(weights: Memory, l1: Memory, tile: int, width: int) -> None:
-    """Fills weights[half][output][pair in tile]."""
+def transpose_l1_tile(weights: Memory, l1: Memory, tile: int, width: int) -> None:
+    """Fills weights[half][two outputs][pair in tile]."""
     for half in range(2 * l1.size // ((width + 1) * L1_OUTPUTS)):
-        first = (half // 2 * (width + 1) + half % 2 * (width // 2) + tile * TILE_PAIRS) * L1_OUTPUTS
         for pair in range(TILE_PAIRS):
-            for output in range(L1_OUTPUTS):
-                weight = np.float32(peek(l1, first + pair * L1_OUTPUTS + output))
-                weights[half * HALF_WEIGHTS + output * TILE_PAIRS + pair] = weight * FT_ERROR_UNIT
+            at = l1_tile(half, tile, width) + pair * L1_OUTPUTS
+            for k in range(ERROR_WORDS):
+                low, high = peek(l1, at + 2 * k), peek(l1, at + 2 * k + 1)
+                weights[half * HALF_WORDS + k * TILE_PAIRS + pair] = low & 0xFFFF | high << 16
 
 
 @inline
-def _product_errors(weights: Vec, slot_errors: Memory, slot: int) -> Vec:
-    """`weights` is [output][pair in tile]. Two chains of multiply-adds, so that one hides the other's latency."""
-    at = slot * L1_OUTPUTS
-    sums = part(weights, 0, TILE) * spread(slot_errors, at, 1, 2, TILE_PAIRS)
-    sums = fma(part(weights, 32, TILE), spread(slot_errors, at + 2, 1, 2, TILE_PAIRS), sums)
-    sums = fma(part(weights, 64, TILE), spread(slot_errors, at + 4, 1, 2, TILE_PAIRS), sums)
-    sums = fma(part(weights, 96, TILE), spread(slot_errors, at + 6, 1, 2, TILE_PAIRS), sums)
-    sums = fma(part(weights, 128, TILE), spread(slot_errors, at + 8, 1, 2, TILE_PAIRS), sums)
-    sums = fma(part(weights, 160, TILE), spread(slot_errors, at + 10, 1, 2, TILE_PAIRS), sums)
-    sums = fma(part(weights, 192, TILE), spread(slot_errors, at + 12, 1, 2, TILE_PAIRS), sums)
-    sums = fma(part(weights, 224, TILE), spread(slot_errors, at + 14, 1, 2, TILE_PAIRS), sums)
-    return part(sums, 0, TILE_PAIRS) + part(sums, TILE_PAIRS, TILE_PAIRS)
+def _product_errors(weights: Memory, shorts: Memory) -> Vec:
+    sums = zeros(np.int32, TILE_PAIRS)
+    for k in range(ERROR_WORDS):
+        sums += dot_pairs(load(weights, k * TILE_PAIRS, TILE_PAIRS), shorts[k])
+    return convert(sums, np.float32)
 
 
 @inline
-def _accumulator_error(product_error: Vec, own: Vec, partner: Vec) -> Vec:
+def _slope(own: Vec, partner: Vec) -> Vec:
+    """Of a product, with respect to its accumulator `own`."""
     is_open = own - 1 < FT_SCALE - 1  # 0 < own < 255, in wrapping bytes
-    return where(is_open, product_error * convert(partner, np.float32), 0)
+    return convert(where(is_open, partner, 0), np.float32)
 
 
 @inline
 def _write_errors(
-    errors: Memory,
-    count: int,
-    halves: Memory,
-    weights: Memory,
-    slot_errors: Memory,
-    accumulators: Memory,
-    wanted: Memory,
+    errors: Memory, first: int, count: int, weights: Memory, accumulators: Memory, by_slot: tuple
 ) -> None:
-    """A chunk's accumulator errors. Meanwhile it prefetches `wanted`, a line a slot."""
-    slot = 0
-    while slot < count:
-        half = peek(halves, slot)
-        half_weights = load(weights, half * HALF_WEIGHTS, HALF_WEIGHTS)  # in registers while the half stays
-        while slot < count and peek(halves, slot) == half:
-            prefetch(accumulators, (slot + MAX_CHUNK) * TILE)
-            prefetch(wanted, slot * LINE)
-            product_errors = _product_errors(half_weights, slot_errors, slot)
-            firsts = load(accumulators, slot * TILE, TILE_PAIRS)
-            seconds = load(accumulators, slot * TILE + TILE_PAIRS, TILE_PAIRS)
-            store(errors, slot * TILE, _accumulator_error(product_errors, firsts, seconds))
-            store(errors, slot * TILE + TILE_PAIRS, _accumulator_error(product_errors, seconds, firsts))
-            slot += 1
+    halves, slot_shorts, slot_units = by_slot
+    for k in range(count):
+        slot = first + k
+        prefetch(accumulators, (slot + CHUNK) * TILE)
+        half_weights = advance(weights, peek(halves, slot) * HALF_WORDS)
+        product_errors = _product_errors(half_weights, advance(slot_shorts, slot * ERROR_WORDS)) * peek(
+            slot_units, slot
+        )
+        firsts = load(accumulators, slot * TILE, TILE_PAIRS)
+        seconds = load(accumulators, slot * TILE + TILE_PAIRS, TILE_PAIRS)
+        store(errors, k * TILE, product_errors * _slope(firsts, seconds))
+        store(errors, k * TILE + TILE_PAIRS, product_errors * _slope(seconds, firsts))
 
 
 @inline
 def _add_planned_rows(slab: Memory, errors: Memory, plan: Memory) -> None:
-    for rank in range(peek(plan, 0) & 0xFFFF):
+    rows = peek(plan, 0)
+    entry, slots = 0, as_bytes(advance(plan, 1 + rows))
+    for rank in range(rows):
         descriptor = peek(plan, 1 + rank)
-        row, word = (descriptor & 0x3FF) * TILE, descriptor >> 16
-        end = word + (descriptor >> 10 & 0x3F)
-        sums = load(slab, row, TILE)
-        while word < end:
-            quad = peek(plan, word)
-            a, b = load(errors, (quad & 255) * TILE, TILE), load(errors, (quad >> 8 & 255) * TILE, TILE)
-            c, d = load(errors, (quad >> 16 & 255) * TILE, TILE), load(errors, (quad >> 24) * TILE, TILE)
-            sums += a + b + c + d
-            word += 1
-        store(slab, row, sums)
+        at, end = (descriptor & 0x3FF) * TILE, entry + (descriptor >> 10)
+        sums = load(slab, at, TILE)
+        while True:
+            sums += load(errors, peek(slots, entry) * TILE, TILE) + load(errors, peek(slots, entry + 1) * TILE, TILE)
+            entry += 2
+            if entry == end:
+                break
+        store(slab, at, sums)
 
 
-@kernel
-def _sum_ft_gradient(
-    tasks: Memory,
-    segments: Memory,
-    chunks: Memory,
-    halves: Memory,
-    plans: Memory,
-    accumulators: Memory,
-    slot_errors: Memory,
-    l1: Memory,
-    slabs: Memory,
-    slot_count: int,
-    width: int,
-    plan_words: int,
-    no_slot: int,
-) -> None:
-    """A task is one segment in a few tiles. A chunk's errors never leave the L1 cache."""
-    weights, errors = scratch(np.float32, TILE_L1_WEIGHTS), scratch(np.float32, CHUNK_ERRORS)
-    fill_with_zeros(errors, no_slot * TILE, TILE)
-    tiles = width // TILE
-    for task in claimed(tasks):
-        segment, first_tile, end_tile = tile_span(task, tiles)
-        slab_number, first_chunk, chunk_count = read_entry(segments, segment)
-        for tile in range(first_tile, end_tile):
-            slab = advance(slabs, tile * (slabs.size // tiles) + slab_number * SLAB)
-            fill_with_zeros(slab, 0, SLAB)
-            _transpose_l1_tile(weights, l1, tile, width)
-            for k in range(chunk_count):
-                first, count = peek(chunks, 2 * (first_chunk + k)), peek(chunks, 2 * (first_chunk + k) + 1)
-                next_slab = advance(slab, slabs.size // tiles + min(k * MAX_CHUNK * LINE, SLAB - MAX_CHUNK * LINE))
-                sources = advance(slot_errors, first * L1_OUTPUTS)
-                gates = advance(accumulators, (tile * slot_count + first) * TILE)
-                _write_errors(errors, count, advance(halves, first), weights, sources, gates, next_slab)
-                _add_planned_rows(slab, errors, advance(plans, (first_chunk + k) * plan_words))
+@inline
+def add_bucket(slab: Memory, bucket: int, lists: tuple, weights: Memory, accumulators: Memory, by_slot: tuple) -> None:
+    """Adds one tile of a bucket's gradient to a slab. A chunk's errors never leave the L1 cache."""
+    segments, chunks, plans = lists
+    errors = scratch(np.float32, CHUNK_ERRORS)
+    fill_with_zeros(errors, CHUNK * TILE, TILE)  # what fills up a list
+    for segment in range(segments.size // 4):
+        if peek(segments, 4 * segment + 3) == bucket:
+            _, first_chunk, chunk_count = read_entry(segments, segment)
+            for chunk in range(first_chunk, first_chunk + chunk_count):
+                first, count, _ = read_entry(chunks, chunk)
+                _write_errors(errors, first, count, weights, accumulators, by_slot)
+                _add_planned_rows(slab, errors, advance(plans, chunk * PLAN_WORDS))
 
 
-def sum_ft_gradient(stream: Stream, batch: Batch, l1_mirror: Buffer, work: Workspace) -> None:
-    shape = batch.shape
-    assert shape.variants <= MAX_VARIANTS
-    tasks = batch.counts.segments * ceil_div(shape.tiles, TILE_SPAN)
-    lists = batch.segments, batch.chunks, batch.halves, work.plans
-    values = work.accumulators, work.slot_errors, l1_mirror, work.gradients.ft
-    sizes = 2 * batch.counts.positions, shape.width, shape.plan_words, shape.chunk
-    stream.launch(_sum_ft_gradient, tasks, *lists, *values, *sizes)
+def sum_ft_gradient(stream: Stream, batch: PlannedBatch, l1_mirror: Buffer, work: Workspace) -> None:
+    """Left to `update_ft`, which calls `add_bucket` and steps each bucket while its gradient is in the cache."""

@@ -30,12 +30,14 @@ from kernels.cpu.simd import (
     advance,
     clamp,
     convert,
+    dot_pairs,
     fma,
     inline,
     load,
     part,
     peek,
     prefetch,
+    reinterpret,
     repeat,
     scratch,
     spread,
@@ -50,7 +52,11 @@ BLOCK_ROWS = 8 if HAS_AVX512 else 4  # eight registers of sums hide the latency 
 BLOCK = BLOCK_ROWS * L1_OUTPUTS
 GROUP_INPUTS = GROUP * TILE
 GROUP_SUMS = GROUP * L1_OUTPUTS
-TILE_WEIGHTS = TILE * L1_OUTPUTS
+TILE_WEIGHTS = TILE_PAIRS * L1_OUTPUTS  # of one half
+PRODUCT_WORDS = TILE_PAIRS // 2  # a slot's products in one tile, as words of two int16
+GROUP_WORDS = GROUP * PRODUCT_WORDS
+# A product is a uint16 and `dot_pairs` takes int16, so products are stored less this, and the sums make up for it.
+PRODUCT_OFFSET = 1 << 15
 
 
 @inline
@@ -63,7 +69,7 @@ def tile_span(task: int, tiles: int) -> tuple[int, int, int]:
 
 @inline
 def read_entry(table: Memory, index: int) -> tuple[int, int, int]:
-    """The first three fields of a group or a segment."""
+    """The first three fields of a group, a chunk or a segment."""
     return peek(table, 4 * index), peek(table, 4 * index + 1), peek(table, 4 * index + 2)
 
 
@@ -96,8 +102,8 @@ def _accumulate(
         _, first_chunk, chunk_count = read_entry(segments, segment)
         if chunk_count == 0:
             continue
-        first, last_chunk = peek(chunks, 2 * first_chunk), first_chunk + chunk_count - 1
-        end = peek(chunks, 2 * last_chunk) + peek(chunks, 2 * last_chunk + 1)
+        first, last_chunk = peek(chunks, 4 * first_chunk), first_chunk + chunk_count - 1
+        end = peek(chunks, 4 * last_chunk) + peek(chunks, 4 * last_chunk + 1)
         rows_a_slot = min(BUCKET_ROWS // (end - first) + 1, 4)  # a rare bucket uses few of its rows
         for tile in range(first_tile, end_tile):
             table = advance(mirror, tile * (pad + 1) * TILE)
@@ -120,46 +126,56 @@ def accumulate(stream: Stream, batch: Batch, ft_mirror: Buffer, accumulators: Bu
 
 
 @inline
-def gather_products(
-    products: Memory,
-    accumulators: Memory,
-    tile: int,
-    slots: Memory,
-    first: int,
-    count: int,
-    slot_count: int,
-    shift: int,
-) -> None:
-    """Fills products[position][side][pair] for one tile of a group."""
-    for k in range(2 * count):
-        at = (tile * slot_count + peek(slots, 2 * first + k)) * TILE
-        prefetch(accumulators, at + slot_count * TILE)
-        firsts = convert(load(accumulators, at, TILE_PAIRS), np.uint16)
-        seconds = convert(load(accumulators, at + TILE_PAIRS, TILE_PAIRS), np.uint16)
-        store(products, k * TILE_PAIRS, convert(convert(firsts * seconds, np.int32) >> shift, np.float32))
+def offset_products(accumulators: Memory, slot: int, shift: int) -> Vec:
+    """One slot's products in one tile, less PRODUCT_OFFSET."""
+    firsts = convert(load(accumulators, slot * TILE, TILE_PAIRS), np.uint16)
+    seconds = convert(load(accumulators, slot * TILE + TILE_PAIRS, TILE_PAIRS), np.uint16)
+    return (firsts * seconds >> shift) ^ PRODUCT_OFFSET
 
 
 @inline
-def multiply_block(left: Memory, at: int, row_stride: int, step: int, right: Memory, right_at: int, depth: int) -> Vec:
-    """BLOCK_ROWS rows of the matrix product of `left` and right[depth][L1_OUTPUTS]."""
-    sums = zeros(np.float32, BLOCK)
+def pack_shorts(low: Vec, high: Vec) -> Vec:
+    return low & 0xFFFF | high << 16
+
+
+@inline
+def dot_block(left: Memory, row_stride: int, step: int, right: Memory, depth: int, offset_sums: Vec) -> Vec:
+    """BLOCK_ROWS rows of the matrix product of offset products and right[depth][L1_OUTPUTS], in int16 pairs.
+
+    `offset_sums` are the column sums of `right` times PRODUCT_OFFSET. The sums may wrap on the way, but not in the end.
+    """
+    sums = repeat(offset_sums, BLOCK_ROWS)
     for k in range(depth):
-        row = repeat(load(right, right_at + k * L1_OUTPUTS, L1_OUTPUTS), BLOCK_ROWS)
-        sums = fma(spread(left, at + k * step, row_stride, BLOCK_ROWS, L1_OUTPUTS), row, sums)
+        row = repeat(load(right, k * L1_OUTPUTS, L1_OUTPUTS), BLOCK_ROWS)
+        sums += dot_pairs(spread(left, k * step, row_stride, BLOCK_ROWS, L1_OUTPUTS), row)
     return sums
 
 
 @inline
-def _add_tile(sums: Memory, products: Memory, count: int, l1: Memory, variant: int, tile: int, width: int) -> None:
-    """Adds one tile's share to a group's L1 sums. The engine's products keep that share exact in float32."""
-    weights = scratch(np.float32, TILE_WEIGHTS)
-    for k in range(TILE):
-        row = variant * (width + 1) + k // TILE_PAIRS * (width // 2) + tile * TILE_PAIRS + k % TILE_PAIRS
-        store(weights, k * L1_OUTPUTS, convert(load(l1, row * L1_OUTPUTS, L1_OUTPUTS), np.float32))
-    for position in range(0, count, BLOCK_ROWS):
-        share = multiply_block(products, position * TILE, TILE, 1, weights, 0, TILE)
-        before = load(sums, position * L1_OUTPUTS, BLOCK)
-        store(sums, position * L1_OUTPUTS, before + convert(share, before))
+def multiply_block(left: Memory, at: int, row_stride: int, right: Memory, depth: int) -> Vec:
+    """BLOCK_ROWS rows of the matrix product of `left` and right[depth][L1_OUTPUTS], in floats."""
+    sums = zeros(np.float32, BLOCK)
+    for k in range(depth):
+        row = repeat(load(right, k * L1_OUTPUTS, L1_OUTPUTS), BLOCK_ROWS)
+        sums = fma(spread(left, at + k, row_stride, BLOCK_ROWS, L1_OUTPUTS), row, sums)
+    return sums
+
+
+@inline
+def l1_tile(half: int, tile: int, width: int) -> int:
+    """Where the [pair][output] weights begin that one half has in one tile."""
+    return (half // 2 * (width + 1) + half % 2 * (width // 2) + tile * TILE_PAIRS) * L1_OUTPUTS
+
+
+@inline
+def _pack_l1_tile(weights: Memory, l1: Memory) -> Vec:
+    """Fills weights[two pairs][output]. Returns their `offset_sums`."""
+    column_sums = zeros(np.int32, L1_OUTPUTS)
+    for k in range(PRODUCT_WORDS):
+        even, odd = load(l1, 2 * k * L1_OUTPUTS, L1_OUTPUTS), load(l1, (2 * k + 1) * L1_OUTPUTS, L1_OUTPUTS)
+        store(weights, k * L1_OUTPUTS, pack_shorts(even, odd))
+        column_sums += even + odd
+    return column_sums * PRODUCT_OFFSET
 
 
 @inline
@@ -169,34 +185,60 @@ def fill_with_zeros(memory: Memory, first: int, count: int) -> None:
         store(memory, at, zeros(memory, 16))
 
 
+@inline
+def _add_tile(sums: Memory, accumulators: Memory, count: int, next_tile: int, l1: Memory, shift: int) -> None:
+    """Adds one tile's share, which is exact, to the L1 sums of `count` slots."""
+    weights, products = scratch(np.int32, TILE_WEIGHTS), scratch(np.int32, GROUP_WORDS)
+    offset_sums = _pack_l1_tile(weights, l1)
+    for slot in range(count + -count % BLOCK_ROWS):
+        shorts = offset_products(accumulators, min(slot, count - 1), shift)
+        store(products, slot * PRODUCT_WORDS, reinterpret(shorts, np.int32))
+    for slot in range(0, count, BLOCK_ROWS):
+        for k in range(0, BLOCK_ROWS, 2):
+            prefetch(accumulators, next_tile + (slot + k) * TILE)
+        share = dot_block(
+            advance(products, slot * PRODUCT_WORDS), PRODUCT_WORDS, 1, weights, PRODUCT_WORDS, offset_sums
+        )
+        before = load(sums, slot * L1_OUTPUTS, BLOCK)
+        store(sums, slot * L1_OUTPUTS, before + convert(share, before))
+
+
 @kernel
 def _sum_l1(
     tasks: Memory,
-    groups: Memory,
-    slots: Memory,
+    half_starts: Memory,
+    perspectives: Memory,
     accumulators: Memory,
     mirror: Memory,
     out: Memory,
-    slot_count: int,
+    side: int,
+    variants: int,
     width: int,
     shift: int,
 ) -> None:
-    products, sums = scratch(np.float32, GROUP_INPUTS), scratch(out, GROUP_SUMS)
-    fill_with_zeros(products, 0, GROUP_INPUTS)  # a last block reads past the group's end
-    for group in claimed(tasks):
-        variant, first, count = read_entry(groups, group)
-        fill_with_zeros(sums, 0, GROUP_SUMS)
-        for tile in range(width // TILE):
-            gather_products(products, accumulators, tile, slots, first, count, slot_count, shift)
-            _add_tile(sums, products, count, mirror, variant, tile, width)
-        for k in range(count):
-            store(out, (first + k) * L1_OUTPUTS, load(sums, k * L1_OUTPUTS, L1_OUTPUTS))
+    """A task is the slots of one bucket, variant and side. They share their weights, and lie side by side in a tile."""
+    sums, tile_size = scratch(out, GROUP_SUMS), peek(half_starts, half_starts.size - 1) * TILE
+    for task in claimed(tasks):
+        half, end = 2 * (task % variants) + side, peek(half_starts, 2 * task + side + 1)
+        for first in range(peek(half_starts, 2 * task + side), end, GROUP):
+            count = min(GROUP, end - first)
+            fill_with_zeros(sums, 0, GROUP_SUMS)
+            for tile in range(width // TILE):
+                in_tile, weights = (
+                    advance(accumulators, tile * tile_size + first * TILE),
+                    advance(mirror, l1_tile(half, tile, width)),
+                )
+                _add_tile(sums, in_tile, count, tile_size, weights, shift)
+            for k in range(count):
+                at, own = peek(perspectives, first + k) // 2 * L1_OUTPUTS, load(sums, k * L1_OUTPUTS, L1_OUTPUTS)
+                store(out, at, load(out, at, L1_OUTPUTS) + own if side else own)
 
 
 def sum_l1(stream: Stream, batch: Batch, accumulators: Buffer, mirror: Buffer, sums: Buffer) -> None:
-    shift = PRODUCT_SHIFT if sums.dtype == np.int32 else 0
-    sizes = 2 * batch.counts.positions, batch.shape.width, shift
-    stream.launch(_sum_l1, batch.counts.groups, batch.groups, batch.slots, accumulators, mirror, sums, *sizes)
+    shape, shift = batch.shape, PRODUCT_SHIFT if sums.dtype == np.int32 else 0
+    buffers = batch.half_starts, batch.perspectives, accumulators, mirror, sums
+    for side in range(2):  # the second adds to what the first has written
+        stream.launch(_sum_l1, shape.buckets * shape.variants, *buffers, side, shape.variants, shape.width, shift)
 
 
 @inline
@@ -247,6 +289,17 @@ def score(stream: Stream, batch: Batch, sums: Buffer, layers: Layers[Buffer], ou
     stream.launch(chosen, batch.counts.groups, batch.groups, sums, *layers[1:], outputs, batch.shape.width)
 
 
+@inline
+def _add_float_tile(
+    sums: Memory, products: Memory, count: int, l1: Memory, variant: int, tile: int, width: int
+) -> None:
+    for side in range(2):
+        weights = advance(l1, l1_tile(2 * variant + side, tile, width))
+        for position in range(0, count, BLOCK_ROWS):
+            share = multiply_block(products, position * TILE + side * TILE_PAIRS, TILE, weights, TILE_PAIRS)
+            store(sums, position * L1_OUTPUTS, load(sums, position * L1_OUTPUTS, BLOCK) + share)
+
+
 @kernel
 def _sum_l1_float(
     tasks: Memory,
@@ -276,7 +329,7 @@ def _sum_l1_float(
                     accumulator += load(ft, (table + feature) * TILE, TILE) + shared
                 active = clamp(accumulator, 0, 1)
                 store(products, k * TILE_PAIRS, part(active, 0, TILE_PAIRS) * part(active, TILE_PAIRS, TILE_PAIRS))
-            _add_tile(sums, products, count, l1, variant, tile, width)
+            _add_float_tile(sums, products, count, l1, variant, tile, width)
         for k in range(count):
             store(out, (first + k) * L1_OUTPUTS, load(sums, k * L1_OUTPUTS, L1_OUTPUTS))
 

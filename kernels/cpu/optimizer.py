@@ -1,4 +1,4 @@
-"""AdamW on the CPU. The FT pass is bound by memory, so it touches every byte once."""
+"""AdamW on the CPU. FT's gradient is summed here too, so that it never travels to main memory and back."""
 
 import numpy as np
 
@@ -9,21 +9,26 @@ from kernels.common import (
     FT,
     FT_SCALE,
     JUST_UNDER_HALF,
+    L1,
     OWN_KING_ROWS,
     TILE,
     AdamStep,
     Batch,
     Buffer,
+    FtStep,
     LayerSpec,
     Parameters,
+    PlannedBatch,
     Stream,
+    Workspace,
     ceil_div,
 )
-from kernels.cpu.backward import SLAB
+from kernels.cpu.backward import MAX_VARIANTS, SLAB, TILE_L1_WORDS, add_bucket, transpose_l1_tile
 from kernels.cpu.forward import fill_with_zeros
 from kernels.cpu.simd import (
     Memory,
     Vec,
+    advance,
     clamp,
     convert,
     copysign,
@@ -39,14 +44,13 @@ from kernels.cpu.simd import (
     where,
     zeros,
 )
-from kernels.cpu.tasks import claimed, kernel
+from kernels.cpu.tasks import claimed, count_arrival, kernel
 
 WEIGHT_CLIP, BIAS_CLIP = FT.weight_clip, FT.bias_clip
 # The moments of an unused row decay for ever, and a CPU is many times slower on denormal numbers.
 NEGLIGIBLE = 1e-30
-BANDS = 4  # tasks a tile: the gradients of a band of rows stay in L2 between their two uses
-BAND = SLAB // BANDS
-AHEAD = 512  # floats
+SHARES = 4  # tasks a tile, each with a share of the buckets
+AHEAD = 8  # rows
 DENSE_SPAN = 2048
 
 
@@ -78,84 +82,145 @@ def _quantize(weight: Vec, scale: float) -> Vec:
     return convert(scaled + copysign(JUST_UNDER_HALF, scaled), np.int32)
 
 
+@inline
+def _catch_up_and_step(layer: tuple, at: int, gradient: Vec, step: AdamStep, missed: Memory, count: int) -> None:
+    """`missed` are the constants of the `count` steps before this one, which the row takes without a gradient."""
+    weight, first, second = load(layer[0], at, TILE), load(layer[1], at, TILE), load(layer[2], at, TILE)
+    for k in range(count):
+        earlier = AdamStep(
+            step.beta1, step.beta2, step.gain1, step.gain2, missed[4 * k], missed[4 * k + 1], missed[4 * k + 2]
+        )
+        weight, first, second = _adamw(
+            weight, first, second, zeros(np.float32, TILE), earlier, earlier.decay, WEIGHT_CLIP
+        )
+    weight, first, second = _adamw(weight, first, second, gradient, step, step.decay, WEIGHT_CLIP)
+    store(layer[0], at, weight)
+    store(layer[1], at, first)
+    store(layer[2], at, second)
+
+
+@inline
+def _due_row(due: Memory, rank: int) -> tuple[int, int, int]:
+    """Where the row lies in its bucket, how many turns it takes, and where a later one lies that is worth fetching."""
+    entry, later = peek(due, rank), peek(due, min(rank + AHEAD, BUCKET_ROWS - 1))
+    return (entry & 0x3FF) * TILE, entry >> 10, (later & 0x3FF) * TILE
+
+
+@inline
+def _prefetch_row(array: Memory, at: int) -> None:
+    prefetch(array, at)
+    prefetch(array, at + TILE // 2)
+
+
+@inline
+def _step_bucket(
+    layer: tuple, slab: Memory, share: Memory, due: Memory, steps: Memory, step: AdamStep, turn: int
+) -> None:
+    """Steps a bucket's due rows in one tile. It moves their gradient from `slab` to a share of the factorizer's."""
+    for rank in range(BUCKET_ROWS):
+        at, turns, later = _due_row(due, rank)
+        if turns == 0:
+            break
+        for array in layer:
+            _prefetch_row(array, later)
+        gradient, missed = load(slab, at, TILE), turns - 1
+        store(slab, at, zeros(np.float32, TILE))
+        store(share, at, load(share, at, TILE) + gradient)
+        _catch_up_and_step(layer, at, gradient, step, advance(steps, 4 * (turn - missed)), missed)
+
+
+@inline
+def _mirror_bucket(mirror: Memory, weights: Memory, factorizer: Memory, due: Memory) -> None:
+    for rank in range(BUCKET_ROWS):
+        at, turns, later = _due_row(due, rank)
+        if turns == 0:
+            break
+        _prefetch_row(weights, later)
+        prefetch(mirror, later)
+        weight = load(weights, at, TILE) + load(factorizer, at, TILE)
+        store(mirror, at, convert(_quantize(weight, FT_SCALE), np.int16))
+
+
+@inline
+def _finish_tile(layer: tuple, mirror: Memory, shares: Memory, due: Memory, step: AdamStep) -> None:
+    """Steps the factorizer and the biases, and rewrites the mirror of every due row."""
+    inputs, bias_gradient = due.size, zeros(np.float32, TILE)
+    for row in range(BUCKET_ROWS):
+        gradient = load(shares, row * TILE, TILE)
+        for share in range(1, SHARES):
+            gradient += load(shares, share * SLAB + row * TILE, TILE)
+        if OWN_KING_ROWS <= row < OWN_KING_ROWS + 64:  # every perspective has exactly one of these
+            bias_gradient += gradient
+        _step_row(layer, (inputs + row) * TILE, gradient, step, step.decay, FACTORIZER_CLIP)
+    biases = _step_row(layer, (inputs + BUCKET_ROWS) * TILE, bias_gradient, step, 0.0, BIAS_CLIP)
+    store(mirror, inputs * TILE, convert(_quantize(biases, FT_SCALE), np.int16))
+
+    factorizer = advance(layer[0], inputs * TILE)
+    for first in range(0, inputs, BUCKET_ROWS):
+        _mirror_bucket(advance(mirror, first * TILE), advance(layer[0], first * TILE), factorizer, advance(due, first))
+
+
+@inline
+def _advance_all(layer: tuple, at: int) -> tuple:
+    return advance(layer[0], at), advance(layer[1], at), advance(layer[2], at)
+
+
 @kernel
 def _update_ft(
     tasks: Memory,
-    spills: Memory,
-    slabs: Memory,
-    weights: Memory,
-    firsts: Memory,
-    seconds: Memory,
+    lists: tuple,
+    by_slot: tuple,
+    accumulators: Memory,
+    l1: Memory,
+    layer: tuple,
     mirror: Memory,
+    shares: Memory,
+    arrivals: Memory,
+    due: Memory,
+    steps: Memory,
     step: AdamStep,
+    turn: int,
+    slot_count: int,
 ) -> None:
-    """A task is a band of the 768 rows in one tile: first in the factorizer, then in every bucket."""
-    layer, buckets, tiles = (weights, firsts, seconds), spills.size - 1, tasks[1] // BANDS
-    factorizer = scratch(np.float32, BAND)
+    """A task is a quarter of the buckets in one tile. Whoever ends a tile's last task goes on to its factorizer.
+
+    A bucket's gradient stays in the L2 cache until it is used, and the tile's weights in L3 until they are mirrored.
+    """
+    tiles, buckets = arrivals.size, due.size // BUCKET_ROWS
+    l1_weights, slab = scratch(np.int32, TILE_L1_WORDS), scratch(np.float32, SLAB)
+    fill_with_zeros(slab, 0, SLAB)
     for task in claimed(tasks):
-        tile, band = task // BANDS, task % BANDS * BAND
-        masters, gradients = tile * (weights.size // tiles) + band, tile * (slabs.size // tiles) + band
-        mirrored = tile * (mirror.size // tiles) + band
-
-        fill_with_zeros(factorizer, 0, BAND)
-        for slab in range(peek(spills, buckets)):
-            for k in range(0, BAND, TILE):
-                store(factorizer, k, load(factorizer, k, TILE) + load(slabs, gradients + slab * SLAB + k, TILE))
-        for k in range(0, BAND, TILE):
-            at, gradient = masters + buckets * SLAB + k, load(factorizer, k, TILE)
-            store(factorizer, k, _step_row(layer, at, gradient, step, step.decay, FACTORIZER_CLIP))
-
+        tile, own_share = task // SHARES, advance(shares, task * SLAB)
+        tile_layer = _advance_all(layer, tile * (layer[0].size // tiles))
+        transpose_l1_tile(l1_weights, l1, tile, tiles * TILE)
+        fill_with_zeros(own_share, 0, SLAB)
         for bucket in range(buckets):
-            for k in range(0, BAND, TILE):
-                at = masters + bucket * SLAB + k
-                ahead = at + AHEAD + (SLAB - BAND if k + AHEAD >= BAND else 0)
-                for line in range(0, TILE, 16):
-                    prefetch(weights, ahead + line)
-                    prefetch(firsts, ahead + line)
-                    prefetch(seconds, ahead + line)
-                prefetch(mirror, ahead - masters + mirrored)
-                gradient = load(slabs, gradients + bucket * SLAB + k, TILE)
-                for slab in range(peek(spills, bucket), peek(spills, bucket + 1)):
-                    gradient += load(slabs, gradients + slab * SLAB + k, TILE)
-                weight = _step_row(layer, at, gradient, step, step.decay, WEIGHT_CLIP) + load(factorizer, k, TILE)
-                store(mirror, mirrored + bucket * SLAB + k, convert(_quantize(weight, FT_SCALE), np.int16))
+            # Dealt along the board's diagonals, so that every share gets some of the popular buckets.
+            if (bucket + bucket // SHARES) % SHARES == task % SHARES:
+                add_bucket(slab, bucket, lists, l1_weights, advance(accumulators, tile * slot_count * TILE), by_slot)
+                rows, due_rows = _advance_all(tile_layer, bucket * SLAB), advance(due, bucket * BUCKET_ROWS)
+                _step_bucket(rows, slab, own_share, due_rows, steps, step, turn)
+        if count_arrival(arrivals, tile) == SHARES:
+            tile_mirror = advance(mirror, tile * (mirror.size // tiles))
+            _finish_tile(tile_layer, tile_mirror, advance(shares, tile * SHARES * SLAB), due, step)
 
 
-@kernel
-def _update_ft_biases(
-    tasks: Memory,
-    segments: Memory,
-    slabs: Memory,
-    weights: Memory,
-    firsts: Memory,
-    seconds: Memory,
-    mirror: Memory,
-    step: AdamStep,
-    segment_count: int,
+def update_ft(
+    stream: Stream, batch: PlannedBatch, layer: Parameters, l1_mirror: Buffer, work: Workspace, step: FtStep
 ) -> None:
-    """Every perspective has its own king, so the biases' gradient is the sum of those rows'."""
-    tiles = tasks[1]
-    for tile in claimed(tasks):
-        gradient = zeros(np.float32, TILE)
-        for segment in range(segment_count):
-            slab, bucket = peek(segments, 4 * segment), peek(segments, 4 * segment + 3)
-            row = slab * BUCKET_ROWS + OWN_KING_ROWS + bucket // 4 * 8 + bucket % 4
-            gradient += load(slabs, tile * (slabs.size // tiles) + row * TILE, TILE)
-        at = (tile + 1) * (weights.size // tiles) - TILE
-        bias = _step_row((weights, firsts, seconds), at, gradient, step, 0.0, BIAS_CLIP)
-        store(mirror, (tile + 1) * (mirror.size // tiles) - 2 * TILE, convert(_quantize(bias, FT_SCALE), np.int16))
-
-
-def update_ft(stream: Stream, batch: Batch, layer: Parameters, slabs: Buffer, step: AdamStep) -> None:
-    tiles = batch.shape.tiles
-    stream.launch(_update_ft, tiles * BANDS, batch.bucket_spills, slabs, *layer, step)
-    stream.launch(_update_ft_biases, tiles, batch.segments, slabs, *layer, step, batch.counts.segments)
+    tiles, counts, schedule = batch.shape.tiles, batch.counts, work.schedule
+    assert batch.shape.variants <= MAX_VARIANTS
+    lists = batch.segments[: 4 * counts.segments], batch.chunks, batch.plans
+    sources = lists, (batch.halves, work.slot_shorts, work.slot_units), work.accumulators, l1_mirror
+    targets = layer[:3], layer.mirror, work.gradients.ft, np.zeros(tiles, np.int32)
+    timing = schedule.due, schedule.steps, *step
+    stream.launch(_update_ft, tiles * SHARES, *sources, *targets, *timing, 2 * counts.positions)
 
 
 @kernel
 def _update_dense(
     tasks: Memory,
-    variant_groups: Memory,
+    variant_parts: Memory,
     parts: Memory,
     weights: Memory,
     firsts: Memory,
@@ -165,16 +230,16 @@ def _update_dense(
     limits: tuple,
     outputs: int,
 ) -> None:
-    variants = variant_groups.size - 1
+    variants = variant_parts.size - 1
     size, spans = weights.size // variants, tasks[1] // variants
     gradients = scratch(np.float32, DENSE_SPAN)
     for task in claimed(tasks):
         variant, start = task // spans, task % spans * DENSE_SPAN
         count = min(DENSE_SPAN, size - start)
         fill_with_zeros(gradients, 0, DENSE_SPAN)
-        for group in range(peek(variant_groups, variant), peek(variant_groups, variant + 1)):
+        for part in range(peek(variant_parts, variant), peek(variant_parts, variant + 1)):
             for k in range(count):
-                gradients[k] += peek(parts, group * size + start + k)
+                gradients[k] += peek(parts, part * size + start + k)
         for k in range(count):
             at, is_bias = variant * size + start + k, start + k >= size - outputs
             scale, clip, decay = (limits[1], limits[3], 0.0) if is_bias else (limits[0], limits[2], float(step.decay))
@@ -191,4 +256,5 @@ def update_dense(
 ) -> None:
     variants, rows, outputs = batch.shape.of(spec)
     tasks, limits = variants * ceil_div(rows * outputs, DENSE_SPAN), tuple(map(float, spec[1:]))
-    stream.launch(_update_dense, tasks, batch.variant_groups, parts, *layer, step, limits, outputs)
+    variant_parts = np.arange(variants + 1, dtype=np.uint32) if spec == L1 else batch.variant_groups
+    stream.launch(_update_dense, tasks, variant_parts, parts, *layer, step, limits, outputs)

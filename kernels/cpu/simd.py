@@ -122,8 +122,27 @@ def copysign(size: Vec, sign: Vec) -> Vec:
     """Compiled code only."""
 
 
+def larger(a: Vec, b: Vec) -> Vec:
+    """Compiled code only."""
+
+
+def dot_pairs(a: Vec, b: Vec) -> Vec:
+    """Each int32 lane holds two int16. This is their dot product, lane by lane. Compiled code only."""
+
+
+def _dot_pairs(builder: Any, vector: Vector, a: Any, b: Any) -> Any:
+    """LLVM turns exactly this pattern into vpmaddwd, or with the addition after it into VNNI's vpdpwssd."""
+    shorts, words = (ir.VectorType(ir.IntType(bits), 2 * vector.lanes) for bits in (16, 32))
+    products = builder.mul(*(builder.sext(builder.bitcast(operand, shorts), words) for operand in (a, b)))
+    return builder.add(*(_shuffle(builder, products, products, list(range(k, words.count, 2))) for k in (0, 1)))
+
+
+def _larger(builder: Any, vector: Vector, a: Any, b: Any) -> Any:
+    return builder.select(_comparison(">")(builder, vector, a, b), a, b)
+
+
 def _clamp(builder: Any, vector: Vector, value: Any, low: Any, high: Any) -> Any:
-    value = builder.select(_comparison(">")(builder, vector, value, low), value, low)
+    value = _larger(builder, vector, value, low)
     return builder.select(_comparison("<")(builder, vector, value, high), value, high)
 
 
@@ -132,12 +151,18 @@ _lanewise(operator.iadd, 2, _arithmetic("fadd", "add"))
 _lanewise(operator.sub, 2, _arithmetic("fsub", "sub"))
 _lanewise(operator.mul, 2, _arithmetic("fmul", "mul"))
 _lanewise(operator.truediv, 2, lambda builder, _, a, b: builder.fdiv(a, b))
-_lanewise(operator.rshift, 2, lambda builder, _, a, b: builder.ashr(a, b))
+_lanewise(
+    operator.rshift, 2, lambda builder, vector, a, b: (builder.ashr if vector.dtype.signed else builder.lshr)(a, b)
+)
 _lanewise(operator.and_, 2, lambda builder, _, a, b: builder.and_(a, b))
+_lanewise(operator.lshift, 2, lambda builder, _, a, b: builder.shl(a, b))
+_lanewise(operator.or_, 2, lambda builder, _, a, b: builder.or_(a, b))
 _lanewise(operator.xor, 2, lambda builder, _, a, b: builder.xor(a, b))
 _lanewise(operator.lt, 2, _comparison("<"), compares=True)
 _lanewise(operator.gt, 2, _comparison(">"), compares=True)
 _lanewise(clamp, 3, _clamp)
+_lanewise(larger, 2, _larger)
+_lanewise(dot_pairs, 2, _dot_pairs)
 _lanewise(fma, 3, lambda builder, _, *operands: _call(builder, "llvm.fmuladd", *operands))
 _lanewise(sqrt, 1, lambda builder, _, a: _call(builder, "llvm.sqrt", a))
 _lanewise(magnitude, 1, lambda builder, _, a: _call(builder, "llvm.fabs", a))
@@ -197,6 +222,12 @@ def advance(_: Any, memory: Any, index: Any) -> Any:
 
 
 @primitive
+def as_bytes(_: Any, pointer: Any) -> Any:
+    result = types.CPointer(types.uint8)
+    return result(pointer), lambda context, builder, _, given: builder.bitcast(given[0], context.get_value_type(result))
+
+
+@primitive
 def prefetch(_: Any, memory: Any, index: Any) -> Any:
     """Asks for a cache line. The index may lie outside the memory."""
 
@@ -244,6 +275,37 @@ def convert(_: Any, vector: Any, dtype: Any) -> Any:
 
 
 @primitive
+def reinterpret(_: Any, vector: Any, dtype: Any) -> Any:
+    """The same bits as lanes of another type."""
+    result = Vector(dtype.dtype, vector.lanes * vector.dtype.bitwidth // dtype.dtype.bitwidth)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(result))
+
+    return result(vector, dtype), generate
+
+
+@primitive
+def interleave(_: Any, even: Any, odd: Any) -> Any:
+    """even[0], odd[0], even[1], odd[1] and so on."""
+    chosen = [lane + side * even.lanes for lane in range(even.lanes) for side in range(2)]
+    signature = Vector(even.dtype, len(chosen))(even, even)
+    return signature, lambda _, builder, __, arguments: _shuffle(builder, arguments[0], arguments[1], chosen)
+
+
+@primitive
+def rounded(_: Any, vector: Any) -> Any:
+    """Floats of magnitude below 2**22 as the nearest int32. Adding 1.5 * 2**23 leaves that in the low bits."""
+    result = Vector(types.int32, vector.lanes)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        integers, shift = context.get_value_type(result), arguments[0].type([1.5 * 2**23] * vector.lanes)
+        return builder.sub(*(builder.bitcast(v, integers) for v in (builder.fadd(arguments[0], shift), shift)))
+
+    return result(vector), generate
+
+
+@primitive
 def part(_: Any, vector: Any, first: Any, lanes: Any) -> Any:
     """vector[first : first + lanes]"""
     chosen = list(range(first.literal_value, first.literal_value + lanes.literal_value))
@@ -279,15 +341,24 @@ def spread(_: Any, memory: Any, index: Any, stride: Any, count: Any, lanes: Any)
     return result(memory, index, stride, count, lanes), generate
 
 
-@primitive
-def total(_: Any, vector: Any) -> Any:
-    """The sum of the lanes (a power of two), as a fixed tree."""
+def _reduction(vector: Vector, combine: Callable[..., Any]) -> Any:
+    """Combines the lanes (a power of two) as a fixed tree."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         value = arguments[0]
         while (half := value.type.count // 2) > 0:
             halves = (_shuffle(builder, value, value, list(range(k, k + half))) for k in (0, half))
-            value = _arithmetic("fadd", "add")(builder, vector, *halves)
+            value = combine(builder, vector, *halves)
         return builder.extract_element(value, I32(0))
 
     return vector.dtype(vector), generate
+
+
+@primitive
+def total(_: Any, vector: Any) -> Any:
+    return _reduction(vector, _arithmetic("fadd", "add"))
+
+
+@primitive
+def largest(_: Any, vector: Any) -> Any:
+    return _reduction(vector, _larger)

@@ -13,7 +13,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 
 kernel = njit(nogil=True, error_model="numpy", _nrt=False)
 
-I64 = ir.IntType(64)
+I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
 class Claims(types.SimpleIteratorType):
@@ -35,6 +35,17 @@ def claimed(_: Any, tasks: Any) -> Any:
         return context.make_array(tasks)(context, builder, arguments[0]).data
 
     return Claims()(tasks), generate
+
+
+@intrinsic
+def count_arrival(_: Any, counters: Any, index: Any) -> Any:
+    """Adds 1 to an int32 and returns it. The caller then sees all that the earlier callers wrote before their calls."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        counter = builder.gep(context.make_array(counters)(context, builder, arguments[0]).data, [arguments[1]])
+        return builder.add(builder.atomic_rmw("add", counter, I32(1), "acq_rel"), I32(1))
+
+    return types.int32(counters, types.intp), generate
 
 
 @lower_builtin("iternext", Claims)

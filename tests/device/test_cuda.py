@@ -1,8 +1,12 @@
 """Choosing a device, and the drivers and cards that cannot be used."""
 
+import re
+
 import pytest
 
 from cudatrainer import device
+from cudatrainer.device import toolkit
+from cudatrainer.device.toolkit import Toolkit
 from cudatrainer.diagnostics import versions
 from tests.support import assert_refused, command, in_a_process, read_table, results, train, train_arguments
 
@@ -50,13 +54,32 @@ def test_a_full_width_run_matches_the_cpu(tmp_path):
 
 def test_self_test(device_name):
     outcome = command("selfTest", "--device", device_name, "--accumulatorSize", 32, "--batchSize", 300)
-    assert outcome.status == 0 and outcome.out.endswith("All 24 checks passed\n")
+    assert outcome.status == 0 and "FAILED" not in outcome.out and "MISMATCH" not in outcome.out
+    assert outcome.out.endswith("All 25 checks passed\n")
+
+
+def remedies(monkeypatch, driver, libraries, **modules):
+    found = {"numba": (0, 68, 1), "numba_cuda": (0, 30, 4), "numpy": (2, 5, 2), "cuda.core": (1, 3), **modules}
+    monkeypatch.setattr(versions, "imported_version", lambda module: found.get(module, (13, 5)))
+    monkeypatch.setattr(versions, "driver_version", lambda: driver)
+    monkeypatch.setattr(versions, "find_toolkit", lambda: libraries)
+    return {finding.name: finding.remedy for finding in versions.findings() if finding.remedy}
 
 
 def test_self_test_gives_a_remedy_for_each_mismatch(monkeypatch):
-    found = {"numba": "0.68.1", "numpy": "2.5.0", "cuda-bindings": "13.0.1", "nvidia-nvvm": "13.0.88"}
-    monkeypatch.setattr(versions, "installed", found.get)
-    monkeypatch.setattr(versions, "_driver_version", lambda: (12, 4))
-    remedies = {finding.name: finding.remedy for finding in versions.findings()}
-    assert (remedies["numba"], remedies["numpy"]) == ("", "pip install 'numpy>=2.0,<2.5'")
-    assert "cu12" in remedies["cuda-bindings"] and "cu12" in remedies["nvidia-nvvm"]
+    fitting = Toolkit(nvvm=(13, 0, 88), nvjitlink=(13, 5), nvrtc=(13, 0), links=True)
+    assert remedies(monkeypatch, (13, 0), fitting) == {}
+    assert remedies(monkeypatch, (13, 0), fitting, numpy=(1, 26)) == {"numpy": "pip install 'numpy>=2.0,<2.6'"}
+    too_new = remedies(monkeypatch, (12, 4), fitting)
+    assert list(too_new) == ["cuda-bindings", "NVVM", "nvJitLink", "NVRTC"] and all(
+        "cu12" in r for r in too_new.values()
+    )
+    after_torch = remedies(monkeypatch, (13, 0), Toolkit((13, 5, 79), (13, 0), (13, 0), links=False))
+    assert list(after_torch) == ["nvJitLink"] and "nvidia-nvjitlink>=13.5,<14" in after_torch["nvJitLink"]
+
+
+def test_a_linker_that_refuses_the_compilers_ptx_is_noticed(monkeypatch):
+    assert toolkit.find_toolkit().links
+    from_the_future = re.sub(r"\.version \S+", ".version 99.0", toolkit._empty_ptx())
+    monkeypatch.setattr(toolkit, "_empty_ptx", lambda: from_the_future)
+    assert not toolkit.find_toolkit.__wrapped__().links

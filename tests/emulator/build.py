@@ -2,12 +2,15 @@
 
 import fcntl
 import hashlib
-import importlib.util
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from cuda.pathfinder import find_nvidia_header_directory
+
+import cudatrainer.device.toolkit  # noqa: F401 (it points NVIDIA's search at the system's toolkit)
 
 SOURCES = Path(__file__).parent / "src"
 BUILDS = Path(__file__).parent.parent.parent / "build" / "emulator"
@@ -17,11 +20,9 @@ FLAGS += " -fno-trapping-math -fPIC -fvisibility-inlines-hidden -Wall"
 
 
 def cuda_header():
-    """The header of the installed CUDA wheels."""
-    for folder in importlib.util.find_spec("nvidia").submodule_search_locations:
-        for header in Path(folder).glob("*/include/cuda.h"):
-            return header
-    sys.exit("error: the emulator needs cuda.h; install the cu12 or cu13 extra")
+    """The header of the installed CUDA wheels or of the system's toolkit, or None."""
+    folder = find_nvidia_header_directory("cudart")
+    return next(Path(folder).glob("cuda.h"), None) if folder else None
 
 
 def compiler(*arguments):
@@ -35,7 +36,7 @@ def compiler(*arguments):
 
 def build():
     """Returns the folder that holds the library."""
-    header = cuda_header()
+    header = cuda_header() or sys.exit("error: the emulator needs cuda.h; install the cu12 or cu13 extra")
     digest = hashlib.sha256(compiler("-E", "-dM", "-xc++", os.devnull))  # names the compiler and the processor
     for source in [Path(__file__), header, *sorted(SOURCES.iterdir())]:
         digest.update(source.read_bytes())

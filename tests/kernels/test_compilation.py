@@ -6,22 +6,27 @@ from unittest import mock
 import pytest
 
 from cudatrainer.device import cuda_compiler
-from kernels import backward, forward, optimizer
+from kernels import backward, forward, optimizer, plans
 from kernels.definition import Kernel
 
 pytestmark = pytest.mark.long
 
+MODULES = forward, backward, optimizer, plans
 KERNELS = [
-    *(value for module in (forward, backward, optimizer) for value in vars(module).values() if type(value) is Kernel),
+    *(value for module in MODULES for value in vars(module).values() if type(value) is Kernel),
     *map(forward._sum_l1_kernel, (False, True)),
     *map(forward._score_kernel, (False, True)),
-    *map(backward._sum_ft_gradient_kernel, (8, 16)),
 ]
 
 
 def test_a_failed_link_says_why():
     with pytest.raises(RuntimeError, match="line 1"):
         cuda_compiler.link(".version nonsense", (9, 0))
+
+
+def test_a_repeated_link_still_gives_the_report():
+    ptx = ".version 8.0\n.target sm_75\n.address_size 64\n.visible .entry nothing() { ret; }"
+    assert all("registers" in cuda_compiler.link(ptx, (9, 0)).report for _ in range(2))
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0), (12, 0)], ids="sm_{0[0]}{0[1]}".format)

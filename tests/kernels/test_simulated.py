@@ -10,17 +10,21 @@ from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.reference import relative_error
 from cudatrainer.diagnostics.rig import lively_model, random_examples
 from cudatrainer.model import pack, pack_layer
-from kernels import backward, forward, optimizer
+from kernels import backward, forward, optimizer, plans
 from kernels.common import (
     BUCKET_ROWS,
+    CHUNK,
     L1_OUTPUTS,
     L1_SUM_UNIT,
+    PLAN_WORDS,
     SPECS,
     AdamStep,
-    Batch,
     FtLayout,
+    FtStep,
     Layers,
     Parameters,
+    PlannedBatch,
+    RowSchedule,
     Shape,
     Workspace,
 )
@@ -38,7 +42,7 @@ class Case:
 
     def __init__(self):
         self.model, examples = lively_model(SHAPE), random_examples(SHAPE, POSITIONS)
-        self.batch = Batch(SHAPE, POSITIONS, np.zeros)
+        self.batch = PlannedBatch(SHAPE, POSITIONS, poisoned)
         self.examples = examples.part(np.argsort(arrange(examples, self.batch)))
         self.weights, self.net = [layer.weights for layer in self.model], pack(self.model)
         self.forward = reference.forward(self.weights, self.examples)
@@ -54,7 +58,7 @@ class Case:
         return (reference.dense(inputs, layer, self.examples.variants) - layer[self.examples.variants, -1]).ravel()
 
     def workspace(self):
-        work = Workspace(SHAPE, POSITIONS, True, poisoned)
+        work = Workspace(SHAPE, POSITIONS, SHAPE.slabs, poisoned)
         work.accumulators[:], work.l1_sums[:], work.losses[:] = self.accumulators, self.l1_sums, 0
         return work
 
@@ -76,9 +80,9 @@ def after_head(case):
 
 
 @pytest.fixture(scope="module")
-def planned(case, after_head):
-    backward.prepare_ft_gradient(STREAM, case.batch, after_head)
-    return after_head
+def planned(case):
+    plans.prepare_ft_gradient(STREAM, case.batch)
+    return case.batch
 
 
 def test_accumulate(case):
@@ -131,25 +135,56 @@ def test_sum_l1_gradient(case):
     assert relative_error(case.by_variant(work.gradients.l1, SPECS.l1), case.backward.gradients[1]) < 1e-5
 
 
-def test_plan_chunks(case, planned):
-    for chunk in range(case.batch.counts.chunks):
-        first, count = case.batch.chunks[2 * chunk : 2 * chunk + 2].tolist()
+def test_rank_rows(case, planned):
+    entries = np.bincount(planned.features, minlength=SHAPE.padding)[: SHAPE.inputs]
+    assert planned.counts.segments == SHAPE.buckets
+    np.testing.assert_array_equal(planned.row_entries[: SHAPE.inputs], entries)
+    for bucket, counts in enumerate(entries.reshape(-1, BUCKET_ROWS)):
+        ranking = planned.rankings.reshape(-1, BUCKET_ROWS)[bucket]
+        assert sorted(ranking & 0x3FF) == list(range(BUCKET_ROWS))
+        assert counts[ranking & 0x3FF].tolist() == sorted(counts, reverse=True)
+
+
+def test_plan_chunks(planned):
+    assert planned.counts.chunks == SHAPE.buckets
+    for chunk, (first, count, slab, _) in enumerate(planned.chunks.reshape(-1, 4)[: planned.counts.chunks].tolist()):
         expected = {}
-        for slot, features in enumerate(case.batch.features.reshape(-1, 32)[first : first + count].tolist()):
+        for slot, features in enumerate(planned.features.reshape(-1, 32)[first : first + count].tolist()):
             for feature in set(features) - {SHAPE.padding}:
                 expected.setdefault(feature % BUCKET_ROWS, []).append(slot)
-        plan, lists = planned.plans[chunk * SHAPE.plan_words :], {}
-        for descriptor in plan[1 : 1 + (plan[0] & 0xFFFF)].tolist():
-            lists[descriptor & 0x3FF] = plan[descriptor >> 16 :][: descriptor >> 10 & 0x3F].view(np.uint8).tolist()
-        assert lists == {row: slots + [SHAPE.chunk] * (-len(slots) % 4) for row, slots in expected.items()}
-        lengths = [len(slots) for slots in lists.values()]
-        assert lengths == sorted(lengths, reverse=True)
+        plan, lists = planned.plans[chunk * PLAN_WORDS :], {}
+        for index, descriptor in enumerate(plan[plans.HOT_LISTS : plans.COLD_LISTS + plan[0]].tolist()):
+            if index < plans.ROUNDS * plans.TEAMS:
+                row = planned.rankings[slab * BUCKET_ROWS + plans.hot_rank.fn(*divmod(index, plans.TEAMS))] & 0x3FF
+            else:
+                assert descriptor & plans.FIRST_VISIT
+                row = descriptor >> 18 & 0x3FF
+            if quads := descriptor >> 12 & 0x3F:
+                lists.setdefault(row, []).extend(plan[descriptor & 0xFFF :][:quads].view(np.uint8).tolist())
+        assert lists == {row: slots + [CHUNK] * (-len(slots) % 4) for row, slots in expected.items()}
 
 
-def test_sum_ft_gradient(case, planned):
-    backward.sum_ft_gradient(STREAM, case.batch, case.mirrors.l1, planned)
-    gradient = LAYOUT.from_device(planned.gradients.ft, SHAPE.width)[: SHAPE.inputs]
-    assert relative_error(gradient, case.backward.gradients[0][0, : SHAPE.inputs]) < 1e-4
+def test_schedule_rows(planned):
+    following = PlannedBatch(SHAPE, POSITIONS, np.zeros)
+    following.bucket_spills[:], following.row_entries[:100] = SHAPE.buckets, 1
+    schedule, step = RowSchedule.allocated(SHAPE, poisoned), AdamStep.at(5, RATE, 0.9, 0.999, DECAY)
+    schedule.turns_taken[:] = taken = np.arange(SHAPE.inputs) % 4
+    plans.schedule_rows(STREAM, planned, following, schedule, FtStep(step, turn=3))
+    has_gradient = planned.row_entries[: SHAPE.inputs] > 0
+    is_due = has_gradient | (np.arange(SHAPE.inputs) < 100)
+    np.testing.assert_array_equal(schedule.due, is_due * (4 - taken) | has_gradient << plans.SLABS_SHIFT)
+    np.testing.assert_array_equal(schedule.turns_taken, np.where(is_due, 4, taken))
+    assert schedule.steps[12:15].tolist() == [step.rate, step.unbias2, step.decay]
+
+
+def test_sum_ft_gradient(case, planned, after_head):
+    backward.sum_ft_gradient(STREAM, planned, case.mirrors.l1, after_head)
+    gradient = LAYOUT.from_device(after_head.gradients.ft, SHAPE.width)[: SHAPE.inputs]
+    is_used = planned.row_entries[: SHAPE.inputs] > 0
+    assert np.isnan(gradient[~is_used]).all()  # never written
+    gradient[~is_used] = 0
+    float16_rounding = 2**-11
+    assert relative_error(gradient, case.backward.gradients[0][0, : SHAPE.inputs]) < float16_rounding
 
 
 def under_way(layer, spec):
@@ -164,10 +199,10 @@ def test_update_ft_and_its_biases(case):
     """Only the first blocks run: they own the first eight rows of each bucket and of the factorizer."""
     before, gradient = under_way(case.model.ft, SPECS.ft), case.backward.gradients[0]
     layer = Parameters(*(LAYOUT.to_device(array[0]) for array in before.arrays), case.mirrors.ft.copy())
-    slabs = LAYOUT.to_device(gradient[0, : SHAPE.inputs].astype(np.float32))
-    optimizer.update_ft(
-        SimulatedStream(max_blocks=2), case.batch, layer, slabs, AdamStep.at(5, RATE, 0.9, 0.999, DECAY)
-    )
+    work, step = case.workspace(), FtStep(AdamStep.at(5, RATE, 0.9, 0.999, DECAY), turn=0)
+    work.gradients.ft[: SHAPE.inputs * SHAPE.width] = LAYOUT.to_device(gradient[0, : SHAPE.inputs])
+    work.schedule.due[:] = 1 | 1 << plans.SLABS_SHIFT
+    optimizer.update_ft(SimulatedStream(max_blocks=2), case.batch, layer, case.mirrors.l1, work, step)
     found = [LAYOUT.from_device(array, SHAPE.width) for array in layer]
     owned = np.flatnonzero(np.arange(len(found[0])) % BUCKET_ROWS < 8)
     assert gradient[0, owned].any(axis=1).mean() > 0.5

@@ -1,6 +1,8 @@
 """Real launches."""
 
+import importlib.util
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -27,7 +29,20 @@ MPIEXEC = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable)
 RECIPE = {"accumulatorSize": 192, "threads": 1, "bucketLeak": 0.3, "endLambda": 1, "trainingLength": 1e-5, "LR": 1e-4}
 TRAINER = "-m", "cudatrainer"
 
-pytestmark = [pytest.mark.long, pytest.mark.skipif(not MPIEXEC, reason="there is no mpiexec; bin/test installs one")]
+# Open MPI refuses root and more ranks than cores, and adds notices of its own to a rank's errors. MPICH ignores these.
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+NOTICE = re.compile(r"^-{60,}\n.*?^-{60,}\n", re.MULTILINE | re.DOTALL)
+
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(not MPIEXEC, reason="there is no mpiexec; the extra test has MPICH's"),
+    pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="mpi4py is not installed; the extra mpi has it"),
+]
 
 
 def launch(run, *changes_by_rank, program=TRAINER, **flags):
@@ -35,7 +50,8 @@ def launch(run, *changes_by_rank, program=TRAINER, **flags):
     command = [MPIEXEC]
     for changes in changes_by_rank:
         command += ["-n", "1", sys.executable, *program, *train_arguments(run, **RECIPE | flags | changes), ":"]
-    return subprocess.Popen(command[:-1], cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command[:-1], cwd=ROOT, env=os.environ | OPEN_MPI, text=True, **pipes)
 
 
 def finish(process):
@@ -43,7 +59,7 @@ def finish(process):
         out, err = process.communicate(timeout=200)
     finally:
         process.terminate()
-    return Outcome(process.returncode, out, err)
+    return Outcome(process.returncode, out, NOTICE.sub("", err))
 
 
 def train_on(count, run, **flags):
@@ -125,7 +141,8 @@ def test_mpi4py_is_needed_under_mpiexec_and_only_there(tmp_path):
 
 def running(run, *changes_by_rank):
     """Returns the launcher and the last rank's process number, once a checkpoint exists."""
-    announce = "import os; os.write(1, b'process %b %d\\n' % (os.environb[b'PMI_RANK'], os.getpid()))"
+    rank = "os.getenvb(b'PMI_RANK') or os.getenvb(b'OMPI_COMM_WORLD_RANK')"
+    announce = f"import os; os.write(1, b'process %b %d\\n' % ({rank}, os.getpid()))"
     process = launch(
         run, *changes_by_rank, saveEvery=0, iterations=500, program=("-c", f"{announce}; import cudatrainer.__main__")
     )

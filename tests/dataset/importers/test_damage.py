@@ -7,7 +7,6 @@ import sys
 import zlib
 
 import pytest
-import zstandard
 
 from cudatrainer.dataset.importers import viriformat
 from cudatrainer.dataset.importers.catalogue import FORMATS
@@ -18,7 +17,16 @@ from tests.dataset.importers.writers import WRITERS
 from tests.support import ROOT, assert_refused
 
 GAMES = random_games(3, 6, plies=40)
-COMPRESSORS = {".gz": gzip.compress, ".zst": zstandard.ZstdCompressor(write_checksum=True).compress}
+
+
+def zstandard():
+    return pytest.importorskip("zstandard", reason="zstandard is not installed; the extra zstd has it")
+
+
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".zst": lambda data: zstandard().ZstdCompressor(write_checksum=True).compress(data),
+}
 
 
 def rows_of(games, name=""):
@@ -56,9 +64,9 @@ def test_compressed_files_are_read_through_all_their_members(tmp_path, name, suf
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_a_cut_stream_does_not_yield_half_a_score(tmp_path, suffix):
-    packer = zlib.compressobj(wbits=31) if suffix == ".gz" else zstandard.ZstdCompressor().compressobj()
+    packer = zlib.compressobj(wbits=31) if suffix == ".gz" else zstandard().ZstdCompressor().compressobj()
     packed = packer.compress(WRITERS["caissa-text"](GAMES) + b"8/2p5/3k4/8/8/8/3RK3/8 w - - 0 9 [1.0] 12")
-    packed += packer.flush(zlib.Z_SYNC_FLUSH if suffix == ".gz" else zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+    packed += packer.flush(zlib.Z_SYNC_FLUSH if suffix == ".gz" else zstandard().COMPRESSOBJ_FLUSH_BLOCK)
     converted = convert(tmp_path, packed, "--keepAll", name=f"input{suffix}")
     assert converted.rows == rows_of(GAMES)
     assert len(converted.warnings) == 1 and "cut short" in converted.warnings[0]

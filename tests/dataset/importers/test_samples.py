@@ -1,6 +1,5 @@
 """Files that other programs wrote."""
 
-import chess
 import numpy as np
 import pytest
 
@@ -22,6 +21,7 @@ TOTALS = {
 
 
 def fen_of(entry):
+    chess = pytest.importorskip("chess", reason="python-chess is not installed; the extra pgn has it")
     board = chess.BaseBoard.empty()
     for square in chess.SquareSet(int(entry["occupied"]) % 2**64):
         ones, twos, fours, black = (int(entry[plane]) >> square & 1 for plane in ("ones", "twos", "fours", "black"))

@@ -3,10 +3,11 @@
 import struct
 from collections.abc import Callable
 
-import chess
-import chess.pgn
+import pytest
 
-from tests.dataset.importers.games import Game, Ply, plies_of
+from tests.dataset.importers.games import Game, Ply, chess, plies_of
+
+pytest.importorskip("chess.pgn")
 
 Pieces = dict[int, int]  # codes by square
 

@@ -35,13 +35,15 @@ struct Access {
 };
 
 void count_global(const Access& access, Kind kind, Counts& counts) {
-    uint64_t room[LANES], last_sector = 0;
+    uint64_t room[LANES], last_sector = 0, last_line = 0;
     counts.global_bytes += std::popcount(access.mask) * access.size;
+    counts.stored_bytes += kind == Kind::STORE ? std::popcount(access.mask) * access.size : 0;
     counts.global_atomics += kind == Kind::ATOMIC ? std::popcount(access.mask) : 0;
     for (uint64_t address : access.distinct(ALL_LANES, room)) {
         counts.distinct_bytes += access.size;
         counts.sectors += address / 32 != last_sector;
-        last_sector = address / 32;
+        counts.wavefronts += address / 128 != last_line;
+        last_sector = address / 32, last_line = address / 128;
     }
 }
 
@@ -58,6 +60,7 @@ void count_shared(const Access& access, Kind kind, Counts& counts) {
             last = address / unit;
         }
         counts.bank_conflicts += cycles - 1;
+        counts.wavefronts += last ? cycles : 0;  // no shared address is 0
     }
 }
 
@@ -153,10 +156,15 @@ void atomic(const Warp& warp, const Instruction& instruction, Mask mask) {
     });
 }
 
+struct Smaller {
+    uint32_t operator()(uint32_t a, uint32_t b) const { return std::min(a, b); }
+};
+
 template <Space SPACE, bool RETURNS>
 Handler atomic_handler(const Opcode& opcode, int width) {
     if (width != 4) return nullptr;
     if (opcode.has("or")) return atomic<SPACE, uint32_t, std::bit_or<>, RETURNS>;
+    if (opcode.has("min") && opcode.has("u32")) return atomic<SPACE, uint32_t, Smaller, RETURNS>;
     if (!opcode.has("add")) return nullptr;
     return opcode.has("f32") ? atomic<SPACE, float, std::plus<>, RETURNS> : atomic<SPACE, uint32_t, std::plus<>, RETURNS>;
 }

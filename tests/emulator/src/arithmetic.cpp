@@ -167,9 +167,30 @@ Handler floating(const Opcode& opcode) {
     return nullptr;
 }
 
+// Without branches, so that the loop over the lanes is vectorized. Infinities are kept, and a NaN becomes one.
+[[gnu::always_inline]] inline float from_float16(u32 bits) {
+    const u32 size = bits & 0x7FFF;
+    const float normal = std::bit_cast<float>((size << 13) + (size < 0x7C00 ? 112 << 23 : 224 << 23));
+    return std::bit_cast<float>(std::bit_cast<u32>(size < 0x400 ? s32(size) * 0x1p-24f : normal) | (bits & 0x8000) << 16);
+}
+
+[[gnu::always_inline]] inline u32 to_float16(float value) {
+    const u32 size = std::bit_cast<u32>(std::fabs(value));
+    const u32 normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;  // to the nearest, ties to even
+    const u32 subnormal = std::bit_cast<u32>(std::fabs(value) + 0.5f) - std::bit_cast<u32>(0.5f);
+    return (size < 113 << 23 ? subnormal : std::min(normal, 0x7C00u)) | std::bit_cast<u32>(value) >> 31 << 15;
+}
+
+// float32 has more than twice the bits, so rounding the sum twice does no harm.
+[[gnu::always_inline]] inline u32 add_float16s(u32 a, u32 b) {
+    return to_float16(from_float16(a) + from_float16(b)) | to_float16(from_float16(a >> 16) + from_float16(b >> 16)) << 16;
+}
+
 Handler conversion(const Opcode& opcode) {
     const std::string &from = opcode.type(), &to = opcode.parts[opcode.parts.size() - 2];
     if (opcode.has("sat")) return nullptr;
+    if (from == "f16" && to == "f32") return lanewise<float, u32>([](u32 a) { return from_float16(a); });
+    if (from == "f32" && to == "f16" && opcode.has("rn")) return lanewise<u32, float>([](float a) { return to_float16(a); });
     if (from == "f32" && to == "s32" && opcode.has("rzi"))
         return lanewise<s32, float>([](float a) {
             return a != a ? 0 : a >= 0x1p31f ? std::numeric_limits<s32>::max() : s32(a < -0x1p31f ? -0x1p31f : a);
@@ -206,6 +227,8 @@ Handler bit_fields(const Opcode& opcode) {
             auto product = [&](int shift) { return (a >> shift & 0xFF) * (b >> shift & 0xFF); };
             return c + product(0) + product(8) + product(16) + product(24);
         });
+    if (opcode.parts == Parts{"add", "rn", "f16x2"})
+        return lanewise<u32, u32, u32>([](u32 a, u32 b) { return add_float16s(a, b); });
     if (opcode.parts == Parts{"prmt", "b32"})
         return lanewise<u32, u32, u32, u32>([](u32 low, u32 high, u32 selector) {
             auto pick = [&](u32 digit) {
@@ -247,7 +270,15 @@ Handler arithmetic_handler(const Opcode& opcode) {
     return with_integer(opcode.type(), [&]<class T>(T) { return integer<T>(opcode); });
 }
 
-Handler packing_handler(bool unpacks) {
+Handler packing_handler(bool is_wide, bool unpacks) {
+    if (!is_wide && !unpacks) return lanewise<u32, u16, u16>([](u16 low, u32 high) { return high << 16 | low; });
+    if (!is_wide)
+        return [](const Warp& warp, const Instruction& instruction, Mask mask) {
+            Row low = warp.rows[instruction.operands[2].row], high;
+            for (int lane = 0; lane < LANES; ++lane) high[lane] = low[lane] >> 16, low[lane] &= 0xFFFF;
+            put(warp.rows[instruction.operands[0].row], low, mask);
+            put(warp.rows[instruction.operands[1].row], high, mask);
+        };
     if (!unpacks) return lanewise<u64, u32, u32>([](u32 low, u64 high) { return high << 32 | low; });
     return [](const Warp& warp, const Instruction& instruction, Mask mask) {
         for (int half : {0, 1})

@@ -147,12 +147,14 @@ void write_counts(const std::string& path, const Program& program, const Launch&
         {"copies", counts.copies},
         {"busiest_block", counts.busiest_block},
         {"global_bytes", counts.global_bytes},
+        {"stored_bytes", counts.stored_bytes},
         {"distinct_bytes", counts.distinct_bytes},
         {"sectors", counts.sectors},
         {"global_atomics", counts.global_atomics},
         {"shared_atomics", counts.shared_atomics},
         {"shared_accesses", counts.shared_accesses},
         {"bank_conflicts", counts.bank_conflicts},
+        {"wavefronts", counts.wavefronts},
     };
     std::string line = text("{\"kernel\": \"", program.name, "\"");
     for (auto [name, value] : fields) line += text(", \"", name, "\": ", value);

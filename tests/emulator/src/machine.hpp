@@ -9,11 +9,13 @@ struct Counts {
     uint64_t copies = 0;         // those of them that only move a value
     uint64_t busiest_block = 0;  // its instructions
     uint64_t global_bytes = 0;   // as the lanes ask for them
+    uint64_t stored_bytes = 0;   // those of them that are written
     uint64_t distinct_bytes = 0;  // the same, with a value that several lanes of a warp share counted once
     uint64_t sectors = 0;         // of 32 bytes, by warp access
     uint64_t global_atomics = 0, shared_atomics = 0;  // by lane
     uint64_t shared_accesses = 0;                     // by warp
     uint64_t bank_conflicts = 0;                      // the extra cycles that they take
+    uint64_t wavefronts = 0;  // cycles of the path that L1 and shared memory share: global lines, and passes of the banks
 };
 
 struct SharedArray {

@@ -135,8 +135,9 @@ class Parser {
             Words terms = split(address, "+");
             words[0] = terms[0];
             instruction.offset = terms.size() > 1 ? std::stoi(terms[1]) : 0;
-        } else if (instruction.is_copy && words.size() == 3 && opcode.type() == "b64") {
-            instruction.run = packing_handler(operand(words[2]).is_wide);
+        } else if (instruction.is_copy && words.size() == 3 && (opcode.type() == "b64" || opcode.type() == "b32")) {
+            bool unpacks = statement.rfind('{') < statement.find(',');
+            instruction.run = packing_handler(opcode.type() == "b64", unpacks);
         } else if (!instruction.is_copy || words.size() == 2) {
             instruction.run = arithmetic_handler(opcode);
         }

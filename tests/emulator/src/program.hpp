@@ -82,5 +82,5 @@ struct Opcode {
 
 // arithmetic.cpp and access.cpp. Each returns null for what it does not know.
 Handler arithmetic_handler(const Opcode&);
-Handler packing_handler(bool unpacks);
+Handler packing_handler(bool is_wide, bool unpacks);
 Handler access_handler(const Opcode&, Instruction&);

@@ -1,0 +1,135 @@
+"""What the CPU works out from the batches alone, beside the forward pass: the chunks' plans and the rows that are due.
+
+Word 0 of a plan is the number of rows that the chunk uses. A word a row follows, `row | length << 10`, longest list
+first, which makes the branch that ends a list predictable. Then come the lists in the same order: a byte for each slot,
+ascending, filled up to an even length with CHUNK.
+"""
+
+import numpy as np
+
+from kernels.common import (
+    BUCKET_ROWS,
+    CHUNK,
+    MAX_PIECES,
+    PLAN_WORDS,
+    AdamStep,
+    FtStep,
+    PlannedBatch,
+    RowSchedule,
+    Stream,
+)
+from kernels.cpu.forward import fill_with_zeros, read_entry
+from kernels.cpu.simd import Memory, advance, inline, peek, scratch
+from kernels.cpu.tasks import claimed, kernel
+
+LENGTH_CLASSES = CHUNK // 2 + 1
+
+
+@inline
+def _place_lists(plan: Memory, plan_bytes: Memory, lengths: Memory, next_byte: Memory) -> None:
+    """A counting sort of the rows by the length of their lists. Sets `next_byte` to the start of each list."""
+    class_rank, class_byte = scratch(np.int64, LENGTH_CLASSES), scratch(np.int64, LENGTH_CLASSES)
+    for twos in range(LENGTH_CLASSES):
+        class_rank[twos] = 0
+    for row in range(BUCKET_ROWS):
+        class_rank[(lengths[row] + 1) // 2] += 1
+    plan[0] = rows = BUCKET_ROWS - class_rank[0]
+    rank, byte = 1, 4 * (1 + rows)
+    for twos in range(LENGTH_CLASSES - 1, 0, -1):
+        members = class_rank[twos]
+        class_rank[twos], class_byte[twos] = rank, byte
+        rank, byte = rank + members, byte + 2 * twos * members
+
+    for row in range(BUCKET_ROWS):
+        twos = (lengths[row] + 1) // 2
+        if twos:
+            plan[class_rank[twos]], next_byte[row] = row | 2 * twos << 10, class_byte[twos]
+            class_rank[twos] += 1
+            class_byte[twos] += 2 * twos
+            plan_bytes[class_byte[twos] - 1] = CHUNK
+
+
+@kernel
+def _plan_segments(
+    tasks: Memory,
+    segments: Memory,
+    chunks: Memory,
+    features: Memory,
+    plans: Memory,
+    plan_bytes: Memory,
+    row_entries: Memory,
+    pad: int,
+) -> None:
+    """A task is one segment."""
+    lengths, next_byte = scratch(np.int64, BUCKET_ROWS), scratch(np.int64, BUCKET_ROWS)
+    for segment in claimed(tasks):
+        slab, first_chunk, chunk_count = read_entry(segments, segment)
+        first_row, totals = peek(segments, 4 * segment + 3) * BUCKET_ROWS, advance(row_entries, slab * BUCKET_ROWS)
+        fill_with_zeros(totals, 0, BUCKET_ROWS)
+        for chunk in range(first_chunk, first_chunk + chunk_count):
+            first, count, _ = read_entry(chunks, chunk)
+            entries, lists = advance(features, first * MAX_PIECES), advance(plan_bytes, 4 * chunk * PLAN_WORDS)
+            fill_with_zeros(lengths, 0, BUCKET_ROWS)
+            for entry in range(count * MAX_PIECES):
+                if peek(entries, entry) != pad:
+                    lengths[peek(entries, entry) - first_row] += 1
+            for row in range(BUCKET_ROWS):
+                totals[row] += lengths[row]
+
+            _place_lists(advance(plans, chunk * PLAN_WORDS), lists, lengths, next_byte)
+            for entry in range(count * MAX_PIECES):
+                if peek(entries, entry) != pad:
+                    row = peek(entries, entry) - first_row
+                    lists[next_byte[row]] = entry // MAX_PIECES
+                    next_byte[row] += 1
+
+
+def prepare_ft_gradient(stream: Stream, batch: PlannedBatch) -> None:
+    inputs = batch.segments, batch.chunks, batch.features
+    outputs = batch.plans, batch.plans.view(np.uint8), batch.row_entries
+    stream.launch(_plan_segments, batch.counts.segments, *inputs, *outputs, batch.shape.padding)
+
+
+@inline
+def _is_used(spills: Memory, row_entries: Memory, bucket: int, row: int) -> bool:
+    entries = peek(row_entries, bucket * BUCKET_ROWS + row)
+    for slab in range(peek(spills, bucket), peek(spills, bucket + 1)):
+        entries += peek(row_entries, slab * BUCKET_ROWS + row)
+    return entries > 0
+
+
+@kernel
+def _schedule_rows(
+    tasks: Memory,
+    spills: Memory,
+    row_entries: Memory,
+    next_spills: Memory,
+    next_row_entries: Memory,
+    turns_taken: Memory,
+    due: Memory,
+    steps: Memory,
+    step: AdamStep,
+    turn: int,
+    is_last: bool,
+) -> None:
+    """There is one task. It lists each bucket's due rows as `row | turns << 10`, and fills up with zeros."""
+    for _ in claimed(tasks):
+        steps[4 * turn], steps[4 * turn + 1], steps[4 * turn + 2] = step.rate, step.unbias2, step.decay
+        fill_with_zeros(due, 0, due.size)
+        if turn == 0:
+            fill_with_zeros(turns_taken, 0, turns_taken.size)
+        for bucket in range(spills.size - 1):
+            first = end = bucket * BUCKET_ROWS
+            for row in range(BUCKET_ROWS):
+                has_gradient = _is_used(spills, row_entries, bucket, row)
+                if has_gradient or is_last or _is_used(next_spills, next_row_entries, bucket, row):
+                    due[end] = row | (turn + 1 - peek(turns_taken, first + row)) << 10
+                    turns_taken[first + row] = turn + 1
+                    end += 1
+
+
+def schedule_rows(
+    stream: Stream, batch: PlannedBatch, following: PlannedBatch | None, schedule: RowSchedule, step: FtStep
+) -> None:
+    usage = *batch.usage, *(following or batch).usage
+    stream.launch(_schedule_rows, 1, *usage, *schedule, *step, following is None)
