@@ -44,7 +44,6 @@ class StepTimes(NamedTuple):
 
 class WaitingStep(NamedTuple):
     batch: PlannedBatch
-    released: Event  # follows the batch's last reader
     rate: float
 
 
@@ -72,7 +71,7 @@ class Network:
         self._main, self._aux, self._copy = device.stream(), device.stream(), device.stream()
         self._forked, self._joined = device.event(), device.event()
         # One batch trains while the next is planned and a third arrives.
-        self._batches = deque((PlannedBatch(shape, batch_size, device.allocate), device.event()) for _ in range(3))
+        self._batches = deque(PlannedBatch(shape, batch_size, device.allocate) for _ in range(3))
         self._waiting: WaitingStep | None = None
         self._turn = 0
         self._times: list[StepTimes] = []
@@ -102,17 +101,18 @@ class Network:
     def train(self, pinned: PinnedBatch, rate: float) -> None:
         """Enqueues the batch's upload and the step before it. The weights are whole only after `finish`."""
         self._batches.rotate()
-        batch, released = self._batches[0]
+        batch = self._batches[0]
         batch.counts = pinned.counts
         with self.device.in_use():
-            self._copy.wait(released)
+            if self._times_used >= 2:  # the step before the last one enqueued has read this device batch
+                self._copy.wait(self._times[self._times_used - 2].ended)
             self._copy.upload(batch.memory, pinned.memory)
             self._copy.record(pinned.uploaded)
             with self._timed(pinned.uploaded):
                 if self._optimizer.trains_ft:
                     self.device.launchers.plans.prepare_ft_gradient(self._aux, batch)
                 self._take_waiting_step(following=batch)
-        self._waiting = WaitingStep(batch, released, rate)
+        self._waiting = WaitingStep(batch, rate)
 
     @contextmanager
     def _timed(self, uploaded: Event | None) -> Iterator[None]:
@@ -131,7 +131,7 @@ class Network:
     def _take_waiting_step(self, following: PlannedBatch | None) -> None:
         if self._waiting is None:
             return
-        (batch, released, rate), self._waiting = self._waiting, None
+        (batch, rate), self._waiting = self._waiting, None
         forward, backward, optimizer, *_ = self.device.launchers
         main, work, mirrors, betas = self._main, self.work, self.mirrors, self._optimizer.betas
         ft_step = self._schedule_ft_step(batch, following, rate) if self._optimizer.trains_ft else None
@@ -148,7 +148,6 @@ class Network:
         for layer, parts in zip(self.layers[1:], work.gradients[1:], strict=True):
             step = layer.next_step(rate, betas, decay=0)
             optimizer.update_dense(main, batch, layer.spec, layer.parameters, parts, step)
-        main.record(released)
 
     def _schedule_ft_step(self, batch: PlannedBatch, following: PlannedBatch | None, rate: float) -> FtStep:
         step = FtStep(self.layers.ft.next_step(rate, self._optimizer.betas, self._optimizer.ft_decay), self._turn)

@@ -279,7 +279,7 @@ def sum_l1_gradient(stream: Stream, batch: Batch, work: Workspace) -> None:
 
 SPAN = 8 * TEAM  # columns a block: a lane reads eight float16 at once
 SPAN_PAIRS = SPAN // 2
-ERROR_STRIDE = SPAN_PAIRS + 4  # words; so that eight lanes, writing to eight slots, use all the banks
+ERROR_STRIDE = SPAN_PAIRS + 4  # words; so that eight lanes, writing to four slots, use all the banks
 CHUNK_ERRORS = (CHUNK + 1) * ERROR_STRIDE
 HALF_WORDS = SPAN_PAIRS * L1_OUTPUTS // 4
 CHUNK_WEIGHTS = CHUNK_HALVES * HALF_WORDS
@@ -306,16 +306,26 @@ def _largest_unit(slot_units: Any, first: Any, end: Any, room: Any, thread: Any)
 
 @device_function
 def _stage_weights(weights: Any, l1: Any, halves: Any, chunk: Any, pair: Any, width: Any, thread: Any) -> None:
-    """Packs the span's L1 weights as bytes, [half][pair][output], for the halves that a chunk has."""
+    """Packs the span's L1 weights as bytes, for the halves that a chunk has.
+
+    The order is [half][front or back][pair of eight][part][output], so a slot's two threads read different banks.
+    """
     first_half, last_half = halves[chunk[0]], halves[u32(chunk[0] + chunk[1] - 1)]
     word = thread
     while word < u32(last_half + 1 - first_half) * HALF_WORDS:
-        half, in_half = u32(first_half + word // HALF_WORDS), u32(word % HALF_WORDS)
-        own_pair = min(u32(pair + in_half // 4), u32((width >> 1) - 1))
+        half, place = u32(first_half + word // HALF_WORDS), u32(word % HALF_WORDS // 4)
+        own_pair = min(u32(pair + place // 16 * 16 + place % 2 * 8 + place % 16 // 2), u32((width >> 1) - 1))
         row = (half >> 1) * (width + 1) + (half & 1) * (width >> 1) + own_pair
-        a, b, c, d = load4(l1, row * L1_OUTPUTS + in_half % 4 * 4)
+        a, b, c, d = load4(l1, row * L1_OUTPUTS + word % 4 * 4)
         weights[word] = pack_bytes(a, b, c, d)
         word = u32(word + FT_THREADS)
+
+
+@device_function
+def _fetch_pairs(accumulators: Any, perspective: Any, column: Any, width: Any, has_back: Any) -> Any:
+    """Eight pairs from `column` on, and the eight that lie half a span further."""
+    at = perspective * (width >> 2) + (column >> 2)
+    return load4(accumulators, at), load4(accumulators, at + (SPAN // 8 if has_back else 0))
 
 
 @device_function
@@ -333,7 +343,7 @@ def _pair_errors(l1_errors: Any, weights: Any, first: Any, second: Any) -> Any:
 def _word_errors(l1_errors: Any, weights: Any, at: Any, word: Any) -> Any:
     """Of the two pairs in one word of accumulators."""
     even = _pair_errors(l1_errors, load4(weights, at), byte(word, 0), byte(word, 1))
-    return even, _pair_errors(l1_errors, load4(weights, at + 4), byte(word, 2), byte(word, 3))
+    return even, _pair_errors(l1_errors, load4(weights, at + 8), byte(word, 2), byte(word, 3))
 
 
 @device_function
@@ -343,12 +353,16 @@ def _lane_errors(l1_errors: Any, weights: Any, at: Any, front: Any, back: Any) -
 
 
 @device_function
-def _write_errors(errors: Any, at: Any, fronts: Any, backs: Any, l1_errors: Any, weights: Any, half_at: Any) -> None:
-    """The errors of one slot that four lanes will read. NVVM would leave a loop this long rolled."""
-    store(errors, at, _lane_errors(l1_errors, weights, half_at, fronts[0], backs[0]))
-    store(errors, at + 4, _lane_errors(l1_errors, weights, half_at + 8, fronts[1], backs[1]))
-    store(errors, at + 8, _lane_errors(l1_errors, weights, half_at + 16, fronts[2], backs[2]))
-    store(errors, at + 12, _lane_errors(l1_errors, weights, half_at + 24, fronts[3], backs[3]))
+def _write_errors(errors: Any, first: Any, index: Any, part: Any, pairs: Any, by_slot: Any, weights: Any) -> None:
+    """One of the two parts of a slot's errors: what four lanes will read. NVVM would leave a loop this long rolled."""
+    halves, slot_shorts, slot_units, slot_count, unit = by_slot
+    slot, at, (front, back) = u32(first + index), index * ERROR_STRIDE + 16 * part, pairs
+    l1_errors = load4(slot_shorts, 4 * slot), load4(slot_shorts, 4 * (slot_count + slot)), slot_units[slot] / unit
+    weights_at = u32((halves[slot] - halves[first]) * HALF_WORDS + 4 * part)
+    store(errors, at, _lane_errors(l1_errors, weights, weights_at, front[0], back[0]))
+    store(errors, at + 4, _lane_errors(l1_errors, weights, weights_at + 16, front[1], back[1]))
+    store(errors, at + 8, _lane_errors(l1_errors, weights, weights_at + 32, front[2], back[2]))
+    store(errors, at + 12, _lane_errors(l1_errors, weights, weights_at + 48, front[3], back[3]))
 
 
 @device_function
@@ -428,8 +442,8 @@ def _sum_ft_gradient(
 ) -> None:
     """A block owns 64 columns of one segment's slab, and takes the chunks in order.
 
-    For each chunk, a thread first computes one slot's accumulator errors into shared memory, so the errors of a
-    batch never reach global memory. Then teams of eight lanes sum them row by row, as the chunk's plan says. Shared
+    For each chunk, two threads first compute each slot's accumulator errors into shared memory, so a batch's
+    errors never reach global memory. Then teams of eight lanes sum them row by row, as the chunk's plan says. Shared
     memory's bandwidth bounds that, so the errors are float16; unlike int16, that loses no more when there are outliers.
     The hot rows, which have nine entries in ten, stay in registers until the segment ends.
     """
@@ -448,6 +462,9 @@ def _sum_ft_gradient(
     _stage_weights(weights, l1, halves, current, column >> 1, width, thread)
     unit = UNITS_IN_ONE * _largest_unit(slot_units, current[0], u32(last[0] + last[1]), plan, thread)
     slab = slabs, u32(slab_number * BUCKET_ROWS * width + column + thread % TEAM * 4), width, unit, has_back
+    by_slot = halves, slot_shorts, slot_units, slot_count, unit
+    # A thread computes one of two parts of an early and of a late slot, so that two lanes read one whole sector.
+    part, early, late = u32(thread % 2), u32(thread // 2), u32((thread + FT_THREADS) // 2)
     source = errors, slot_bytes, thread % TEAM
     if thread < SPAN_PAIRS:
         errors[CHUNK * ERROR_STRIDE + thread] = 0  # what fills up a list
@@ -457,22 +474,21 @@ def _sum_ft_gradient(
 
     while chunk < end:
         first, count = current
-        slot, words = u32(first + min(thread, u32(count - 1))), plans[u32(chunk * PLAN_WORDS + 1)]
-        at = perspectives[slot] * (width >> 2) + (column >> 2)
-        back_at, half_at = at + (SPAN // 8 if has_back else 0), u32(halves[slot] - halves[first]) * HALF_WORDS
-        fronts = load4(accumulators, at), load4(accumulators, at + 4)
-        backs = load4(accumulators, back_at), load4(accumulators, back_at + 4)
-        l1_errors = load4(slot_shorts, 4 * slot), load4(slot_shorts, 4 * (slot_count + slot)), slot_units[slot] / unit
+        words = plans[u32(chunk * PLAN_WORDS + 1)]
+        early_perspective = perspectives[u32(first + min(early, u32(count - 1)))]
+        late_perspective = perspectives[u32(first + min(late, u32(count - 1)))]
+        early_pairs = _fetch_pairs(accumulators, early_perspective, column + 16 * part, width, has_back)
+        late_pairs = _fetch_pairs(accumulators, late_perspective, column + 16 * part, width, has_back)
         cuda.syncthreads()
 
         word = u32(4 * thread)
         while word < words:
             store(plan, word, load4(plans, chunk * PLAN_WORDS + word))
             word = u32(word + 4 * FT_THREADS)
-        if thread < count:
-            own = thread * ERROR_STRIDE
-            _write_errors(errors, own, fronts[0], backs[0], l1_errors, weights, half_at)
-            _write_errors(errors, own + 16, fronts[1], backs[1], l1_errors, weights, half_at + HALF_WORDS // 4)
+        if early < count:
+            _write_errors(errors, first, early, part, early_pairs, by_slot, weights)
+        if late < count:
+            _write_errors(errors, first, late, part, late_pairs, by_slot, weights)
         cuda.syncthreads()
 
         chunk = u32(chunk + 1)
