@@ -47,8 +47,8 @@ class Timer(subprocess.Popen[str]):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--commit", default=RELEASE, help=f"(default: {RELEASE})")
-    parser.add_argument("--rounds", type=int, default=15, metavar="N")
-    parser.add_argument("--steps", type=int, default=16, metavar="N", help="in each burst")
+    parser.add_argument("--rounds", type=int, default=7, metavar="N")
+    parser.add_argument("--steps", type=int, default=64, metavar="N", help="in each burst (default: 64, an iteration)")
     arguments, flags = parser.parse_known_args()
     archive = subprocess.run(["git", "archive", "--", arguments.commit], cwd=ROOT, stdout=subprocess.PIPE)
     if archive.returncode:

@@ -27,7 +27,6 @@ from kernels.common import ENGINE_WIDTH
 
 ROOT = Path(__file__).parent.parent
 RESERVE = 0.05  # of the time limit, for starting and for ending a step that overruns
-SKIPPED = "skipped"
 
 
 class Step(NamedTuple):
@@ -41,13 +40,23 @@ def _without(module: str) -> str:
     return "" if importlib.util.find_spec(module) else f"{module} is not installed"
 
 
+def _find_sanitizer() -> str:
+    with suppress(OSError):
+        return shutil.which("compute-sanitizer") or find_nvidia_binary_utility("compute-sanitizer") or ""
+    return ""
+
+
 def steps_for(width: int, batch_size: int) -> list[Step]:
     """The short and the most telling come first, and pass on the time that they leave."""
     trainer, on_card = [sys.executable, "-m", "cudatrainer"], ["--device", "cuda"]
     wide = [*on_card, "--accumulatorSize", str(width)]
     timed = [*wide, "--batchSize", str(batch_size), "--seconds", "1"]
     small = [*trainer, "selfTest", *on_card, "--accumulatorSize", "96", "--batchSize", "600"]
-    sanitizer = shutil.which("compute-sanitizer") or find_nvidia_binary_utility("compute-sanitizer")
+    # cuda-python asks the driver for calls that it may not have, and the trainer checks its own.
+    sanitizer, strictly = (
+        _find_sanitizer(),
+        ["--report-api-errors", "no", "--launch-timeout", "0", "--error-exitcode", "1"],
+    )
     no_sanitizer = "" if sanitizer else "compute-sanitizer is not installed"
     peer = [sys.executable, "-m", "benchmarks.against_pytorch", *timed]
     tests = [sys.executable, "-m", "pytest", "-m", "cuda", "-v", "--tb=short", "-p", "no:cacheprovider"]
@@ -57,7 +66,7 @@ def steps_for(width: int, batch_size: int) -> list[Step]:
         Step("benchmark", [*trainer, "benchmark", *timed], 2),
         Step("beside PyTorch", peer, 1.5, _without("torch")),
         *(
-            Step(tool, [sanitizer or "", "--tool", tool, "--error-exitcode", "1", *small], 1, no_sanitizer)
+            Step(tool, [sanitizer, "--tool", tool, *strictly, *small], 1, no_sanitizer)
             for tool in ("memcheck", "racecheck")
         ),
         Step("GPU tests", tests, 3, _without("pytest")),
@@ -65,10 +74,16 @@ def steps_for(width: int, batch_size: int) -> list[Step]:
 
 
 def _run(command: list[str], seconds: float, report: TextIO) -> str:
-    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-    options = {"stdin": subprocess.DEVNULL, "stdout": report, "stderr": report}
     try:
-        process = subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **options)  # type: ignore[call-overload]
+        process = subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=report,
+            stderr=report,
+            start_new_session=True,
+        )
     except OSError as error:
         return f"FAILED to start: {error.strerror}"
     try:
@@ -78,6 +93,8 @@ def _run(command: list[str], seconds: float, report: TextIO) -> str:
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with all that it has started
+        with suppress(subprocess.TimeoutExpired):  # a hung card may not let go of it
+            process.wait(2)
     return f"FAILED with status {status}" if status else "ok"
 
 
@@ -85,7 +102,7 @@ def run_steps(steps: list[Step], seconds: float, report: TextIO) -> bool:
     """Each step may take its share of the time that is left. The report is whole up to there at every moment."""
     deadline, summary = time.monotonic() + seconds, []
     for index, step in enumerate(steps):
-        began, outcome = time.monotonic(), f"{SKIPPED}: {step.lacks}"
+        began, outcome = time.monotonic(), f"skipped: {step.lacks}"
         print(f"\n===== {step.name}", file=report, flush=True)
         if not step.lacks:
             print(f"$ {shlex.join(step.command)}", file=report, flush=True)
@@ -114,7 +131,9 @@ def main() -> None:
     add_setting(parser, "batch_size", Settings().batch_size, "positions a step")
     arguments = parser.parse_args()
     path = arguments.folder / time.strftime("gpu-report-%Y%m%d-%H%M%S.txt")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running step ends too
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) == signal.SIG_DFL:  # not under nohup
+            signal.signal(ending, signal.default_int_handler)  # so that the running step ends too
     try:
         arguments.folder.mkdir(parents=True, exist_ok=True)
         with open(path, "a") as report:

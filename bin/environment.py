@@ -22,7 +22,13 @@ VENV = ROOT / ".venv"
 VENV_PYTHON = VENV / "bin" / "python"
 INSTALLED = VENV / "cudatrainer-requirements.json"
 CUDA_EXTRAS = {"cu12", "cu13"}
-COMMAND_EXTRAS = {"plotRuns": "plot", "inspectNet": "plot", "pgnToTrainingData": "pgn", "convertData": "pgn zstd"}
+COMMAND_EXTRAS = {
+    "plotRuns": "plot",
+    "inspectNet": "plot",
+    "pgnToTrainingData": "pgn",
+    "convertData": "pgn zstd",
+    "gpu-report": "test",
+}
 TEST_EXTRAS = "test", "cuda", "pgn", "zstd", "plot", "mpi"
 # cuda-python is only a metapackage, and a server often has its parts without it.
 MODULES = {"cuda-python": "cuda.bindings", "cuda-core": "cuda.core", "pyyaml": "yaml", "pytest-xdist": "xdist"}

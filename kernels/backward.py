@@ -259,7 +259,7 @@ def _sum_l1_gradient(groups: U32s, accumulators: U32s, l1_errors: F32s, parts: F
     position = u32(0)
     while position < count:
         low, high = following
-        # Fetched a turn ahead, so that the multiply-adds hide the wait.
+        # Fetched one position ahead, so that the multiply-adds hide the wait.
         following = load2(accumulators, (first + min(u32(position + 1), u32(count - 1))) * (width >> 1) + word)
         x = _product(low, 0), _product(low, 1), _product(high, 0), _product(high, 1)
         for output in range(0, L1_OUTPUTS, 4):
@@ -277,14 +277,21 @@ def sum_l1_gradient(stream: Stream, batch: Batch, work: Workspace) -> None:
     stream.launch(_sum_l1_gradient, batch.counts.groups * ceil_div(width, L1_SPAN), *buffers, width)
 
 
-SPAN = 8 * TEAM  # columns a block: a lane reads eight float16 at once
+# A block of the FT gradient owns a span of 32 pairs. In shared memory a slot's errors are a word a pair, in this order:
+#
+#   lane of the team that reads them   0            1            ...  7
+#   pairs                              0 1 16 17    2 3 18 19    ...  14 15 30 31
+#
+# So a lane has four columns in the span's front half and four in its back half, and in a slab, where the errors are
+# float32, a team moves each half as one whole line. Lanes 0 to 3 are a slot's part 0, and lanes 4 to 7 its part 1.
+SPAN = 8 * TEAM  # columns
 SPAN_PAIRS = SPAN // 2
 ERROR_STRIDE = SPAN_PAIRS + 4  # words; so that eight lanes, writing to four slots, use all the banks
 CHUNK_ERRORS = (CHUNK + 1) * ERROR_STRIDE
 HALF_WORDS = SPAN_PAIRS * L1_OUTPUTS // 4
 CHUNK_WEIGHTS = CHUNK_HALVES * HALF_WORDS
-# An accumulator error is below 2**34 of its slot's unit: 16 outputs of int16 by int8, and a partner of 8 bits. Counted
-# in 2**20 of the segment's largest unit, the sum of four fits a float16, with 28 binary orders left below the bound.
+# An accumulator error is 16 products of an int16 and an int8, times a byte: below 2**34 of its slot's unit. So if a
+# float16's 1 stands for 2**20 of the segment's largest unit, no sum of four overflows, and 28 binary orders lie below.
 UNITS_IN_ONE = f32(1 << 20)
 
 
@@ -330,7 +337,10 @@ def _fetch_pairs(accumulators: Any, perspective: Any, column: Any, width: Any, h
 
 @device_function
 def _pair_errors(l1_errors: Any, weights: Any, first: Any, second: Any) -> Any:
-    """The errors of one pair's two accumulators, `first` and `second`, as two float16."""
+    """The errors of one pair's two accumulators, `first` and `second`, as two float16.
+
+    The slope of their product is the other one's value, or zero where an accumulator is clamped.
+    """
     low, high, unit = l1_errors
     total = dot4_signed(low[2], low[3], weights[1], dot4_signed(low[0], low[1], weights[0], 0))
     total = dot4_signed(high[2], high[3], weights[3], dot4_signed(high[0], high[1], weights[2], total))
@@ -348,16 +358,20 @@ def _word_errors(l1_errors: Any, weights: Any, at: Any, word: Any) -> Any:
 
 @device_function
 def _lane_errors(l1_errors: Any, weights: Any, at: Any, front: Any, back: Any) -> Any:
-    """A lane has four columns in the span's front half and four in its back half, so a team moves whole lines."""
+    """What one lane will read: two pairs of the front half, and two of the back half."""
     return _word_errors(l1_errors, weights, at, front) + _word_errors(l1_errors, weights, at + HALF_WORDS // 2, back)
 
 
 @device_function
 def _write_errors(errors: Any, first: Any, index: Any, part: Any, pairs: Any, by_slot: Any, weights: Any) -> None:
     """One of the two parts of a slot's errors: what four lanes will read. NVVM would leave a loop this long rolled."""
-    halves, slot_shorts, slot_units, slot_count, unit = by_slot
+    halves, slot_shorts, slot_units, slot_count, float16_unit = by_slot
     slot, at, (front, back) = u32(first + index), index * ERROR_STRIDE + 16 * part, pairs
-    l1_errors = load4(slot_shorts, 4 * slot), load4(slot_shorts, 4 * (slot_count + slot)), slot_units[slot] / unit
+    l1_errors = (
+        load4(slot_shorts, 4 * slot),
+        load4(slot_shorts, 4 * (slot_count + slot)),
+        slot_units[slot] / float16_unit,
+    )
     weights_at = u32((halves[slot] - halves[first]) * HALF_WORDS + 4 * part)
     store(errors, at, _lane_errors(l1_errors, weights, weights_at, front[0], back[0]))
     store(errors, at + 4, _lane_errors(l1_errors, weights, weights_at + 16, front[1], back[1]))
@@ -373,6 +387,7 @@ def _add_list(sums: Any, plan: Any, descriptor: Any, source: Any) -> None:
     end = u32(at + 4 * (descriptor >> 12 & 0x3F))
     while at != end:
         quad = load1_at_byte(plan, at)
+        # The shift chooses which of the quad's four slot numbers is multiplied into an address.
         a = load4_shared_row(errors, quad, slot_bytes, 16 * lane)
         b = load4_shared_row(errors, quad, slot_bytes << 8, 16 * lane)
         c = load4_shared_row(errors, quad, slot_bytes << 16, 16 * lane)
@@ -385,17 +400,21 @@ def _add_list(sums: Any, plan: Any, descriptor: Any, source: Any) -> None:
 
 
 @device_function
-def _store_sums(slabs: Any, at: Any, sums: Any, unit: Any, before: Any, has_back: Any) -> None:
+def _store_sums(slabs: Any, at: Any, sums: Any, float16_unit: Any, before: Any, has_back: Any) -> None:
     for part in range(2):
         if part == 0 or has_back:
             a, b, c, d = sums[4 * part], sums[4 * part + 1], sums[4 * part + 2], sums[4 * part + 3]
-            store(slabs, at + part * (SPAN // 2), add4(before[part], (a * unit, b * unit, c * unit, d * unit)))
+            store(
+                slabs,
+                at + part * (SPAN // 2),
+                add4(before[part], (a * float16_unit, b * float16_unit, c * float16_unit, d * float16_unit)),
+            )
 
 
 @device_function
 def _add_cold_rows(slab: Any, plan: Any, source: Any, thread: Any) -> None:
     """A team owns a row at a time, and adds to it in the slab."""
-    slabs, lane_at, width, unit, has_back = slab
+    slabs, lane_at, width, float16_unit, has_back = slab
     sums = cuda.local.array(8, f32)
     rank = u32(thread // TEAM)
     while rank < plan[0]:
@@ -407,20 +426,20 @@ def _add_cold_rows(slab: Any, plan: Any, source: Any, thread: Any) -> None:
         for k in range(8):
             sums[k] = ZERO
         _add_list(sums, plan, descriptor, source)
-        _store_sums(slabs, at, sums, unit, (front, back), has_back)
+        _store_sums(slabs, at, sums, float16_unit, (front, back), has_back)
         rank = u32(rank + TEAMS)
 
 
 @device_function
 def _store_hot_rows(slab: Any, hot: Any, rankings: Any, first_rank: Any, thread: Any) -> None:
-    slabs, lane_at, width, unit, has_back = slab
+    slabs, lane_at, width, float16_unit, has_back = slab
     for k in range(8):
         for distance in (TEAM, 2 * TEAM):
             hot[0, k] += shuffle_xor(hot[0, k], distance)
     for number in range(ROUNDS):
         row, first_slot = ranked_row(rankings[u32(first_rank + hot_rank(number, thread // TEAM))])
         if first_slot != NEVER and (number > 0 or thread % WARP < TEAM):
-            _store_sums(slabs, lane_at + row * width, hot[number], unit, (NOTHING, NOTHING), has_back)
+            _store_sums(slabs, lane_at + row * width, hot[number], float16_unit, (NOTHING, NOTHING), has_back)
 
 
 @kernel(FT_THREADS, resident=2)
@@ -460,9 +479,9 @@ def _sum_ft_gradient(
     end = u32(chunk + chunk_count)
     current, last = load2(chunks, 4 * chunk), load2(chunks, 4 * (end - 1))
     _stage_weights(weights, l1, halves, current, column >> 1, width, thread)
-    unit = UNITS_IN_ONE * _largest_unit(slot_units, current[0], u32(last[0] + last[1]), plan, thread)
-    slab = slabs, u32(slab_number * BUCKET_ROWS * width + column + thread % TEAM * 4), width, unit, has_back
-    by_slot = halves, slot_shorts, slot_units, slot_count, unit
+    float16_unit = UNITS_IN_ONE * _largest_unit(slot_units, current[0], u32(last[0] + last[1]), plan, thread)
+    slab = slabs, u32(slab_number * BUCKET_ROWS * width + column + thread % TEAM * 4), width, float16_unit, has_back
+    by_slot = halves, slot_shorts, slot_units, slot_count, float16_unit
     # A thread computes one of two parts of an early and of a late slot, so that two lanes read one whole sector.
     part, early, late = u32(thread % 2), u32(thread // 2), u32((thread + FT_THREADS) // 2)
     source = errors, slot_bytes, thread % TEAM

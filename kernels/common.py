@@ -2,17 +2,22 @@
 
 Vocabulary, used throughout:
 
+FT           the feature transformer: a table with a row for each piece on each square, in each king bucket
+factorizer   768 more rows, which training adds to those of every bucket
+variant      one of the copies of L1, L2 and L3, chosen by the piece count; the field's "output bucket"
 pair         FT columns k and k + width/2, whose clamped product is one L1 input
+tile         16 pairs
 mirror       a layer's weights as the integers that the engine would load; the optimizer keeps it current
 perspective  a position as one side sees it, numbered 2 * position + side (side 0 is to move)
-half         the L1 weights that a perspective meets, numbered 2 * variant + side
+half         the L1 weights that a perspective meets, numbered 2 * variant + side (never a 16-bit float)
 group        up to GROUP consecutive positions of one variant; a batch's positions are sorted by variant
-slot         a perspective's place when the batch is sorted by king bucket
+slot         a perspective's place when the batch is sorted by king bucket, and then by half
 chunk        up to CHUNK consecutive slots of one bucket, whose accumulator errors fit in shared memory or the L1 cache
 segment      consecutive chunks of one bucket; popular buckets have several, so that no owner has much more to do
 slab         768 rows of the FT gradient. Slab b is bucket b's; further segments of a bucket use spill slabs
-plan         a chunk transposed: for each FT row, the slots that use it
+plan         a chunk transposed: for each FT row, the list of the slots that use it. Each of those is an entry
 turn         a step's number, counted from the last time that every FT row was up to date
+team         on CUDA, eight lanes of a warp that move one row's 128 bytes together
 """
 
 from collections.abc import Callable
@@ -276,8 +281,9 @@ class AdamStep(NamedTuple):
 class RowSchedule(NamedTuple):
     """Which bucket rows of FT a step updates.
 
-    AdamW moves every weight in every step, but a row that neither this batch nor the next uses can wait. When it
-    is next due, it takes the steps that it missed in registers, with the same arithmetic and so the same bits.
+    AdamW moves every weight in every step, but most rows can wait. A row is due if this batch has a gradient for it,
+    or if the next batch reads its mirror, which is stale because the factorizer in it has moved. A due row first
+    takes the steps that it missed, in registers, with the same arithmetic and so with the same bits.
     """
 
     turns_taken: Buffer  # [bucket row]

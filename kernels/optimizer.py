@@ -198,7 +198,8 @@ def _update_ft_biases(
     for segment in range(segment_count):
         slab, _, chunk_count, bucket = load4(segments, 4 * segment)
         if chunk_count:
-            row = slab * BUCKET_ROWS + OWN_KING_ROWS + bucket // 4 * 8 + bucket % 4
+            king_square = bucket // 4 * 8 + bucket % 4  # on files a to d
+            row = slab * BUCKET_ROWS + OWN_KING_ROWS + king_square
             gradient = add4(gradient, load4(slabs, row * width + column))
     layer, at = (weights, firsts, seconds), (inputs + BUCKET_ROWS) * width + column
     state = _step4(_load_state(layer, at), gradient, step, ZERO, BIAS_CLIP)

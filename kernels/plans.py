@@ -126,8 +126,9 @@ def _describe_hot_list(plans: Any, at: Any, rank: Any, word: Any, quads: Any) ->
             begin, end = u32(quads * part // WARP_TEAMS), u32(quads * (part + 1) // WARP_TEAMS)
             plans[u32(at + rank * WARP_TEAMS + part)] = word + begin | (end - begin) << 12
     else:
-        place = u32(rank - WARPS + TEAMS)
-        plans[u32(at + (place ^ TEAMS - 1 if place & TEAMS else place))] = word | quads << 12
+        round_number, place = u32(1 + (rank - WARPS) // TEAMS), u32((rank - WARPS) % TEAMS)
+        team = TEAMS - 1 - place if round_number % 2 else place
+        plans[u32(at + round_number * TEAMS + team)] = word | quads << 12
 
 
 @kernel(FT_THREADS, resident=2)
@@ -138,7 +139,9 @@ def _plan_chunks(chunks: U32s, features: U32s, rankings: U32s, plans: U32s, pad:
     """
     masks = cuda.shared.array(ALL_MASKS, u32)
     taken = cuda.shared.array(2, u32)  # cold descriptors, and words of slot numbers
-    places = cuda.local.array((THREAD_ROWS, 3), u32)
+    list_quads = cuda.local.array(THREAD_ROWS, u32)
+    list_starts = cuda.local.array(THREAD_ROWS, u32)
+    cold_places = cuda.local.array(THREAD_ROWS, u32)
     thread, plan = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x * PLAN_WORDS)
     first, count, slab, _ = load4(chunks, 4 * cuda.blockIdx.x)
     for k in range(thread, ALL_MASKS, FT_THREADS):
@@ -160,22 +163,22 @@ def _plan_chunks(chunks: U32s, features: U32s, rankings: U32s, plans: U32s, pad:
         for word in range(MASK_WORDS):
             entries += cuda.popc(masks[row * MASK_WORDS + word])
         quads = u32((entries + 3) >> 2)
-        places[k, 0] = quads
-        places[k, 1] = cuda.atomic.add(taken, 0, u32((quads > 0) & (rank >= HOT_ROWS)))
-        places[k, 2] = cuda.atomic.add(taken, 1, quads)
+        list_quads[k] = quads
+        cold_places[k] = cuda.atomic.add(taken, 0, u32((quads > 0) & (rank >= HOT_ROWS)))
+        list_starts[k] = cuda.atomic.add(taken, 1, quads)
     cuda.syncthreads()
 
     cold_rows = taken[0]
     first_word = u32(COLD_LISTS + cold_rows)
     for k in range(THREAD_ROWS):
-        rank, quads, word = u32(k * FT_THREADS + thread), places[k, 0], u32(first_word + places[k, 2])
+        rank, quads, word = u32(k * FT_THREADS + thread), list_quads[k], u32(first_word + list_starts[k])
         row, first_slot = ranked_row(rankings[u32(slab * BUCKET_ROWS + rank)])
         _write_list(plans, plan + word, masks, row)
         if rank < HOT_ROWS:
             _describe_hot_list(plans, plan + HOT_LISTS, rank, word, quads)
         elif quads:
             flag = FIRST_VISIT if first_slot >= first else 0
-            plans[u32(plan + COLD_LISTS + places[k, 1])] = word | quads << 12 | row << 18 | flag
+            plans[u32(plan + COLD_LISTS + cold_places[k])] = word | quads << 12 | row << 18 | flag
     if thread == 0:
         end = u32(first_word + taken[1])
         words = u32((end + 3) // 4 * 4)  # the plan is read 16 bytes at a time

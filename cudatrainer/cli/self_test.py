@@ -1,7 +1,7 @@
 """Reports the versions in use, and checks every kernel, whole steps and repeatability on this machine's device."""
 
 import argparse
-import itertools
+from collections.abc import Iterator
 
 from cudatrainer.cli.options import add_device, add_setting
 from cudatrainer.diagnostics.versions import findings
@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"{name}: {version}" + (f" - MISMATCH: {remedy}" if remedy else ""), flush=True)
 
     from cudatrainer.device import open_device
-    from cudatrainer.diagnostics.checks import check_catch_up, check_kernels, check_steps
+    from cudatrainer.diagnostics.checks import Check, check_catch_up, check_kernels, check_steps
     from cudatrainer.diagnostics.rig import Rig, lively_model, random_examples
 
     device, reason = open_device(arguments.device, arguments.threads)
@@ -30,9 +30,13 @@ def run(arguments: argparse.Namespace) -> None:
         shape = Shape(arguments.accumulatorSize)
         model, batches = lively_model(shape), [random_examples(shape, arguments.batchSize, seed) for seed in (1, 2)]
         rig, checks = Rig(device, model, batches), []
-        catch_up = check_catch_up(device, MAX_TURNS + 6)
-        kernels, steps = check_kernels(rig, model, batches[0]), check_steps(rig, model, batches, peer)
-        for check in itertools.chain(kernels, steps, [catch_up]):
+
+        def every_check() -> Iterator[Check]:
+            yield from check_kernels(rig, model, batches[0])
+            yield from check_steps(rig, model, batches, peer)
+            yield check_catch_up(device, MAX_TURNS + 6)
+
+        for check in every_check():
             found = f"error {check.error:.1e}, limit {check.limit:.0e}" if check.limit else f"{check.error} differ"
             print(f"{'ok' if check.passed else 'FAILED':7}{check.kernel:20}{check.subject}: {found}", flush=True)
             checks.append(check)

@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from cudatrainer.device import cuda_compiler
 from cudatrainer.device.base import Device
-from cudatrainer.device.toolkit import OLDEST_MAJOR, dotted, driver_version, extra_for, find_toolkit
+from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, driver_version, extra_for, find_toolkit
 from cudatrainer.errors import TrainerError
 from kernels import backward, forward, optimizer, plans
 from kernels.common import AdamStep, FtLayout, Launchers
@@ -113,7 +113,11 @@ class CudaStream:
 
     def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
         loaded, grid = self._device.load(kernel), (blocks, 1, 1, kernel.threads, 1, 1)
-        self._call(driver.cuLaunchKernel, loaded.function, *grid, 0, self._handle, loaded.parameters(arguments), 0)
+        try:
+            self._call(driver.cuLaunchKernel, loaded.function, *grid, 0, self._handle, loaded.parameters(arguments), 0)
+        except CudaError as error:
+            error.args = (f"{error}, at the kernel {kernel.name}",)  # its own fault only under CUDA_LAUNCH_BLOCKING=1
+            raise
 
     def zero(self, buffer: Any) -> None:
         self._call(driver.cuMemsetD32Async, buffer.address, 0, buffer.nbytes // 4, self._handle)
@@ -157,17 +161,26 @@ def _check_toolkit() -> None:
         raise TrainerError(f"the driver supports only CUDA {dotted(newest)}; update it to version 525 or later")
     try:
         toolkit = find_toolkit()
-    except (RuntimeError, OSError) as error:
-        raise TrainerError(
-            f"the CUDA compiler's libraries are missing; {extra_for(newest)}, or set CUDA_HOME to a toolkit"
-        ) from error
+    except ToolkitError as error:
+        raise TrainerError(f"{error}; {extra_for(newest)}, or set CUDA_HOME to a toolkit") from error
     for name, remedy in toolkit.remedies(newest).items():
         raise TrainerError(f"{name} {dotted(toolkit.versions()[name])} is {remedy}")
 
 
-def _free_pinned(context: Any, address: int) -> None:
+@contextmanager
+def _borrowing(context: Any) -> Iterator[None]:
+    """For finalizers: the collector may run one in the middle of another device's work."""
+    previous = driver.cuCtxGetCurrent()[1]
     driver.cuCtxSetCurrent(context)
-    driver.cuMemFreeHost(address)
+    try:
+        yield
+    finally:
+        driver.cuCtxSetCurrent(previous or 0)
+
+
+def _free_pinned(context: Any, address: int) -> None:
+    with _borrowing(context):
+        driver.cuMemFreeHost(address)
 
 
 class CudaDevice(Device):
@@ -270,8 +283,8 @@ class CudaDevice(Device):
         """Results are not checked here: after a fault every call fails, and would hide the first error."""
         context, self._context = self._context, None
         if context is not None:
-            driver.cuCtxSetCurrent(context)
-            driver.cuCtxSynchronize()
-            for destructor, handle in reversed(self._owned):
-                destructor(handle)
+            with _borrowing(context):
+                driver.cuCtxSynchronize()
+                for destructor, handle in reversed(self._owned):
+                    destructor(handle)
             self._pinned.clear()

@@ -26,6 +26,10 @@ if os.path.isdir(SYSTEM_TOOLKIT) and "CUDA_PATH" not in os.environ:
     os.environ.setdefault("CUDA_HOME", SYSTEM_TOOLKIT)
 
 
+class ToolkitError(Exception):
+    pass
+
+
 def dotted(version: Version) -> str:
     return ".".join(map(str, version))
 
@@ -106,12 +110,15 @@ class Toolkit(NamedTuple):
 
 @functools.cache
 def find_toolkit() -> Toolkit:
-    """Raises ImportError, RuntimeError or OSError if a library is missing."""
-    from cuda.bindings import nvjitlink, nvrtc
+    try:
+        from cuda.bindings import nvjitlink, nvrtc
 
-    ptx = _empty_ptx()
-    release = tuple(map(int, re.findall(r"release [\d.]+, V([\d.]+)", ptx)[0].split(".")))
-    toolkit = Toolkit(release, tuple(nvjitlink.version()), tuple(nvrtc.nvrtcVersion()[1:]), links=True)
+        ptx = _empty_ptx()
+        release = tuple(map(int, re.findall(r"release [\d.]+, V([\d.]+)", ptx)[0].split(".")))
+        toolkit = Toolkit(release, tuple(nvjitlink.version()), tuple(nvrtc.nvrtcVersion()[1:]), links=True)
+    except Exception as error:  # the bindings' errors have no common base
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise ToolkitError(f"the CUDA compiler's libraries are missing or older than 12.3 ({cause})") from error
     try:
         link_ptx(ptx, ["-arch=sm_75"])
     except RuntimeError:

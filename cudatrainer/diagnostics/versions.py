@@ -6,7 +6,15 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudatrainer.device.toolkit import OLDEST_MAJOR, Version, dotted, driver_version, extra_for, find_toolkit
+from cudatrainer.device.toolkit import (
+    OLDEST_MAJOR,
+    ToolkitError,
+    Version,
+    dotted,
+    driver_version,
+    extra_for,
+    find_toolkit,
+)
 
 # The module, from which version, and below which. A test keeps these in step with setup.cfg.
 SUPPORTED = {
@@ -44,8 +52,8 @@ def _cuda_findings() -> Iterator[Finding]:
     yield Finding("cuda-bindings", dotted(bindings) if bindings else MISSING, remedy)
     try:
         toolkit = find_toolkit()
-    except (ImportError, RuntimeError, OSError) as error:
-        yield Finding("CUDA compiler", str(error).splitlines()[0], f"{extra_for(driver)}, or set CUDA_HOME")
+    except ToolkitError as error:
+        yield Finding("CUDA compiler", str(error), f"{extra_for(driver)}, or set CUDA_HOME")
         return
     for name, version in toolkit.versions().items():
         yield Finding(name, dotted(version), toolkit.remedies(driver).get(name, ""))

@@ -185,7 +185,7 @@ def backpropagate_head(stream: Stream, batch: Batch, mirrors: Layers[Buffer], wo
     stream.launch(_backpropagate_head, batch.counts.groups, *inputs, *outputs, batch.shape.width)
 
 
-RUN = 32  # slots that are summed in int32
+RUN = 64  # slots that are summed in int32
 RUN_WORDS = RUN // 2 * L1_OUTPUTS
 RUN_PRODUCTS = RUN // 2 * TILE_PAIRS
 GROUP_WORDS = GROUP // RUN * RUN_WORDS
@@ -221,8 +221,8 @@ def _add_run(
         even, odd = offset_products(accumulators, slot, 0), offset_products(accumulators, min(slot + 1, count - 1), 0)
         store(products, slot // 2 * TILE_PAIRS, reinterpret(interleave(even, odd), np.int32))
     for pair in range(0, TILE_PAIRS, BLOCK_ROWS):
-        for k in range(BLOCK_ROWS):
-            prefetch(accumulators, next_tile + 2 * (pair + k) * TILE)
+        for slot in range(pair * RUN // TILE_PAIRS, (pair + BLOCK_ROWS) * RUN // TILE_PAIRS, 2):
+            prefetch(accumulators, next_tile + slot * TILE)
         exact = dot_block(advance(products, pair), 1, TILE_PAIRS, shorts, (count + 1) // 2, offset_sums)
         before = load(gradient, pair * L1_OUTPUTS, BLOCK)
         store(gradient, pair * L1_OUTPUTS, fma(convert(exact, np.float32), repeat(unit, BLOCK_ROWS), before))

@@ -42,12 +42,14 @@ from kernels.cpu.simd import (
     scratch,
     spread,
     store,
+    store_past_cache,
     total,
     zeros,
 )
 from kernels.cpu.tasks import claimed, kernel
 
-TILE_SPAN = 8
+TILE_SPAN = 16
+FEW_SLOTS = 200  # use so few of a bucket's rows that it pays to prefetch only those
 BLOCK_ROWS = 8 if HAS_AVX512 else 4  # eight registers of sums hide the latency of an FMA
 BLOCK = BLOCK_ROWS * L1_OUTPUTS
 GROUP_INPUTS = GROUP * TILE
@@ -84,6 +86,15 @@ def _sum_rows(table: Memory, features: Memory, pad: int) -> Vec:
     return sums
 
 
+@inline
+def _prefetch_rows(table: Memory, features: Memory, pad: int) -> None:
+    for entry in range(0, MAX_PIECES, 4):
+        if peek(features, entry) == pad:
+            break
+        for k in range(4):
+            prefetch(table, peek(features, entry + k) * TILE)
+
+
 @kernel
 def _accumulate(
     tasks: Memory,
@@ -104,19 +115,20 @@ def _accumulate(
             continue
         first, last_chunk = peek(chunks, 4 * first_chunk), first_chunk + chunk_count - 1
         end = peek(chunks, 4 * last_chunk) + peek(chunks, 4 * last_chunk + 1)
-        rows_a_slot = min(BUCKET_ROWS // (end - first) + 1, 4)  # a rare bucket uses few of its rows
+        first_row, rows_a_slot = peek(segments, 4 * segment + 3) * BUCKET_ROWS, BUCKET_ROWS // (end - first) + 1
         for tile in range(first_tile, end_tile):
-            table = advance(mirror, tile * (pad + 1) * TILE)
-            upcoming, row = advance(table, (pad + 1 + peek(segments, 4 * segment + 3) * BUCKET_ROWS) * TILE), 0
+            table, row = advance(mirror, tile * (pad + 1) * TILE), 0
+            next_table = advance(table, (pad + 1) * TILE)
             for slot in range(first, end):
-                if row < BUCKET_ROWS:
+                own_features = advance(features, slot * MAX_PIECES)
+                if end - first < FEW_SLOTS:
+                    _prefetch_rows(next_table, own_features, pad)
+                elif row < BUCKET_ROWS:
                     for _ in range(rows_a_slot):
-                        prefetch(upcoming, row * TILE)
+                        prefetch(next_table, (first_row + row) * TILE)
                         row += 1
-                at = (tile * slots + slot) * TILE
-                prefetch(out, at + 32 * TILE)
-                sums = _sum_rows(table, advance(features, slot * MAX_PIECES), pad)
-                store(out, at, convert(clamp(sums, 0, FT_SCALE), np.uint8))
+                clamped = convert(clamp(_sum_rows(table, own_features, pad), 0, FT_SCALE), np.uint8)
+                store_past_cache(out, (tile * slots + slot) * TILE, clamped)
 
 
 def accumulate(stream: Stream, batch: Batch, ft_mirror: Buffer, accumulators: Buffer) -> None:

@@ -41,6 +41,7 @@ from kernels.cpu.simd import (
     scratch,
     sqrt,
     store,
+    store_past_cache,
     where,
     zeros,
 )
@@ -136,9 +137,8 @@ def _mirror_bucket(mirror: Memory, weights: Memory, factorizer: Memory, due: Mem
         if turns == 0:
             break
         _prefetch_row(weights, later)
-        prefetch(mirror, later)
         weight = load(weights, at, TILE) + load(factorizer, at, TILE)
-        store(mirror, at, convert(_quantize(weight, FT_SCALE), np.int16))
+        store_past_cache(mirror, at, convert(_quantize(weight, FT_SCALE), np.int16))
 
 
 @inline

@@ -19,9 +19,10 @@ from kernels.common import (
     Stream,
 )
 from kernels.cpu.forward import fill_with_zeros, read_entry
-from kernels.cpu.simd import Memory, advance, inline, peek, scratch
+from kernels.cpu.simd import Memory, advance, convert, inline, load, peek, scratch, store, total, where, zeros
 from kernels.cpu.tasks import claimed, kernel
 
+CHUNK_ENTRIES = CHUNK * MAX_PIECES
 LENGTH_CLASSES = CHUNK // 2 + 1
 
 
@@ -49,6 +50,17 @@ def _place_lists(plan: Memory, plan_bytes: Memory, lengths: Memory, next_byte: M
             plan_bytes[class_byte[twos] - 1] = CHUNK
 
 
+@inline
+def _unpadded(features: Memory, count: int, first_row: int, pad: int, entries: Memory) -> int:
+    """Lists a chunk's entries as `row | slot << 16`, with no branch that could be mispredicted. Returns their number."""
+    length = 0
+    for slot in range(count):
+        own = convert(load(features, slot * MAX_PIECES, MAX_PIECES), np.int32)
+        store(entries, length, own - first_row + (slot << 16))
+        length += total(where(own < pad, zeros(np.int32, MAX_PIECES) + 1, 0))
+    return length
+
+
 @kernel
 def _plan_segments(
     tasks: Memory,
@@ -62,6 +74,7 @@ def _plan_segments(
 ) -> None:
     """A task is one segment."""
     lengths, next_byte = scratch(np.int64, BUCKET_ROWS), scratch(np.int64, BUCKET_ROWS)
+    rows_and_slots = scratch(np.int32, CHUNK_ENTRIES)
     for segment in claimed(tasks):
         slab, first_chunk, chunk_count = read_entry(segments, segment)
         first_row, totals = peek(segments, 4 * segment + 3) * BUCKET_ROWS, advance(row_entries, slab * BUCKET_ROWS)
@@ -70,18 +83,17 @@ def _plan_segments(
             first, count, _ = read_entry(chunks, chunk)
             entries, lists = advance(features, first * MAX_PIECES), advance(plan_bytes, 4 * chunk * PLAN_WORDS)
             fill_with_zeros(lengths, 0, BUCKET_ROWS)
-            for entry in range(count * MAX_PIECES):
-                if peek(entries, entry) != pad:
-                    lengths[peek(entries, entry) - first_row] += 1
+            length = _unpadded(entries, count, first_row, pad, rows_and_slots)
+            for entry in range(length):
+                lengths[rows_and_slots[entry] & 0xFFFF] += 1
             for row in range(BUCKET_ROWS):
                 totals[row] += lengths[row]
 
             _place_lists(advance(plans, chunk * PLAN_WORDS), lists, lengths, next_byte)
-            for entry in range(count * MAX_PIECES):
-                if peek(entries, entry) != pad:
-                    row = peek(entries, entry) - first_row
-                    lists[next_byte[row]] = entry // MAX_PIECES
-                    next_byte[row] += 1
+            for entry in range(length):
+                row, slot = rows_and_slots[entry] & 0xFFFF, rows_and_slots[entry] >> 16
+                lists[next_byte[row]] = slot
+                next_byte[row] += 1
 
 
 def prepare_ft_gradient(stream: Stream, batch: PlannedBatch) -> None:

@@ -205,6 +205,18 @@ def store(_: Any, memory: Any, index: Any, vector: Any) -> Any:
 
 
 @primitive
+def store_past_cache(_: Any, memory: Any, index: Any, vector: Any) -> Any:
+    """Spares the read of a line that is overwritten whole and not needed soon. The place is aligned to 32 bytes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = _address(context, builder, signature, arguments)
+        stored = builder.store(arguments[2], builder.bitcast(address, arguments[2].type.as_pointer()), align=32)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return (types.void(memory, index, vector), generate) if vector.dtype == memory.dtype else None
+
+
+@primitive
 def peek(_: Any, memory: Any, index: Any) -> Any:
     """memory[index], without the test for a negative index. Integers come as int64, which mixes safely."""
     result = types.int64 if isinstance(memory.dtype, types.Integer) else memory.dtype

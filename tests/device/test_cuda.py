@@ -83,3 +83,15 @@ def test_a_linker_that_refuses_the_compilers_ptx_is_noticed(monkeypatch):
     from_the_future = re.sub(r"\.version \S+", ".version 99.0", toolkit._empty_ptx())
     monkeypatch.setattr(toolkit, "_empty_ptx", lambda: from_the_future)
     assert not toolkit.find_toolkit.__wrapped__().links
+
+
+@pytest.mark.emulator
+def test_closing_one_device_leaves_the_other_current(monkeypatch):
+    from cudatrainer.device.cuda import CudaDevice, check, driver
+
+    monkeypatch.setenv("EMULATOR_DEVICES", "2")
+    with CudaDevice(0, 1) as first, CudaDevice(1, 1) as second:
+        second.allocate_pinned(1, "u1")
+        with first.in_use():
+            second.close()
+            assert int(check(driver.cuCtxGetDevice)) == 0
