@@ -52,7 +52,7 @@ def _place_lists(plan: Memory, plan_bytes: Memory, lengths: Memory, next_byte: M
 
 @inline
 def _unpadded(features: Memory, count: int, first_row: int, pad: int, entries: Memory) -> int:
-    """Lists a chunk's entries as `row | slot << 16`, with no branch that could be mispredicted. Returns their number."""
+    """Lists a chunk's entries as `row | slot << 16`, with no branch to mispredict. Returns their number."""
     length = 0
     for slot in range(count):
         own = convert(load(features, slot * MAX_PIECES, MAX_PIECES), np.int32)

@@ -7,6 +7,8 @@ import sys
 import numpy as np
 import pytest
 
+pytest.importorskip("chess", reason="python-chess is not installed; the extra pgn has it")
+
 from cudatrainer.dataset import progress
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle

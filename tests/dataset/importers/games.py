@@ -4,9 +4,7 @@ import functools
 import random
 from typing import NamedTuple
 
-import pytest
-
-chess = pytest.importorskip("chess", reason="python-chess is not installed; the extra pgn has it")
+import chess
 
 # Pins against en passant, promotions, and castling with rooks under fire: random play rarely gets there.
 SHARP_STARTS = (

@@ -8,6 +8,8 @@ import zlib
 
 import pytest
 
+pytest.importorskip("chess", reason="python-chess is not installed; the extra pgn has it")
+
 from cudatrainer.dataset.importers import viriformat
 from cudatrainer.dataset.importers.catalogue import FORMATS
 from tests.dataset.importers import writers

@@ -2,8 +2,12 @@ import sys
 
 import pytest
 
+pytest.importorskip("chess", reason="python-chess is not installed; the extra pgn has it")
+
+import chess
+
 from tests.dataset.importers.converting import attempt, convert
-from tests.dataset.importers.games import Ply, chess, expected_row
+from tests.dataset.importers.games import Ply, expected_row
 from tests.support import assert_refused
 
 GOOD = '[Event "x"]\n[Result "1-0"]\n\n1. e4 {+0.31/12 0.1s} e5 {-0.20/11} 1-0\n\n'

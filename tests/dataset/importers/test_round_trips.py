@@ -2,11 +2,15 @@ from collections import Counter
 
 import pytest
 
+pytest.importorskip("chess", reason="python-chess is not installed; the extra pgn has it")
+
+import chess
+
 from cudatrainer.dataset.importers import binpack
 from cudatrainer.dataset.importers.catalogue import FORMATS
 from tests.dataset.importers import writers
 from tests.dataset.importers.converting import convert
-from tests.dataset.importers.games import Ply, broken_rule, chess, expected_row, plies_of, random_games
+from tests.dataset.importers.games import Ply, broken_rule, expected_row, plies_of, random_games
 from tests.dataset.importers.writers import WRITERS
 from tests.support import command
 

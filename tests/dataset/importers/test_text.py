@@ -1,5 +1,7 @@
 import pytest
 
+pytest.importorskip("chess", reason="python-chess is not installed; the extra pgn has it")
+
 from cudatrainer.dataset.importers.lines import BLOCK_BYTES, MAX_LINE
 from tests.dataset.importers.converting import attempt, convert
 from tests.dataset.importers.games import expected_row, plies_of, random_games

@@ -3,11 +3,10 @@
 import struct
 from collections.abc import Callable
 
-import pytest
+import chess
+import chess.pgn
 
-from tests.dataset.importers.games import Game, Ply, chess, plies_of
-
-pytest.importorskip("chess.pgn")
+from tests.dataset.importers.games import Game, Ply, plies_of
 
 Pieces = dict[int, int]  # codes by square
 
