@@ -44,6 +44,7 @@ def _numba_type(parameter: Parameter) -> Any:
 
 
 def compile_ptx(kernel: Kernel, capability: Capability) -> str:
+    find_toolkit()  # numba may not find a system's NVVM by itself
     # For newer targets NVVM leaves loops rolled, which slows the FT gradient or spills its sums. Linking retargets it.
     capability = min(capability, (9, 0))
     signature = tuple(map(_numba_type, kernel.parameters))

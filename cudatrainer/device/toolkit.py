@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 Version = tuple[int, ...]
@@ -72,6 +73,20 @@ def link_ptx(ptx: str, options: list[str]) -> Linked:
     return Linked(bytes(cubin), log.replace(b"\0", b"").decode())
 
 
+def _load_nvvm() -> None:
+    """NVIDIA's loader knows only a toolkit's nvvm/lib64. It takes a library that is already loaded."""
+    from cuda import pathfinder
+
+    try:
+        pathfinder.load_nvidia_dynamic_lib("nvvm")
+    except pathfinder.DynamicLibNotFoundError:
+        roots = filter(None, [os.environ.get("CUDA_PATH"), os.environ.get("CUDA_HOME"), SYSTEM_TOOLKIT])
+        found = [path for root in roots for path in sorted(Path(root).glob("lib*/libnvvm.so*"))]
+        if not found:
+            raise
+        ctypes.CDLL(str(found[0]))
+
+
 def _empty_ptx() -> str:
     """NVVM tells its CUDA release nowhere but in the PTX that it writes."""
     from cuda.bindings import nvvm
@@ -113,6 +128,7 @@ def find_toolkit() -> Toolkit:
     try:
         from cuda.bindings import nvjitlink, nvrtc
 
+        _load_nvvm()
         ptx = _empty_ptx()
         release = tuple(map(int, re.findall(r"release [\d.]+, V([\d.]+)", ptx)[0].split(".")))
         toolkit = Toolkit(release, tuple(nvjitlink.version()), tuple(nvrtc.nvrtcVersion()[1:]), links=True)
