@@ -297,7 +297,7 @@ UNITS_IN_ONE = f32(1 << 20)
 
 @device_function
 def _largest_unit(slot_units: Any, first: Any, end: Any, room: Any, thread: Any) -> Any:
-    """Of a span of slots. The whole block must call it, and `room` is in use until the next barrier."""
+    """Of the slots `first` to `end`. The whole block must call it, and `room` is in use until the next barrier."""
     largest, slot = ZERO, u32(first + thread)
     while slot < end:
         largest, slot = max(largest, slot_units[slot]), u32(slot + FT_THREADS)
@@ -367,12 +367,9 @@ def _write_errors(errors: Any, first: Any, index: Any, part: Any, pairs: Any, by
     """One of the two parts of a slot's errors: what four lanes will read. NVVM would leave a loop this long rolled."""
     halves, slot_shorts, slot_units, slot_count, float16_unit = by_slot
     slot, at, (front, back) = u32(first + index), index * ERROR_STRIDE + 16 * part, pairs
-    l1_errors = (
-        load4(slot_shorts, 4 * slot),
-        load4(slot_shorts, 4 * (slot_count + slot)),
-        slot_units[slot] / float16_unit,
-    )
-    weights_at = u32((halves[slot] - halves[first]) * HALF_WORDS + 4 * part)
+    low, high = load4(slot_shorts, 4 * slot), load4(slot_shorts, 4 * (slot_count + slot))
+    l1_errors = low, high, slot_units[slot] / float16_unit
+    weights_at = u32(u32(halves[slot] - halves[first]) * HALF_WORDS + 4 * part)
     store(errors, at, _lane_errors(l1_errors, weights, weights_at, front[0], back[0]))
     store(errors, at + 4, _lane_errors(l1_errors, weights, weights_at + 16, front[1], back[1]))
     store(errors, at + 8, _lane_errors(l1_errors, weights, weights_at + 32, front[2], back[2]))
@@ -401,14 +398,12 @@ def _add_list(sums: Any, plan: Any, descriptor: Any, source: Any) -> None:
 
 @device_function
 def _store_sums(slabs: Any, at: Any, sums: Any, float16_unit: Any, before: Any, has_back: Any) -> None:
-    for part in range(2):
-        if part == 0 or has_back:
-            a, b, c, d = sums[4 * part], sums[4 * part + 1], sums[4 * part + 2], sums[4 * part + 3]
-            store(
-                slabs,
-                at + part * (SPAN // 2),
-                add4(before[part], (a * float16_unit, b * float16_unit, c * float16_unit, d * float16_unit)),
-            )
+    """Writes a lane's eight sums, plus the front and the back that were there `before`."""
+    for k in range(8):
+        sums[k] *= float16_unit
+    store(slabs, at, add4(before[0], (sums[0], sums[1], sums[2], sums[3])))
+    if has_back:
+        store(slabs, at + SPAN // 2, add4(before[1], (sums[4], sums[5], sums[6], sums[7])))
 
 
 @device_function
@@ -432,6 +427,7 @@ def _add_cold_rows(slab: Any, plan: Any, source: Any, thread: Any) -> None:
 
 @device_function
 def _store_hot_rows(slab: Any, hot: Any, rankings: Any, first_rank: Any, thread: Any) -> None:
+    """First the four teams of a warp add up their parts of the row that they split."""
     slabs, lane_at, width, float16_unit, has_back = slab
     for k in range(8):
         for distance in (TEAM, 2 * TEAM):

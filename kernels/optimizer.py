@@ -49,6 +49,7 @@ THREADS = 256
 WARPS = THREADS // WARP
 WARP_BUCKETS = 4
 SPAN = 4 * WARP  # weights of a slab that one block takes
+BLOCK_BIASES = 4 * THREADS
 ALL_SHARES = WARPS * SPAN
 
 
@@ -112,8 +113,22 @@ def _write_mirror(mirror: Any, at: Any, weights: Any) -> None:
     store(mirror, u32(at) >> 1, words)
 
 
+@device_function
+def _bias_gradient(slabs: Any, segments: Any, segment_count: Any, width: Any, column: Any) -> Any:
+    """Of four biases. Every perspective has its own king, so it is the sum of those rows' gradients."""
+    gradient = NOTHING
+    for segment in range(segment_count):
+        slab, _, chunk_count, bucket = load4(segments, 4 * segment)
+        if chunk_count:
+            king_square = bucket // 4 * 8 + bucket % 4  # on files a to d
+            row = slab * BUCKET_ROWS + OWN_KING_ROWS + king_square
+            gradient = add4(gradient, load4(slabs, row * width + column))
+    return gradient
+
+
 @kernel(THREADS, resident=3)
 def _update_ft(
+    segments: U32s,
     spills: U32s,
     due: U32s,
     steps: F32s,
@@ -124,6 +139,7 @@ def _update_ft(
     mirror: U32s,
     step: Step,
     turn: U32,
+    segment_count: U32,
     buckets: U32,
     width: U32,
 ) -> None:
@@ -131,19 +147,31 @@ def _update_ft(
 
     So the factorizer's gradient is summed on the way, and its new value is at hand for the mirror. Every byte of a
     due row moves once, and of the other rows none. This kernel runs at the speed of memory.
+
+    The first block or two take the biases instead, four a thread. They mostly wait for loads, which the others hide.
     """
     shares = cuda.shared.array(ALL_SHARES, f32, alignment=16)
     factorizer = cuda.shared.array(SPAN, f32, alignment=16)
     updated = cuda.local.array((WARP_BUCKETS, 4), f32)
     orders = cuda.local.array(WARP_BUCKETS, u32)
     layer, thread, slab_size = (weights, firsts, seconds), u32(cuda.threadIdx.x), u32(BUCKET_ROWS * width)
-    warp, column = thread // WARP, thread % WARP * 4
-    offset = u32(u32(cuda.blockIdx.x) * SPAN + column)
+    block, bias_blocks = u32(cuda.blockIdx.x), u32((width + BLOCK_BIASES - 1) // BLOCK_BIASES)
+    if block < bias_blocks:
+        bias = u32(block * BLOCK_BIASES + 4 * thread)
+        if bias < width:
+            at, gradient = (buckets + 1) * slab_size + bias, _bias_gradient(slabs, segments, segment_count, width, bias)
+            state = _step4(_load_state(layer, at), gradient, step, ZERO, BIAS_CLIP)
+            _store_state(layer, at, state)
+            _write_mirror(mirror, buckets * slab_size + bias, state[0])
+        return
+
+    warp, column, first_weight = thread // WARP, thread % WARP * 4, u32((block - bias_blocks) * SPAN)
+    offset = u32(first_weight + column)
     for k in range(WARP_BUCKETS):
         bucket = k * WARPS + warp
         orders[k] = due[u32(bucket * BUCKET_ROWS + u32(offset // width))] if bucket < buckets else 0
     # The first 128 threads own a weight of the factorizer each. Fetched now, it is there when the shares are.
-    shared_at, shared_state = u32(buckets * slab_size + u32(cuda.blockIdx.x) * SPAN + thread), (ZERO, ZERO, ZERO)
+    shared_at, shared_state = u32(buckets * slab_size + first_weight + thread), (ZERO, ZERO, ZERO)
     if thread < SPAN:
         shared_state = weights[shared_at], firsts[shared_at], seconds[shared_at]
 
@@ -177,46 +205,15 @@ def _update_ft(
             _write_mirror(mirror, (k * WARPS + warp) * slab_size + offset, add4(own, load4(factorizer, column)))
 
 
-@kernel(WARP)
-def _update_ft_biases(
-    segments: U32s,
-    slabs: F32s,
-    weights: F32s,
-    firsts: F32s,
-    seconds: F32s,
-    mirror: U32s,
-    step: Step,
-    segment_count: U32,
-    inputs: U32,
-    width: U32,
-) -> None:
-    """A thread owns four biases. Every perspective has its own king, so their gradient is the sum of those rows'."""
-    column = 4 * u32(cuda.grid(1))
-    if column >= width:
-        return
-    gradient = NOTHING
-    for segment in range(segment_count):
-        slab, _, chunk_count, bucket = load4(segments, 4 * segment)
-        if chunk_count:
-            king_square = bucket // 4 * 8 + bucket % 4  # on files a to d
-            row = slab * BUCKET_ROWS + OWN_KING_ROWS + king_square
-            gradient = add4(gradient, load4(slabs, row * width + column))
-    layer, at = (weights, firsts, seconds), (inputs + BUCKET_ROWS) * width + column
-    state = _step4(_load_state(layer, at), gradient, step, ZERO, BIAS_CLIP)
-    _store_state(layer, at, state)
-    _write_mirror(mirror, inputs * width + column, state[0])
-
-
 def update_ft(
     stream: Stream, batch: PlannedBatch, layer: Parameters, l1_mirror: Buffer, work: Workspace, step: FtStep
 ) -> None:
-    shape, schedule = batch.shape, (batch.bucket_spills, work.schedule.due, work.schedule.steps)
+    shape = batch.shape
     assert shape.buckets <= WARPS * WARP_BUCKETS
-    common = work.gradients.ft, *layer[:3], layer.mirror.view(u32), step.constants
-    blocks = BUCKET_ROWS * shape.width // SPAN
-    stream.launch(_update_ft, blocks, *schedule, *common, step.turn, shape.buckets, shape.width)
-    sizes = batch.counts.segments, shape.inputs, shape.width
-    stream.launch(_update_ft_biases, ceil_div(shape.width, 4 * WARP), batch.segments, *common, *sizes)
+    lists = batch.segments, batch.bucket_spills, work.schedule.due, work.schedule.steps
+    values = work.gradients.ft, *layer[:3], layer.mirror.view(u32)
+    blocks = ceil_div(shape.width, BLOCK_BIASES) + BUCKET_ROWS * shape.width // SPAN
+    stream.launch(_update_ft, blocks, *lists, *values, *step, batch.counts.segments, shape.buckets, shape.width)
 
 
 @kernel(THREADS)

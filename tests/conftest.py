@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+import cudatrainer.device.toolkit  # noqa: F401 (before numba.cuda looks for the system's CUDA libraries)
+
 pytest.register_assert_rewrite("tests.support")
 
 
@@ -22,6 +24,10 @@ def _environments():
 
 
 UNAVAILABLE = {"cuda", "emulator", "simulator"} - _environments()
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # or xdist starts with the files that have the most tests, not the longest
 
 
 def pytest_collection_modifyitems(config, items):

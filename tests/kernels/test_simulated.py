@@ -196,13 +196,13 @@ def under_way(layer, spec):
 
 
 def test_update_ft_and_its_biases(case):
-    """Only the first blocks run: they own the first eight rows of each bucket and of the factorizer."""
+    """Only the first blocks run: they own the biases, and the first eight rows of each bucket and of the factorizer."""
     before, gradient = under_way(case.model.ft, SPECS.ft), case.backward.gradients[0]
     layer = Parameters(*(LAYOUT.to_device(array[0]) for array in before.arrays), case.mirrors.ft.copy())
     work, step = case.workspace(), FtStep(AdamStep.at(5, RATE, 0.9, 0.999, DECAY), turn=0)
     work.gradients.ft[: SHAPE.inputs * SHAPE.width] = LAYOUT.to_device(gradient[0, : SHAPE.inputs])
     work.schedule.due[:] = 1 | 1 << plans.SLABS_SHIFT
-    optimizer.update_ft(SimulatedStream(max_blocks=2), case.batch, layer, case.mirrors.l1, work, step)
+    optimizer.update_ft(SimulatedStream(max_blocks=3), case.batch, layer, case.mirrors.l1, work, step)
     found = [LAYOUT.from_device(array, SHAPE.width) for array in layer]
     owned = np.flatnonzero(np.arange(len(found[0])) % BUCKET_ROWS < 8)
     assert gradient[0, owned].any(axis=1).mean() > 0.5
