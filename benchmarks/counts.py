@@ -82,7 +82,7 @@ class Target(NamedTuple):
     limit: float
 
 
-def targets(device: CudaDevice, rig: Rig, counts: Counts) -> list[Target]:
+def targets(rig: Rig, counts: Counts) -> list[Target]:
     calls, ft_gradient = driver_calls(rig), counts["sum_ft_gradient"]
     cleared = sum(4 * call[3] for call in calls if call[0] is cuda.driver.cuMemsetD32Async)
     least = sum(least_traffic(rig.batches[0], rig.batches[1], keeps_slabs=True).values())
@@ -95,7 +95,6 @@ def targets(device: CudaDevice, rig: Rig, counts: Counts) -> list[Target]:
         Target("sum_ft_gradient: wavefronts, M", ft_gradient["wavefronts"] / 1e6, 65),
         Target("sum_ft_gradient: slab bytes written, MB", ft_gradient["stored_bytes"] / 1e6, 400),
         Target("driver calls", len(calls), 26),
-        Target("values that differ from dense AdamW after 200 steps", check_catch_up(device, 200).error, 0),
     ]
 
 
@@ -137,7 +136,8 @@ def main() -> None:
             sys.exit(__doc__)
         rig = Rig(device, inputs.model, inputs.batches)
         counts = count_step(device, rig)
-        held = targets(device, rig, counts)
+        catch_up = Target("values that differ from dense AdamW after 200 steps", check_catch_up(device, 200).error, 0)
+        held = [*targets(rig, counts), catch_up]
         with mock.patch.dict(os.environ, EMULATOR_DRY_RUN="1"):
             host = min(host_milliseconds(rig, 64) for _ in range(20))
     if arguments.json:

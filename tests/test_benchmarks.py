@@ -51,6 +51,6 @@ def test_the_counts_stay_within_their_budgets(device):
     assert all(kernel["distinct_bytes"] >= 0.9 * 32 * kernel["sectors"] for kernel in heavy)
     assert min(kernel[sm]["resident_warps"] for kernel in heavy for sm in ("sm_86", "sm_90")) >= 16
     assert not any(kernel["global_atomics"] for kernel in counts.values())
-    for subject, found, limit in targets(device, rig, counts):
+    for subject, found, limit in targets(rig, counts):
         if found is not None and not subject.startswith(("global", "least")):  # those have parts of a fixed size
             assert found * (6 if subject.endswith(("MB", "M")) else 1) <= limit, subject

@@ -25,6 +25,8 @@ from kernels.definition import Kernel, Parameter
 Capability = tuple[int, int]
 
 NO_CACHE_SINCE = 12, 5
+# For newer targets NVVM leaves loops rolled, which slows the FT gradient or spills its sums. Linking retargets the PTX.
+NEWEST_PTX_TARGET = 9, 0
 
 # numba-cuda 0.30 still calls this alias, which numpy 2.5 removed.
 vars(np).setdefault("row_stack", np.vstack)
@@ -45,8 +47,7 @@ def _numba_type(parameter: Parameter) -> Any:
 
 def compile_ptx(kernel: Kernel, capability: Capability) -> str:
     find_toolkit()  # numba may not find a system's NVVM by itself
-    # For newer targets NVVM leaves loops rolled, which slows the FT gradient or spills its sums. Linking retargets it.
-    capability = min(capability, (9, 0))
+    capability = min(capability, NEWEST_PTX_TARGET)
     signature = tuple(map(_numba_type, kernel.parameters))
     # Older cards hold 1024 threads an SM, and ptxas ignores a bound that cannot be met.
     bounds = kernel.threads, min(kernel.resident, 1024 // kernel.threads)

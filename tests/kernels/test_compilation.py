@@ -1,5 +1,6 @@
 """Every CUDA kernel, compiled to a cubin without a driver."""
 
+import functools
 import re
 from unittest import mock
 
@@ -19,6 +20,13 @@ KERNELS = [
 ]
 
 
+@functools.cache
+def ptx_of(kernel, capability):
+    with mock.patch("numba.cuda.dispatcher.get_current_device") as current:
+        current.return_value.compute_capability = capability
+        return cuda_compiler.compile_ptx(kernel, capability)
+
+
 def test_a_failed_link_says_why():
     with pytest.raises(RuntimeError, match="line 1"):
         cuda_compiler.link(".version nonsense", (9, 0))
@@ -32,9 +40,7 @@ def test_a_repeated_link_still_gives_the_report():
 @pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0), (12, 0)], ids="sm_{0[0]}{0[1]}".format)
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_no_float64_no_float_atomics_and_no_spills(kernel, capability):
-    with mock.patch("numba.cuda.dispatcher.get_current_device") as current:
-        current.return_value.compute_capability = capability
-        ptx = cuda_compiler.compile_ptx(kernel, capability)
+    ptx = ptx_of(kernel, min(capability, cuda_compiler.NEWEST_PTX_TARGET))
     assert not re.findall(r".*(?:\.f64|\b(?:atom|red)\S*\.f32|\.local|\bcall\b).*", ptx)
     binary = cuda_compiler.link(ptx, capability)
     assert binary.cubin.startswith(b"\x7fELF")
