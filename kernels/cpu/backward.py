@@ -328,9 +328,8 @@ def _write_errors(
         slot = first + k
         prefetch(accumulators, (slot + CHUNK) * TILE)
         half_weights = advance(weights, peek(halves, slot) * HALF_WORDS)
-        product_errors = _product_errors(half_weights, advance(slot_shorts, slot * ERROR_WORDS)) * peek(
-            slot_units, slot
-        )
+        shorts, unit = advance(slot_shorts, slot * ERROR_WORDS), peek(slot_units, slot)
+        product_errors = _product_errors(half_weights, shorts) * unit
         firsts = load(accumulators, slot * TILE, TILE_PAIRS)
         seconds = load(accumulators, slot * TILE + TILE_PAIRS, TILE_PAIRS)
         store(errors, k * TILE, product_errors * _slope(firsts, seconds))
