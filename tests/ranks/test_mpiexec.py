@@ -37,7 +37,7 @@ OPEN_MPI = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
-NOTICE = re.compile(r"^-{60,}\n.*?^-{60,}\n", re.MULTILINE | re.DOTALL)
+NOTICE = re.compile(r"^-{60,}\n.*?^-{60,}\n|^\[\S+:\d+\] [^\n]*\n", re.MULTILINE | re.DOTALL)
 
 pytestmark = [
     pytest.mark.long,
