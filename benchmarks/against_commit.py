@@ -12,23 +12,26 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 RELEASE = "e53a854"
 
-# It runs in both trees, so it may use only what the release has. For each line of input it times one burst of steps.
+# It runs in both trees, so it has the names of either. For each line of input it times one burst of steps.
 TIMER = """
 import argparse, sys, time
-from cudatrainer.cli import benchmark, warn
+from cudatrainer import cli
+from cudatrainer.cli import benchmark
 from cudatrainer.device import open_device
-from cudatrainer.diagnostics.benchmark import Benchmark
-from cudatrainer.diagnostics.rig import Rig
+from cudatrainer.diagnostics import benchmark as timing
 
 parser = argparse.ArgumentParser()
 benchmark.configure(parser)
 arguments = parser.parse_args()
-inputs = Benchmark(benchmark.settings_of(arguments), warn)
+if hasattr(timing, "Rig"):
+    inputs, Harness = timing.Benchmark(benchmark.settings_of(arguments), cli.warn), timing.Rig
+else:
+    inputs, Harness = timing.Benchmark(benchmark.settings_of(arguments)), timing.Harness
 with open_device(arguments.device, arguments.threads)[0] as device:
-    rig = Rig(device, inputs.model, inputs.batches)
+    harness = Harness(device, inputs.model, inputs.batches)
     for line in sys.stdin:
         began = time.perf_counter()
-        rig.train(int(line))
+        harness.train(int(line))
         print(1000 * (time.perf_counter() - began) / int(line), flush=True)
 """
 

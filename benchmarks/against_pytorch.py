@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from benchmarks.pytorch_network import TorchBatch, TorchNetwork
-from cudatrainer.cli import benchmark, warn
+from cudatrainer.cli import benchmark
+from cudatrainer.cli.options import settings_of
 from cudatrainer.device import open_device, usable_cores
 from cudatrainer.device.base import Device
 from cudatrainer.diagnostics.benchmark import Benchmark, median_milliseconds, step_milliseconds
 from cudatrainer.diagnostics.checks import GRADIENT_LIMIT
+from cudatrainer.diagnostics.harness import Harness
 from cudatrainer.diagnostics.profile import profile_step
 from cudatrainer.diagnostics.reference import relative_error
-from cudatrainer.diagnostics.rig import Rig
-from kernels.common import SPECS
 
 ROUNDS = 3
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -31,11 +31,11 @@ def keep_freed_memory() -> None:
     libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
-def gradient_errors(rig: Rig, peer: TorchNetwork, batch: TorchBatch) -> dict[str, float]:
-    rig.train(1)
+def gradient_errors(harness: Harness, peer: TorchNetwork, batch: TorchBatch) -> dict[str, float]:
+    harness.train(1)
     peer.backward(batch)
-    ours = rig.first_gradients()
-    return {spec.name: relative_error(*both) for spec, *both in zip(SPECS, ours, peer.gradients(), strict=True)}
+    ours = harness.first_gradients()
+    return {name: relative_error(ours[name], gradient) for name, gradient in peer.gradients().items()}
 
 
 def against_plain_kernels(device: Device, inputs: Benchmark, seconds: float) -> dict[str, list[float]]:
@@ -47,24 +47,24 @@ def against_plain_kernels(device: Device, inputs: Benchmark, seconds: float) -> 
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    inputs, seconds = Benchmark(benchmark.settings_of(arguments), warn), arguments.seconds
+    inputs, seconds = Benchmark(settings_of(arguments)), arguments.seconds
     torch.set_num_threads(arguments.threads or usable_cores())
     with open_device(arguments.device, arguments.threads)[0] as device:
-        rig, peer = Rig(device, inputs.model, inputs.batches), TorchNetwork(inputs.model, device.label)
-        batches = [TorchBatch(examples, inputs.shape, device.label) for examples in inputs.batches]
-        errors = gradient_errors(rig, peer, batches[0])
+        harness, peer = Harness(device, inputs.model, inputs.batches), TorchNetwork(inputs.model, device.label)
+        batches = [TorchBatch(examples, inputs.architecture.topology, device.label) for examples in inputs.batches]
+        errors = gradient_errors(harness, peer, batches[0])
 
         def peer_burst() -> float:
             return sum(map(peer.step, batches), torch.zeros((), device=device.label)).item()
 
         def in_turn() -> list[tuple[float, float]]:
             return [
-                (step_milliseconds(rig, seconds), median_milliseconds(peer_burst, seconds) / len(batches))
+                (step_milliseconds(harness, seconds), median_milliseconds(peer_burst, seconds) / len(batches))
                 for _ in range(ROUNDS)
             ]
 
         rounds = {"PyTorch": in_turn()}
-        if device.label == "cpu":
+        if device.is_host:
             keep_freed_memory()
             rounds["PyTorch with a tuned malloc"] = in_turn()
         return {
@@ -73,7 +73,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             "gradient_errors": errors,
             "rounds_ms": rounds,
             "ratios": {name: statistics.median(b / a for a, b in pairs) for name, pairs in rounds.items()},
-            "plain_kernels_ms": {} if device.label == "cpu" else against_plain_kernels(device, inputs, seconds),
+            "plain_kernels_ms": {} if device.is_host else against_plain_kernels(device, inputs, seconds),
         }
 
 

@@ -14,13 +14,14 @@ from unittest import mock
 from cuda.pathfinder import find_nvidia_binary_utility
 
 from benchmarks.machine_code import SMS, innermost_loops, resources
-from cudatrainer.cli import benchmark, warn
+from cudatrainer.cli import benchmark
+from cudatrainer.cli.options import settings_of
 from cudatrainer.device import cuda
 from cudatrainer.device.cuda import CudaDevice
 from cudatrainer.diagnostics.benchmark import Benchmark, host_milliseconds
 from cudatrainer.diagnostics.checks import check_catch_up
+from cudatrainer.diagnostics.harness import Harness
 from cudatrainer.diagnostics.profile import least_traffic
-from cudatrainer.diagnostics.rig import Rig
 from kernels import backward
 
 HEAVY_SHARE = 0.05  # of the step's instructions or bytes
@@ -41,10 +42,10 @@ def count_launches(work: Callable[[], object]) -> dict[str, Counter[str]]:
     return kernels
 
 
-def count_step(device: CudaDevice, rig: Rig) -> Counts:
+def count_step(device: CudaDevice, harness: Harness) -> Counts:
     """The first step of an iteration, with the plans for the second. It leaves the iteration unfinished."""
-    rig.enqueue(1)
-    counts: Counts = {name: dict(found) for name, found in count_launches(lambda: rig.enqueue(1)).items()}
+    harness.enqueue(1)
+    counts: Counts = {name: dict(found) for name, found in count_launches(lambda: harness.enqueue(1)).items()}
     totals = {key: sum(kernel[key] for kernel in counts.values()) for key in ("instructions", "global_bytes")}
     for kernel in device.kernels:
         if found := counts.get(kernel.function.__name__.lstrip("_")):
@@ -53,15 +54,15 @@ def count_step(device: CudaDevice, rig: Rig) -> Counts:
     return counts
 
 
-def driver_calls(rig: Rig) -> list[tuple[Any, ...]]:
+def driver_calls(harness: Harness) -> list[tuple[Any, ...]]:
     """The function and the arguments of each call in a step, with the loader's wait for the batch to be free."""
     with mock.patch.dict(os.environ, EMULATOR_DRY_RUN="1"):
-        rig.train(4)  # creates the events
-        rig.enqueue(1)
+        harness.train(4)  # creates the events
+        harness.enqueue(1)
         with mock.patch.object(cuda, "check", wraps=cuda.check) as check:
-            rig.batches[0].uploaded.synchronize()
-            rig.enqueue(1)
-        rig.network.finish()
+            harness.batches[0].uploaded.synchronize()
+            harness.enqueue(1)
+        harness.network.finish()
     return [call.args for call in check.call_args_list]
 
 
@@ -82,10 +83,10 @@ class Target(NamedTuple):
     limit: float
 
 
-def targets(rig: Rig, counts: Counts) -> list[Target]:
-    calls, ft_gradient = driver_calls(rig), counts["sum_ft_gradient"]
+def targets(harness: Harness, counts: Counts) -> list[Target]:
+    calls, ft_gradient = driver_calls(harness), counts["sum_ft_gradient"]
     cleared = sum(4 * call[3] for call in calls if call[0] is cuda.driver.cuMemsetD32Async)
-    least = sum(least_traffic(rig.batches[0], rig.batches[1], keeps_slabs=True).values())
+    least = sum(least_traffic(harness.batches[0], harness.batches[1], keeps_slabs=True).values())
     return [
         Target("SASS instructions for four entries of 32 columns, worst card", list_loop_instructions(), 20),
         Target("global bytes requested, MB", sum(kernel["global_bytes"] for kernel in counts.values()) / 1e6, 7000),
@@ -130,16 +131,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     benchmark.configure(parser)
     arguments = parser.parse_args()
-    inputs = Benchmark(benchmark.settings_of(arguments), warn)
+    inputs = Benchmark(settings_of(arguments))
     with CudaDevice(0, 1) as device:
         if "emulator" not in device.description:
             sys.exit(__doc__)
-        rig = Rig(device, inputs.model, inputs.batches)
-        counts = count_step(device, rig)
+        harness = Harness(device, inputs.model, inputs.batches)
+        counts = count_step(device, harness)
         catch_up = Target("values that differ from dense AdamW after 200 steps", check_catch_up(device, 200).error, 0)
-        held = [*targets(rig, counts), catch_up]
+        held = [*targets(harness, counts), catch_up]
         with mock.patch.dict(os.environ, EMULATOR_DRY_RUN="1"):
-            host = min(host_milliseconds(rig, 64) for _ in range(20))
+            host = min(host_milliseconds(harness, 64) for _ in range(20))
     if arguments.json:
         print(json.dumps({"kernels": counts, "targets": [each._asdict() for each in held], "host_ms": host}, indent=2))
         return

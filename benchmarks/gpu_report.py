@@ -18,12 +18,12 @@ from typing import NamedTuple, TextIO
 
 from cuda.pathfinder import find_nvidia_binary_utility
 
-from cudatrainer import __version__
 from cudatrainer.cli.options import add_setting, checked
 from cudatrainer.device import toolkit  # noqa: F401 (it points NVIDIA's search at the system's toolkit)
+from cudatrainer.nets.presets import DEFAULT_PRESET
 from cudatrainer.settings import Settings
-from cudatrainer.values import number
-from kernels.common import ENGINE_WIDTH
+from cudatrainer.support.values import number
+from cudatrainer.support.version import __version__
 
 ROOT = Path(__file__).parent.parent
 RESERVE = 0.05  # of the time limit, for starting and for ending a step that overruns
@@ -127,7 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bin/gpu-report", description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR", help="where to leave the report")
     parser.add_argument("--minutes", type=checked(number(0, 600, above=True)), default=10, help="(default: 10)")
-    add_setting(parser, "accumulator_size", ENGINE_WIDTH, "FT width")
+    add_setting(parser, "accumulator_size", DEFAULT_PRESET.width, "FT width")
     add_setting(parser, "batch_size", Settings().batch_size, "positions a step")
     arguments = parser.parse_args()
     path = arguments.folder / time.strftime("gpu-report-%Y%m%d-%H%M%S.txt")

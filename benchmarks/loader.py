@@ -10,22 +10,21 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from cudatrainer.cli import warn
 from cudatrainer.cli.benchmark import CHECKOUT_SAMPLE
 from cudatrainer.dataset.files import DataSet, list_data_files
 from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.diagnostics.benchmark import loader_rate
-from cudatrainer.settings import Settings
-from cudatrainer.supply import Supply
-from kernels.common import Shape
+from cudatrainer.settings import Settings, architecture_of
+from cudatrainer.training.data import TrainingData
 
 SECONDS = 5
 
 
 def measure(folder: Path) -> str:
-    settings, data = Settings(), DataSet([folder], warn)
+    settings, data = Settings(), DataSet([folder])
+    topology = architecture_of(settings).topology
     with CpuDevice(1) as device:
-        rate = loader_rate(Supply(settings, data, None, warn), device, Shape(), settings.batch_size, 1, SECONDS)
+        rate = loader_rate(TrainingData(settings, data, None), device, topology, settings.batch_size, 1, SECONDS)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     return f"{data.records:>13,} positions: {rate / 1e6:.2f} million accepted a second on one thread, peak {peak} MB"
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from cudatrainer.device import cuda_compiler
 from cudatrainer.device.cuda_compiler import Capability
-from kernels.common import ceil_div
 from kernels.definition import WARP, Kernel
+from kernels.spec import ceil_div
 
 REGISTERS, REGISTER_UNIT = 65536, 256
 

@@ -4,23 +4,27 @@ A thread takes one column of one perspective. The forward pass reads and rounds 
 entry, and the gradient is summed with float atomics.
 """
 
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, TypeAlias
 
 import numpy as np
 from numba import cuda
 from numba.cuda.np.numpy_support import carray
 
 from cudatrainer.dataset.features import Examples
-from cudatrainer.device.base import Device
+from cudatrainer.dataset.importers.one_line import ZERO
+from cudatrainer.device.base import Device, download, upload
 from cudatrainer.diagnostics.benchmark import median_milliseconds
-from cudatrainer.model import Floats, Model, shape_of
-from cudatrainer.weights_storage import download, upload
-from kernels.common import BUCKET_ROWS, FT_SCALE, MAX_PIECES, Buffer, ceil_div
-from kernels.definition import U32, ZERO, F32s, Parameter, f32, kernel, quantize, u32
+from cudatrainer.nets.model import FloatArray, Model
+from kernels.buffers import Buffer
+from kernels.cuda_types import U32, F32s, Parameter, Words, u32
+from kernels.definition import Kernel, kernel, quantize
+from kernels.formulas import f32
+from kernels.limits import ACCUMULATOR_ONE
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, ceil_div
 
-U16s: TypeAlias = Annotated[Any, Parameter(np.uint16, is_pointer=True)]
+U16s: TypeAlias = Annotated[Words, Parameter(np.uint16, is_pointer=True)]
 THREADS = 256
-SCALE, UNIT = f32(FT_SCALE), f32(1 / FT_SCALE)
+SCALE, UNIT = f32(ACCUMULATOR_ONE), f32(1 / ACCUMULATOR_ONE)
 
 
 @kernel(THREADS)
@@ -54,25 +58,26 @@ def _plain_ft_gradient(features: U16s, errors: F32s, gradient: F32s, width: U32,
 
 class PlainKernels:
     def __init__(self, device: Device, model: Model, examples: Examples) -> None:
-        shape, self._stream = shape_of(model), device.stream()
-        self._sizes = shape.width, shape.inputs, 2 * len(examples.targets) * shape.width
+        topology, self._stream = model.architecture.topology, device.stream()
+        self._sizes = topology.width, topology.ft.rows, 2 * len(examples.targets) * topology.width
 
         def resident(array: np.ndarray) -> Buffer:
             buffer = device.allocate(array.size, array.dtype)
             upload(self._stream, buffer, array.ravel())
             return buffer
 
-        self._features, self._weights = resident(examples.features), resident(model.ft.weights)
+        ft_rows = np.concatenate([model.weights[tensor.name] for tensor in topology.table_layers[0].tensors], axis=1)
+        self._features, self._weights = resident(examples.features), resident(ft_rows)
         self._accumulators = device.allocate(self._sizes[2], np.float32)
-        self._gradient = resident(np.zeros(shape.inputs * shape.width, np.float32))
+        self._gradient = resident(np.zeros(topology.ft.rows * topology.width, np.float32))
         self._accumulate()
-        self.accumulators = download(self._stream, self._accumulators).reshape(-1, 2, shape.width // 2)
+        self.accumulators = download(self._stream, self._accumulators).reshape(-1, 2, topology.width // 2)
         # The time depends only on which errors are zero: those behind a shut gate or a silent partner.
         is_open = (self.accumulators > UNIT / 2) & (self.accumulators < 1 - UNIT / 2) & (self.accumulators[:, ::-1] > 0)
         self.errors = is_open.astype(np.float32)
         self._errors = resident(self.errors)
 
-    def _launch(self, chosen: Any, *buffers: Buffer) -> None:
+    def _launch(self, chosen: Kernel, *buffers: Buffer) -> None:
         self._stream.launch(chosen, ceil_div(self._sizes[2], THREADS), self._features, *buffers, *self._sizes)
         self._stream.synchronize()
 
@@ -82,7 +87,7 @@ class PlainKernels:
     def _sum_gradient(self) -> None:
         self._launch(_plain_ft_gradient, self._errors, self._gradient)
 
-    def gradient(self) -> Floats:
+    def gradient(self) -> FloatArray:
         self._stream.zero(self._gradient)
         self._sum_gradient()
         return download(self._stream, self._gradient).reshape(-1, self._sizes[0])

@@ -5,13 +5,13 @@ Standard library only. As a script, `environment.py EXTRA ...` prints the interp
 
 import configparser
 import contextlib
-import ctypes
 import fcntl
 import importlib.metadata
 import importlib.util
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -32,7 +32,7 @@ COMMAND_EXTRAS = {
 TEST_EXTRAS = "test", "cuda", "pgn", "zstd", "plot", "mpi"
 # cuda-python is only a metapackage, and a server often has its parts without it.
 MODULES = {"cuda-python": "cuda.bindings", "cuda-core": "cuda.core", "pyyaml": "yaml", "pytest-xdist": "xdist"}
-NOT_MODULES = {"mpich", "nvidia-cuda-nvdisasm", "types-PyYAML"}
+NOT_MODULES = {"mpich", "nvidia-cuda-nvdisasm", "types-PyYAML", "import-linter"}
 
 
 def requirements(extras: set[str]) -> list[str]:
@@ -44,12 +44,10 @@ def requirements(extras: set[str]) -> list[str]:
 
 def driver_extra() -> str | None:
     """The CUDA extra that suits the NVIDIA driver, or None without a driver."""
-    version = ctypes.c_int()
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
+    version = runpy.run_path(str(ROOT / "cudatrainer" / "device" / "driver.py"))["driver_version"]()
+    if version is None:
         return None
-    return "cu13" if version.value >= 13000 else "cu12"
+    return "cu13" if version[0] >= 13 else "cu12"
 
 
 def is_importable(requirement: str) -> bool:

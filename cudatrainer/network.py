@@ -8,18 +8,20 @@ A step updates only those FT rows that its own batch or the next one uses, so it
 been given. On one device, nothing here waits for it until `finish`.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from cudatrainer.device.base import Device, Event, PinnedBatch, Stream
-from cudatrainer.model import Model
-from cudatrainer.weights_storage import LayerSnapshot, Snapshot, WeightsStorage, download
-from kernels.common import MAX_TURNS, SPECS, Buffer, FtStep, Layers, PlannedBatch, Shape, Workspace
+from cudatrainer.device.base import Device, Event, PinnedBatch, Stream, download
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.model import Model, pack
+from cudatrainer.weights_storage import DeviceSnapshot, Extent, Snapshot, WeightsStorage, layer_layouts
+from kernels.buffers import MAX_TURNS, Buffer, FtStep, LayerBuffers, PlannedBatch, Workspace
 
 # Where a network holds only a slice of the pairs, this adds the other slices' shares to L1's sums.
 CompleteSums = Callable[[Stream, Buffer], None]
@@ -30,10 +32,17 @@ def already_complete(stream: Stream, sums: Buffer) -> None:
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class OptimizerSettings:
     betas: tuple[float, float] = (0.9, 0.999)
     ft_decay: float = 0.0025
     trains_ft: bool = True
+    frozen_variants: tuple[int, ...] = ()
+
+
+def _trained_ranges(variants: int, frozen: Collection[int]) -> list[range]:
+    """The stretches of variants between the frozen ones. Each is a launch, so a frozen variant is never touched."""
+    bounds = itertools.pairwise([-1, *sorted(frozen), variants])
+    return [range(before + 1, after) for before, after in bounds if after > before + 1]
 
 
 class StepTimes(NamedTuple):
@@ -47,7 +56,7 @@ class WaitingStep(NamedTuple):
     rate: float
 
 
-class Totals(NamedTuple):
+class StepTotals(NamedTuple):
     squared_error: float
     train_ms: float  # with any wait for uploads
     device_ms: float
@@ -57,21 +66,27 @@ class Network:
     def __init__(
         self,
         device: Device,
-        shape: Shape,
+        architecture: Architecture,
         batch_size: int,
-        optimizer: Optimizer,
+        optimizer: OptimizerSettings,
         complete_sums: CompleteSums = already_complete,
     ) -> None:
-        self.device, self.shape, self._optimizer, self.complete_sums = device, shape, optimizer, complete_sums
-        self.layers = Layers(*(WeightsStorage(device, shape, spec) for spec in SPECS))
-        self.mirrors = Layers(*(layer.parameters.mirror for layer in self.layers))
-        self.weights = Layers(*(layer.parameters.weights for layer in self.layers))
-        ft_slabs = device.launchers.ft_slabs(shape) if optimizer.trains_ft else 0
-        self.work = Workspace(shape, batch_size, ft_slabs, device.allocate)
+        architecture.require_kernels()
+        topology, launchers = architecture.topology, device.launchers
+        self.device, self.architecture, self.complete_sums = device, architecture, complete_sums
+        self._optimizer = optimizer
+        self._trained_variants = _trained_ranges(topology.variants, optimizer.frozen_variants)
+        self._layers = [WeightsStorage(device, layout) for layout in layer_layouts(topology, launchers.ft_order)]
+        self._ft, *self._dense = self._layers
+        ft, dense = self._ft.parameters, [storage.parameters for storage in self._dense]
+        self.quantized = LayerBuffers(ft.quantized, tuple(layer.quantized for layer in dense))
+        self.weights = LayerBuffers(ft.weights, tuple(layer.weights for layer in dense))
+        ft_slabs = launchers.ft_slabs(topology) if optimizer.trains_ft else 0
+        self.work = Workspace(topology, batch_size, ft_slabs, device.allocate)
         self._main, self._aux, self._copy = device.stream(), device.stream(), device.stream()
         self._forked, self._joined = device.event(), device.event()
         # One batch trains while the next is planned and a third arrives.
-        self._batches = deque(PlannedBatch(shape, batch_size, device.allocate) for _ in range(3))
+        self._batches = deque(PlannedBatch(topology, batch_size, device.allocate) for _ in range(3))
         self._waiting: WaitingStep | None = None
         self._turn = 0
         self._times: list[StepTimes] = []
@@ -79,14 +94,15 @@ class Network:
         self._main.zero(self.work.losses)
 
     def load(self, model: Model) -> None:
-        for storage, state in zip(self.layers, model, strict=True):
-            storage.load(self._main, state)
+        packed = pack(model)
+        for storage in self._layers:
+            storage.load(self._main, model, packed)
 
-    def snapshot(self, masters: int = 3) -> Layers[Snapshot]:
-        return Layers(*(LayerSnapshot(self._main, storage, masters) for storage in self.layers))
+    def snapshot(self, extent: Extent = Extent.WHOLE_MODEL) -> Snapshot:
+        return DeviceSnapshot(self._main, self.architecture, self._layers, extent)
 
     def read_model(self) -> Model:
-        return Layers(*(layer.take_state() for layer in self.snapshot()))
+        return self.snapshot().take_model()
 
     def fork(self, at: Event | None = None) -> Stream:
         """The aux stream, caught up with main. What is put on it is done before the next update begins."""
@@ -133,38 +149,40 @@ class Network:
             return
         (batch, rate), self._waiting = self._waiting, None
         forward, backward, optimizer, *_ = self.device.launchers
-        main, work, mirrors, betas = self._main, self.work, self.mirrors, self._optimizer.betas
+        main, work, quantized, betas = self._main, self.work, self.quantized, self._optimizer.betas
+        l1_quantized = quantized.dense[0]
         ft_step = self._schedule_ft_step(batch, following, rate) if self._optimizer.trains_ft else None
 
-        forward.accumulate(main, batch, mirrors.ft, work.accumulators)
-        forward.sum_l1(main, batch, work.accumulators, mirrors.l1, work.l1_sums)
+        forward.accumulate(main, batch, quantized.ft, work.accumulators)
+        forward.sum_l1(main, batch, work.accumulators, l1_quantized, work.l1_sums)
         self.complete_sums(main, work.l1_sums)
-        backward.backpropagate_head(main, batch, mirrors, work)
+        backward.backpropagate_head(main, batch, quantized, work)
         backward.sum_l1_gradient(main, batch, work)
         self._join()
         if ft_step:
-            backward.sum_ft_gradient(main, batch, mirrors.l1, work)
-            optimizer.update_ft(main, batch, self.layers.ft.parameters, mirrors.l1, work, ft_step)
-        for layer, parts in zip(self.layers[1:], work.gradients[1:], strict=True):
-            step = layer.next_step(rate, betas, decay=0)
-            optimizer.update_dense(main, batch, layer.spec, layer.parameters, parts, step)
+            backward.sum_ft_gradient(main, batch, l1_quantized, work)
+            optimizer.update_ft(main, batch, self._ft.parameters, l1_quantized, work, ft_step)
+        for storage, parts in zip(self._dense, work.gradients.dense, strict=True):
+            step = storage.next_step(rate, betas, decay=0)
+            for variants in self._trained_variants:
+                optimizer.update_dense(main, batch, storage.layer, variants, storage.parameters, parts, step)
 
     def _schedule_ft_step(self, batch: PlannedBatch, following: PlannedBatch | None, rate: float) -> FtStep:
-        step = FtStep(self.layers.ft.next_step(rate, self._optimizer.betas, self._optimizer.ft_decay), self._turn)
+        step = FtStep(self._ft.next_step(rate, self._optimizer.betas, self._optimizer.ft_decay), self._turn)
         if step.turn == MAX_TURNS - 1:
             following = None  # the table of missed steps is full, so every row catches up
         self._turn = step.turn + 1 if following else 0
         self.device.launchers.plans.schedule_rows(self._aux, batch, following, self.work.schedule, step)
         return step
 
-    def finish(self) -> Totals:
+    def finish(self) -> StepTotals:
         """Takes the last step, in which every FT row catches up. Waits for the steps, and sums them up."""
         with self._timed(uploaded=None):
             self._take_waiting_step(following=None)
         losses = download(self._main, self.work.losses)
         self._main.zero(self.work.losses)
         times, self._times_used = self._times[: self._times_used], 0
-        return Totals(
+        return StepTotals(
             float(losses.sum(dtype=np.float64)),
             sum(step.ended.milliseconds_since(step.due) for step in times),
             sum(step.ended.milliseconds_since(step.started) for step in times),

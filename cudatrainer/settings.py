@@ -1,16 +1,18 @@
 """Every setting of a run, defined once. The flags, the YAML keys and their checks all come from here."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
-from cudatrainer import values
 from cudatrainer.errors import TrainerError
-from cudatrainer.values import count, integer, number
-from kernels.common import MAX_WIDTH, TILE
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.presets import DEFAULT_PRESET, PRESETS
+from cudatrainer.support import values
+from cudatrainer.support.values import count, integer, number
+from kernels.limits import MAX_VARIANTS, MAX_WIDTH, WIDTH_UNIT
 
 
 class Kind(Enum):
@@ -27,8 +29,8 @@ class Option(NamedTuple):
     help: str
 
 
-def _option(kind: Kind) -> Any:
-    def define(flag: str, default: Any, parse: values.Parser, placeholder: str, help: str) -> Any:
+def _option(kind: Kind) -> Callable[..., Any]:
+    def define(flag: str, default: object, parse: values.Parser, placeholder: str, help: str) -> Any:
         return field(default=default, metadata={"option": Option(flag, kind, parse, placeholder, help)})
 
     return define
@@ -66,8 +68,12 @@ class Settings:
         "reviveDeadNeurons", False, SWITCH, "", "redraw the dead neurons of L1 and L2 at the start")
     ft_init: float = start(
         "ftInit", 0.1, number(0, 6, above=True), "SD", "spread of the initial FT weights")
+    arch: str | None = recipe(
+        "arch", None, values.one_of(PRESETS), "|".join(PRESETS),
+        f"the architecture; else the loaded net's, or {DEFAULT_PRESET.name}")
     accumulator_size: int | None = recipe(
-        "accumulatorSize", None, integer(TILE, MAX_WIDTH, TILE), "N", "FT width; else the loaded net's, or 1536")
+        "accumulatorSize", None, integer(WIDTH_UNIT, MAX_WIDTH, WIDTH_UNIT), "N",
+        "FT width; else the loaded net's, or the architecture's")
     lr: float = recipe(
         "LR", 1e-4, FRACTION, "RATE", "learning rate at the start of the cosine")
     end_lr: float = recipe(
@@ -84,6 +90,11 @@ class Settings:
         "bucketLeak", 0.0, FRACTION, "P", "chance to take the variant of one piece more or fewer")
     freeze_feature_transformer: bool = recipe(
         "freezeFeatureTransformer", False, SWITCH, "", "train only the layers after FT")
+    frozen_variants: str | Sequence[int] = recipe(
+        "frozenVariants", (), values.integers(0, MAX_VARIANTS - 1), "N,...|none",
+        "with --freezeFeatureTransformer: leave these variants as they are, and skip their positions")
+    factorizer: bool = recipe(
+        "factorizer", True, values.on_or_off, "on|off", "off: its rows are not read, trained or packed")
     decisive_skip: bool = recipe(
         "decisiveSkip", False, SWITCH, "", "thin out high scores that agree with the result")
     piece_count_target: bool = recipe(
@@ -105,7 +116,7 @@ class Settings:
     details_interval: int = recipe(
         "detailsInterval", 10**9, count(), "N", "positions between rows of the weights and test tables")
     best_by: str = recipe(
-        "bestBy", "train_rmse", values.matching("train_rmse|val_rmse", "train_rmse or val_rmse"), "COLUMN",
+        "bestBy", "train_rmse", values.one_of(["train_rmse", "val_rmse"]), "COLUMN",
         "whose mean over an interval picks the best snapshot: train_rmse or val_rmse")
     iterations: int | None = process(
         "iterations", None, integer(0, values.MAX_COUNT), "N", "stop after N iterations of this process")
@@ -127,7 +138,7 @@ class Settings:
         "overwrite", False, SWITCH, "", "replace a different run in the output folder")
     # fmt: on
 
-    def __new__(cls, **given: Any) -> Self:
+    def __new__(cls, **given: object) -> Self:
         settings = super().__new__(cls)
         vars(settings)["_given"] = frozenset(given)
         return settings
@@ -170,3 +181,14 @@ class Settings:
 
 OPTIONS: dict[str, Option] = {definition.name: definition.metadata["option"] for definition in fields(Settings)}
 NAMES = {option.flag: name for name, option in OPTIONS.items()}
+
+
+def architecture_of(settings: Settings) -> Architecture:
+    """A loaded net must have filled in `arch` and `accumulator_size` by now."""
+    preset = PRESETS[settings.arch] if settings.arch else DEFAULT_PRESET
+    return preset.with_width(settings.accumulator_size).with_factorizer(settings.factorizer)
+
+
+def frozen_variants_of(settings: Settings) -> tuple[int, ...]:
+    """The field's type is wider, since it takes text too."""
+    return cast(tuple[int, ...], settings.frozen_variants)

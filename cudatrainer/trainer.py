@@ -1,30 +1,31 @@
-"""The iteration loop."""
+"""The iteration loop. It only trains: the tables, the console, the choice of the best net and saving listen to it."""
 
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from cudatrainer import schedule
-from cudatrainer.dataset.loader import Loader
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import layout_of, read_any, write_any
-from cudatrainer.model import Model
-from cudatrainer.ranks import ALONE, Ranks
-from cudatrainer.ranks.agreement import agree_on_start
+from cudatrainer.nets.model import Model
+from cudatrainer.runs.agreement import agree_on_start
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
+from cudatrainer.runs.listeners import BestChoice, ConsoleReport, DataWarnings
+from cudatrainer.runs.planner import Planner
 from cudatrainer.runs.run import Run
-from cudatrainer.runs.saver import Contributor, Save, Saver
-from cudatrainer.runs.start import Planner, Start
-from cudatrainer.runs.tables import ProgressRow
+from cudatrainer.runs.saver import Saver
+from cudatrainer.runs.start import Fresh, Start
+from cudatrainer.runs.tables import ProgressTable
+from cudatrainer.runs.writer import Writer
 from cudatrainer.settings import Settings
-from kernels.common import ceil_div
-
-NET_SECONDS = 60  # by time, not by iterations: a fast card would write terabytes a day
-REPORT_SECONDS = 10
+from cudatrainer.support.ranks import ALONE, Ranks
+from cudatrainer.training import schedule
+from cudatrainer.training.iteration import Iteration, Listener
+from cudatrainer.training.loader import Loader
+from kernels.spec import ceil_div
 
 
 class Result(NamedTuple):
@@ -107,32 +108,46 @@ class Trainer:
         run, folder = self._run, self._folder
         run.start.check_overwrite()
         limit = self._iteration_limit()
-        with run.loader() as loader, self._saver(limit) as saver:
-            iterations, is_saved = self._iterate(loader, saver, limit)
-            val_rmse = self._finish(saver, is_saved)
+        with run.loader() as loader, self._writer(limit) as writer:
+            iterations = self._iterate(loader, self._listeners(writer), limit)
+            run.validation.begin()
+            val_rmse = run.validation.result().packed
+            if writer:
+                writer.wait()
+        net = run.start.own_source if self._only_reports() else folder.file(".pnn")
+        self._console.say(f"Final net: {net}, {run.positions:,} positions, validation RMSE {val_rmse:.6f}")
         self._stopping = False
         return Result(run.positions, iterations, val_rmse, folder.file(".pnn"), folder.file(".ckpt"))
 
+    def _listeners(self, writer: Writer | None) -> list[Listener]:
+        """Saving comes last, so that a checkpoint covers what the others have made of its iteration."""
+        run = self._run
+        tables = [ProgressTable(writer.tables.progress)] if writer else []
+        reports = [ConsoleReport(run, self._console), DataWarnings(run)]
+        return [*tables, *reports, BestChoice(run.state, run.settings), Saver(run, writer)]
+
     @contextmanager
-    def _saver(self, limit: int | None) -> Iterator[Contributor]:
+    def _writer(self, limit: int | None) -> Iterator[Writer | None]:
+        """Takes the folder, unless this process has nothing to write."""
         run, folder = self._run, self._folder
-        with ExitStack() as stack:
-            saver = Contributor(run)
-            if self._ranks.leads and not self._only_reports():
-                stack.enter_context(folder.locked())
-                if folder.contents() != self._seen:
-                    raise TrainerError(f"{folder.path}: another process has changed the folder meanwhile; try again")
-                self._has_run = True
-                saver = Saver(run, folder, self._console)
-                if limit != 0 or not run.start.is_saved:
-                    run.write_settings(folder)
-            yield stack.enter_context(saver)
+        if not self._ranks.leads or self._only_reports():
+            yield None
+            return
+        with folder.locked():
+            if folder.contents() != self._seen:
+                raise TrainerError(f"{folder.path}: another process has changed the folder meanwhile; try again")
+            self._has_run = True
+            writer = Writer(run.start, folder, self._console)
+            if limit != 0 or not run.start.is_saved:
+                run.write_settings(folder)
+            with writer:
+                yield writer
 
     def _only_reports(self) -> bool:
         """A reached --stopAt may complete the folder's last save, but does not change its recipe or go back."""
         start, stop_at = self._run.start, self._run.settings.stop_at
         is_reached = stop_at is not None and stop_at <= start.positions
-        return is_reached and start.resumed and bool(start.own_source) and not (start.is_saved and not start.ahead)
+        return is_reached and not isinstance(start, Fresh) and start.own_source is not None and not start.is_saved
 
     def _iteration_limit(self) -> int | None:
         settings = self._run.settings
@@ -143,46 +158,25 @@ class Trainer:
                 self._console.say(f"The run is already at {self.positions:,} positions: --stopAt is reached")
         return min(limits, default=None)
 
-    def _iterate(self, loader: Loader, saver: Contributor, limit: int | None) -> tuple[int, bool]:
-        """Returns how many iterations it ran, and whether the last one's checkpoint is saved."""
+    def _iterate(self, loader: Loader, listeners: list[Listener], limit: int | None) -> int:
+        """Returns how many iterations it ran."""
         run, settings = self._run, self._run.settings
-        goal = (
-            round(settings.training_length * 1e9) if limit is None else run.positions + limit * settings.iteration_size
-        )
-        began, reported_at, saved_at, net_saved_at = time.monotonic(), 0.0, 0.0, 0.0
-        iteration, reported, is_saved = 0, 0, run.start.is_saved and not run.start.ahead
+        whole_schedule = round(settings.training_length * 1e9)
+        goal = whole_schedule if limit is None else run.positions + limit * settings.iteration_size
+        for listener in listeners:
+            listener.begin()
+        began, count = time.monotonic(), 0
         with self._console.progress(run.positions, goal):
-            while iteration != limit and not any(self._ranks.from_all(self._stopping)):
-                row = self._train_iteration(loader, iteration, began)
-                saver.record(row)
-                # All ranks go by the leader's clock, since reports and saves need them all.
-                iteration, now = iteration + 1, self._ranks.share(row.elapsed_s)
-                if iteration in (1, limit) or now - reported_at >= REPORT_SECONDS:
-                    sizes = settings.iteration_size, settings.validation_positions
-                    self._console.report(row, sizes, (now - reported_at) / (iteration - reported), run.test_evals())
-                    reported_at, reported = now, iteration
-                run.warn_if_memorising(loader.passes)
+            while count != limit and not any(self._ranks.from_all(self._stopping)):
+                iteration = self._train_iteration(loader, count, count + 1 == limit, began)
+                for listener in listeners:
+                    listener.after(iteration)
+                count += 1
+        for listener in listeners:
+            listener.end()
+        return count
 
-                milestone = self._milestone(settings.checkpoint_interval)
-                run.state.count_iteration(getattr(row, settings.best_by), ends_interval=milestone is not None)
-                is_saved = milestone is not None or now - saved_at >= 60 * settings.save_every
-                net_is_due = is_saved or now - net_saved_at >= NET_SECONDS
-                evals = run.test_evals() if self._milestone(settings.details_interval) else None
-                if net_is_due or evals:
-                    trailer = run.state.as_trailer() if is_saved else None
-                    saver.save(Save(run.positions, net_is_due, trailer, milestone, evals))
-                if net_is_due:
-                    net_saved_at = now
-                if is_saved:
-                    saved_at = now
-        return iteration, is_saved
-
-    def _milestone(self, interval: int) -> int | None:
-        """The highest multiple of `interval` that the last iteration reached, if any."""
-        milestone = self.positions - self.positions % interval
-        return milestone if milestone > self.positions - self._run.settings.iteration_size else None
-
-    def _train_iteration(self, loader: Loader, iteration: int, began: float) -> ProgressRow:
+    def _train_iteration(self, loader: Loader, number: int, is_last: bool, began: float) -> Iteration:
         run, settings, state = self._run, self._run.settings, self._run.state
         rate = schedule.learning_rate(settings, run.positions, state.iterations, state.warmup_iterations)
         score_weight = schedule.score_weight(settings, run.positions)
@@ -204,23 +198,20 @@ class Trainer:
             )
         run.check_replicas()
         run.positions += settings.iteration_size
+        state.iterations += 1
         state.cursor, self._is_mid_iteration = list(loader.cursor), False
-        return ProgressRow(
-            *(iteration, run.positions, time.monotonic() - began, rate, score_weight),
-            *(train_rmse, errors.packed, errors.float_subset, errors.packed_subset),
-            *(totals.train_ms, totals.device_ms, 1000 * (loader.busy_seconds - loader_seconds), errors.milliseconds),
+        return Iteration(
+            number=number,
+            is_last=is_last,
+            size=settings.iteration_size,
+            positions=run.positions,
+            elapsed_s=self._ranks.share(time.monotonic() - began),
+            learning_rate=rate,
+            score_weight=score_weight,
+            train_rmse=train_rmse,
+            validation=errors,
+            train_ms=totals.train_ms,
+            device_ms=totals.device_ms,
+            loader_ms=1000 * (loader.busy_seconds - loader_seconds),
+            passes=loader.passes,
         )
-
-    def _finish(self, saver: Contributor, is_saved: bool) -> float:
-        run = self._run
-        has_details = self._ranks.share(saver.has_details(run.positions))
-        trailer = None if is_saved else run.state.as_trailer()
-        net_is_due = not is_saved or run.positions == run.start.positions  # an earlier process may have gone further
-        saver.save(Save(run.positions, net_is_due, trailer, test_evals=None if has_details else run.test_evals()))
-        run.validation.begin()
-        errors = run.validation.result()
-        saver.wait()
-        run.report_damage()
-        net = run.start.own_source if self._only_reports() else self._folder.file(".pnn")
-        self._console.say(f"Final net: {net}, {run.positions:,} positions, validation RMSE {errors.packed:.6f}")
-        return errors.packed

@@ -1,103 +1,139 @@
-"""One layer on the device: its weights, Adam moments, step count and mirror."""
+"""One layer on the device: its weights, Adam moments, step count and quantized copy."""
 
 import math
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import Enum, auto
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cudatrainer.device.base import Device, Stream
-from cudatrainer.model import LayerState, pack_layer
-from kernels.common import FT, AdamStep, Buffer, LayerSpec, Parameters, Shape
+from cudatrainer.device.base import Device, Stream, download, upload
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.model import FloatArray, FloatTensors, Integers, Model, PackedNet
+from kernels.buffers import Buffer, FtOrder, Parameters
+from kernels.formulas import AdamStep
+from kernels.spec import Layer, Tensor, Topology
 
 
 class LayerLayout:
-    """Translates one layer's arrays between the order of the files and that of a device."""
+    """Translates between a layer's named tensors and the one buffer in which a device stacks their rows."""
 
-    def __init__(self, device: Device, shape: Shape, spec: LayerSpec) -> None:
-        self._ft_layout = device.launchers.ft_layout if spec == FT else None
-        self._size = shape.of(spec)
-        self.master_size = math.prod(self._size)
-        self.mirror_size = (shape.padding + 1) * shape.width if spec == FT else self.master_size
-        self.mirror_type = np.int16 if spec == FT else np.int32
+    def __init__(self, layer: Layer, ft_order: FtOrder | None) -> None:
+        """`ft_order` is None for a dense layer."""
+        self.layer, self._ft_order = layer, ft_order
+        self.float_size = math.prod(layer.shape)
+        padding_row = layer.shape[2] if ft_order else 0
+        self.quantized_size = sum(tensor.size for tensor in layer.packed_tensors) + padding_row
+        self.quantized_type = np.int16 if ft_order else np.int32
 
-    def stored(self, array: NDArray[Any]) -> NDArray[Any]:
-        return self._ft_layout.to_device(array[0]) if self._ft_layout else array.ravel()
+    def _places(self, stack: np.ndarray, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, np.ndarray]]:
+        variants, _, outputs = self.layer.shape
+        if self._ft_order:
+            rows = self._ft_order.rows_of(stack, outputs)[np.newaxis]
+        else:
+            rows = stack.reshape(variants, -1, outputs)
+        for tensor in tensors:
+            yield tensor, rows[:, : tensor.shape[1]]
+            rows = rows[:, tensor.shape[1] :]
 
-    def restored(self, stored: NDArray[Any]) -> NDArray[Any]:
-        if self._ft_layout:
-            return self._ft_layout.from_device(stored, self._size[2])[np.newaxis]
-        return stored.reshape(self._size)
+    def _filled(self, stack: np.ndarray, tensors: Sequence[Tensor], arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+        for tensor, place in self._places(stack, tensors):
+            place[...] = arrays[tensor.name].reshape(place.shape)
+        return stack
 
-    def mirror(self, packed: NDArray[Any]) -> NDArray[Any]:
-        return self.stored(np.pad(packed, [(0, 0), (0, 1), (0, 0)]) if self._ft_layout else packed)
+    def stack_floats(self, arrays: FloatTensors) -> FloatArray:
+        return self._filled(np.empty(self.float_size, np.float32), self.layer.tensors, arrays)
 
-    def packed(self, mirror: NDArray[Any]) -> NDArray[Any]:
-        return self.restored(mirror)[:, :-1] if self._ft_layout else self.restored(mirror)
+    def stack_quantized(self, net: PackedNet) -> Integers:
+        return self._filled(np.zeros(self.quantized_size, self.quantized_type), self.layer.packed_tensors, net.tensors)
+
+    def unstack_floats(self, stack: FloatArray) -> FloatTensors:
+        return {t.name: place.reshape(t.shape) for t, place in self._places(stack, self.layer.tensors)}
+
+    def unstack_quantized(self, stack: Integers) -> dict[str, Integers]:
+        return {t.name: place.reshape(t.shape) for t, place in self._places(stack, self.layer.packed_tensors)}
 
 
-def upload(stream: Stream, target: Buffer, source: NDArray[Any]) -> None:
-    """Copies from ordinary host memory, and waits."""
-    stream.upload(target, source)
-    stream.synchronize()
-
-
-def download(stream: Stream, source: Buffer) -> NDArray[Any]:
-    """Copies to ordinary host memory, and waits."""
-    target = np.empty(source.size, source.dtype)
-    stream.download(target, source)
-    stream.synchronize()
-    return target
+def layer_layouts(topology: Topology, ft_order: FtOrder) -> list[LayerLayout]:
+    """FT's, and then those of the dense layers."""
+    return [LayerLayout(layer, ft_order if layer in topology.table_layers else None) for layer in topology.layers]
 
 
 class WeightsStorage:
-    def __init__(self, device: Device, shape: Shape, spec: LayerSpec) -> None:
-        self.spec = spec
-        self.layout = layout = LayerLayout(device, shape, spec)
-        weights, firsts, seconds = (device.allocate(layout.master_size, np.float32) for _ in range(3))
-        self.parameters = Parameters(weights, firsts, seconds, device.allocate(layout.mirror_size, layout.mirror_type))
+    def __init__(self, device: Device, layout: LayerLayout) -> None:
+        self.layer, self.layout = layout.layer, layout
+        weights, firsts, seconds = (device.allocate(layout.float_size, np.float32) for _ in range(3))
+        quantized = device.allocate(layout.quantized_size, layout.quantized_type)
+        self.parameters = Parameters(weights, firsts, seconds, quantized)
         self.steps = 0
 
-    def load(self, stream: Stream, state: LayerState) -> None:
-        for buffer, array in zip(self.parameters[:3], state.arrays, strict=True):
-            upload(stream, buffer, self.layout.stored(array))
-        upload(stream, self.parameters.mirror, self.layout.mirror(pack_layer(self.spec, state.weights)))
-        self.steps = state.steps
+    def load(self, stream: Stream, model: Model, packed: PackedNet) -> None:
+        for buffer, arrays in zip(self.parameters.floats, model.floats, strict=True):
+            upload(stream, buffer, self.layout.stack_floats(arrays))
+        upload(stream, self.parameters.quantized, self.layout.stack_quantized(packed))
+        self.steps = model.steps[self.layer.name]
 
     def next_step(self, rate: float, betas: tuple[float, float], decay: float) -> AdamStep:
         self.steps += 1
         return AdamStep.at(self.steps, rate, *betas, decay)
 
 
+class Extent(Enum):
+    """How much a snapshot holds. Each includes those before it."""
+
+    PACKED_NET = auto()
+    WEIGHTS = auto()
+    WHOLE_MODEL = auto()
+
+
 class Snapshot(Protocol):
-    """A layer as it was at one moment, in the order of the files."""
+    """A network as it was at one moment."""
 
-    def packed(self) -> NDArray[Any]: ...
-    def weights(self) -> NDArray[np.float32]: ...
-    def take_state(self) -> LayerState: ...
+    architecture: Architecture
+
+    def packed(self) -> PackedNet: ...
+    def weights(self) -> FloatTensors: ...
+
+    def take_model(self) -> Model:
+        """The last use of a snapshot."""
 
 
-class LayerSnapshot:
-    """A copy of the first `masters` of a layer's three float arrays, and of its mirror.
+class DeviceSnapshot:
+    """Taking it holds up training for the copy alone. Reordering for a file is left to the thread that asks."""
 
-    Taking it holds up training for the copy alone. Reordering for a file is left to the thread that asks.
-    """
+    def __init__(
+        self, stream: Stream, architecture: Architecture, layers: Sequence[WeightsStorage], extent: Extent
+    ) -> None:
+        def copies(buffers: Iterable[Buffer], is_wanted: bool = True) -> list[np.ndarray]:
+            return [download(stream, buffer) for buffer in buffers] if is_wanted else []
 
-    def __init__(self, stream: Stream, storage: WeightsStorage, masters: int) -> None:
-        self._layout, self._steps = storage.layout, storage.steps
-        self._masters = [download(stream, buffer) for buffer in storage.parameters[:masters]]
-        self._mirror = download(stream, storage.parameters.mirror)
+        self.architecture = architecture
+        self._layouts = [storage.layout for storage in layers]
+        self._steps = {storage.layer.name: storage.steps for storage in layers}
+        weights, firsts, seconds, quantized = zip(*(storage.parameters for storage in layers), strict=True)
+        self._quantized = copies(quantized)
+        self._weight_stacks = copies(weights, extent is not Extent.PACKED_NET)
+        self._moment_stacks = [copies(moments, extent is Extent.WHOLE_MODEL) for moments in (firsts, seconds)]
+        self._weights: FloatTensors = {}
 
-    def packed(self) -> NDArray[Any]:
-        return self._layout.packed(self._mirror)
+    def _unstacked(self, stacks: list[FloatArray]) -> FloatTensors:
+        """Gives each stack up as it goes, so that no second copy of them all is ever held."""
+        tensors: FloatTensors = {}
+        for layout in self._layouts:
+            tensors |= layout.unstack_floats(stacks.pop(0))
+        return tensors
 
-    def weights(self) -> NDArray[np.float32]:
-        if self._masters[0].ndim == 1:
-            self._masters[0] = self._layout.restored(self._masters[0])
-        return self._masters[0]
+    def packed(self) -> PackedNet:
+        tensors: dict[str, Integers] = {}
+        for layout, stack in zip(self._layouts, self._quantized, strict=True):
+            tensors |= layout.unstack_quantized(stack)
+        return PackedNet(self.architecture, tensors)
 
-    def take_state(self) -> LayerState:
-        """Gives up the masters one by one, so that no second copy of them all is ever held."""
+    def weights(self) -> FloatTensors:
+        self._weights = self._weights or self._unstacked(self._weight_stacks)
+        return self._weights
+
+    def take_model(self) -> Model:
         weights = self.weights()
-        seconds = self._layout.restored(self._masters.pop())
-        return LayerState(weights, self._layout.restored(self._masters.pop()), seconds, self._steps)
+        firsts, seconds = map(self._unstacked, self._moment_stacks)
+        return Model(self.architecture, weights, firsts, seconds, self._steps)

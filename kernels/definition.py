@@ -1,87 +1,125 @@
 """How a CUDA kernel is declared, and the small device functions that several of them use.
 
-A kernel takes bare pointers and 32-bit scalars, which its annotations name. numba widens integer arithmetic to
-64 bits and float literals to float64, so results are cast back with `u32`, `i32` and `f32`.
+A kernel takes bare pointers and 32-bit scalars, which its annotations name. A team is eight neighbouring lanes of a
+warp: at 16 bytes each, they move one 128-byte line together.
 """
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import ParamSpec, cast
 
-import numpy as np
 from numba import cuda
 
-from kernels.common import JUST_UNDER_HALF, AdamStep
-from kernels.intrinsics import multiply_rounded, pick_bytes
+from kernels import formulas
+from kernels.cuda_types import Four, Parameter, i32
+from kernels.formulas import JUST_UNDER_HALF, ONE, ZERO, Formula, f32
+from kernels.intrinsics import multiply_add, multiply_rounded, pick_bytes, reciprocal, square_root
 
-u32: Any = np.uint32
-i32: Any = np.int32
-f32: Any = np.float32
+Choices = ParamSpec("Choices")
 
 WARP = 32
-ZERO, ONE = f32(0), f32(1)
+TEAM = 8
 NOTHING = ZERO, ZERO, ZERO, ZERO
-
-
-class Parameter(NamedTuple):
-    dtype: Any  # a NumPy scalar type, or AdamStep
-    is_pointer: bool = False
-
-
-U8s: TypeAlias = Annotated[Any, Parameter(np.uint8, is_pointer=True)]
-U32s: TypeAlias = Annotated[Any, Parameter(np.uint32, is_pointer=True)]
-I32s: TypeAlias = Annotated[Any, Parameter(np.int32, is_pointer=True)]
-F32s: TypeAlias = Annotated[Any, Parameter(np.float32, is_pointer=True)]
-U32: TypeAlias = Annotated[Any, Parameter(np.uint32)]
-F32: TypeAlias = Annotated[Any, Parameter(np.float32)]
-Step: TypeAlias = Annotated[AdamStep, Parameter(AdamStep)]
 
 
 class Kernel:
     """A numba.cuda kernel for one-dimensional blocks of `threads`, of which `resident` must fit on an SM."""
 
-    def __init__(self, function: Callable[..., None], threads: int, resident: int, variant: str) -> None:
+    def __init__(self, function: Callable[..., None], threads: int, resident: int, suffix: str) -> None:
         self.function, self.threads, self.resident = function, threads, resident
-        self.name = function.__name__.lstrip("_") + variant
+        self.name = function.__name__.lstrip("_") + suffix
+        self.choices = ""  # what a factory made it for
         declared = inspect.signature(function).parameters.values()
         self.parameters: list[Parameter] = [parameter.annotation.__metadata__[0] for parameter in declared]
 
 
-def kernel(threads: int, resident: int = 1, variant: str = "") -> Callable[[Callable[..., None]], Kernel]:
-    return lambda function: Kernel(function, threads, resident, variant)
+def kernel(threads: int, resident: int = 1, suffix: str = "") -> Callable[[Callable[..., None]], Kernel]:
+    return lambda function: Kernel(function, threads, resident, suffix)
 
 
-device_function = cuda.jit(device=True, fastmath=True, forceinline=True)
+def kernel_factory(make: Callable[Choices, Kernel]) -> Callable[Choices, Kernel]:
+    """For a kernel that has plain values compiled in. They become part of its key in the compile cache."""
+
+    def made_for(*choices: Choices.args, **named: Choices.kwargs) -> Kernel:
+        made = make(*choices, **named)
+        made.choices = repr((choices, named))
+        return made
+
+    return cast(Callable[Choices, Kernel], functools.cache(made_for))
+
+
+def device_function(function: Formula) -> Formula:
+    return cuda.jit(device=True, fastmath=True, forceinline=True)(function)
 
 
 @device_function
-def crelu(value: Any) -> Any:
-    return min(max(value, ZERO), ONE)
+def _clamp(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)
 
 
 @device_function
-def quantize(value: Any, scale: Any) -> Any:
+def _where(condition: bool, chosen: float, otherwise: float) -> float:
+    return chosen if condition else otherwise
+
+
+@device_function
+def _sigmoid(value: float) -> float:
+    return ONE / (ONE + f32(math.exp(-value)))
+
+
+@device_function
+def _scaled_square(factor: float, value: float) -> float:
+    return multiply_rounded(multiply_rounded(factor, value), value)
+
+
+@device_function
+def _quotient_plus_product(dividend: float, divisor: float, a: float, b: float) -> float:
+    return multiply_add(dividend, reciprocal(divisor), multiply_rounded(a, b))
+
+
+@device_function
+def _unchanged(value: float) -> float:
+    return value
+
+
+device_formula = formulas.formula_compiler(
+    device_function,
+    clamp=_clamp,
+    where=_where,
+    sigmoid=_sigmoid,
+    multiply=multiply_rounded,
+    multiply_add=multiply_add,
+    scaled_square=_scaled_square,
+    quotient_plus_product=_quotient_plus_product,
+    square_root=square_root,
+    flush=_unchanged,  # `multiply_add` flushes denormals already
+)
+
+
+@device_function
+def quantize(value: float, scale: float) -> int:
     """round(value * scale), half away from zero."""
     scaled = multiply_rounded(value, scale)
     return i32(scaled + f32(math.copysign(JUST_UNDER_HALF, scaled)))
 
 
 @device_function
-def byte(word: Any, index: int) -> Any:
+def byte(word: int, index: int) -> int:
     return pick_bytes(word, 0, 0x4440 + index)
 
 
 @device_function
-def pack_shorts(low: Any, high: Any) -> Any:
+def pack_shorts(low: int, high: int) -> int:
     return pick_bytes(low, high, 0x5410)
 
 
 @device_function
-def pack_bytes(a: Any, b: Any, c: Any, d: Any) -> Any:
+def pack_bytes(a: int, b: int, c: int, d: int) -> int:
     return pack_shorts(pick_bytes(a, b, 0x40), pick_bytes(c, d, 0x40))
 
 
 @device_function
-def add4(a: Any, b: Any) -> Any:
+def add4(a: Four[float], b: Four[float]) -> Four[float]:
     return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]

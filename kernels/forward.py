@@ -1,55 +1,36 @@
 """The forward pass in CUDA.
 
-FT tables keep a pair's two columns side by side: one word of the mirror, or one uint16 of the accumulators, is
+FT tables keep a pair's two columns side by side: one word of the quantized copy, or one uint16 of the accumulators, is
 one pair. Accumulators are stored as [perspective][pair], so a position's row is L1's inputs in order.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import cuda
 
-from kernels.common import (
-    BUCKET_ROWS,
-    FT_SCALE,
-    GROUP,
-    HIDDEN_MAX,
-    HIDDEN_SHIFT,
-    L1_OUTPUTS,
-    L2_OUTPUTS,
-    L2_SIZE,
-    L2_WEIGHTS,
-    L3_SIZE,
-    MAX_PIECES,
-    PRODUCT_SHIFT,
-    Batch,
-    Buffer,
-    Layers,
-    Stream,
-    ceil_div,
-)
+from kernels import formulas
+from kernels.buffers import GROUP, Batch, Buffer, LayerBuffers
+from kernels.cuda_types import U32, F32s, Floats, Four, I32s, U8s, U32s, Words, i32, u32
 from kernels.definition import (
-    U32,
-    ZERO,
-    F32s,
-    I32s,
+    NOTHING,
+    TEAM,
     Kernel,
-    U8s,
-    U32s,
     add4,
     byte,
-    crelu,
+    device_formula,
     device_function,
-    f32,
-    i32,
     kernel,
+    kernel_factory,
     pack_bytes,
-    u32,
 )
+from kernels.formulas import ACTIVATIONS, ZERO, f32
 from kernels.intrinsics import add_high_half, dot4_unsigned, load4, shuffle_xor, store
+from kernels.launchers import LaunchStream
+from kernels.limits import ACCUMULATOR_ONE, L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, Hidden, ceil_div
 
-TEAM = 8  # lanes that share a row: at 16 bytes each, they read one 128-byte line
 FEATURE_WORDS = MAX_PIECES // 2
 
 FT_THREADS = 512
@@ -58,7 +39,7 @@ FT_PAIRS = 4 * TEAM
 
 
 @device_function
-def _add_pairs(words: Any, highs: Any, a: Any, b: Any) -> Any:
+def _add_pairs(words: Four[int], highs: Four[int], a: Four[int], b: Four[int]) -> tuple[Four[int], Four[int]]:
     """Adds two int16 at a time. Whole words give the low sums; the high halves are summed again without carries."""
     words = (
         u32(words[0] + a[0] + b[0]),
@@ -70,7 +51,7 @@ def _add_pairs(words: Any, highs: Any, a: Any, b: Any) -> Any:
 
 
 @device_function
-def _add_high_halves(sums: Any, row: Any) -> Any:
+def _add_high_halves(sums: Four[int], row: Four[int]) -> Four[int]:
     """One instruction each, either way. Two of each kind keep the multiply and the integer pipe equally busy."""
     return (
         add_high_half(row[0], sums[0]),
@@ -81,33 +62,42 @@ def _add_high_halves(sums: Any, row: Any) -> Any:
 
 
 @device_function
-def _add_rows(words: Any, highs: Any, mirror: Any, features: Any, pairs: Any, pair: Any) -> Any:
+def _add_rows(
+    words: Four[int], highs: Four[int], quantized: Words, features: int, pairs: int, pair: int
+) -> tuple[Four[int], Four[int]]:
     """Adds the rows of the two features in one word."""
-    first, second = load4(mirror, (features & 0xFFFF) * pairs + pair), load4(mirror, (features >> 16) * pairs + pair)
+    first, second = (
+        load4(quantized, (features & 0xFFFF) * pairs + pair),
+        load4(quantized, (features >> 16) * pairs + pair),
+    )
     return _add_pairs(words, highs, first, second)
 
 
 @device_function
-def _clamped_pairs(words: Any, highs: Any, k: int) -> Any:
+def _clamped_pairs(words: Four[int], highs: Four[int], k: int) -> int:
     return pack_bytes(_clamped(words[k]), _clamped(highs[k]), _clamped(words[k + 1]), _clamped(highs[k + 1]))
 
 
 @device_function
-def _clamped(total: Any) -> Any:
-    return min(max(i32(np.int16(total)), i32(0)), i32(FT_SCALE))
+def _clamped(total: int) -> int:
+    return min(max(i32(np.int16(total)), i32(0)), i32(ACCUMULATOR_ONE))
 
 
 @kernel(FT_THREADS, resident=2)
-def _accumulate(features: U32s, perspectives: U32s, mirror: U32s, out: U32s, slots: U32, pairs: U32, pad: U32) -> None:
-    """A block takes 32 pairs of a run of slots. A team owns one slot at a time, and each of its lanes four pairs.
+def _accumulate(
+    features: U32s, perspectives: U32s, quantized: U32s, out: U32s, slots: U32, pairs: U32, pad: U32
+) -> None:
+    """Sums the rows of each perspective's features. This reads more bytes than the rest of a step together.
 
-    The run lies in one king bucket or two, so the block keeps reading the same few hundred lines, from L1.
+    A block takes 32 pairs of a run of 512 slots. A team owns one slot at a time, and each of its lanes four pairs, so
+    the team reads a row's share as one whole line. Slots are sorted by king bucket, so the run lies in one bucket or
+    two. The block therefore keeps reading the same few hundred lines, and finds them in the SM's cache.
     """
     thread, block, tiles = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32((pairs + FT_PAIRS - 1) // FT_PAIRS)
     pair, first = u32(block % tiles) * FT_PAIRS + thread % TEAM * 4, u32(block // tiles) * FT_RUN
     if pair >= pairs:
         return
-    biases = load4(mirror, (pad - 1) * pairs + pair)
+    biases = load4(quantized, (pad - 1) * pairs + pair)
     slot, end = u32(first + thread // TEAM), min(u32(first + FT_RUN), slots)
     while slot < end:
         perspective = perspectives[slot]
@@ -117,23 +107,23 @@ def _accumulate(features: U32s, perspectives: U32s, mirror: U32s, out: U32s, slo
             a, b, c, d = load4(features, slot * FEATURE_WORDS + word)
             if a & 0xFFFF == pad:
                 break
-            words, highs = _add_rows(words, highs, mirror, a, pairs, pair)
-            words, highs = _add_rows(words, highs, mirror, b, pairs, pair)
+            words, highs = _add_rows(words, highs, quantized, a, pairs, pair)
+            words, highs = _add_rows(words, highs, quantized, b, pairs, pair)
             if c & 0xFFFF == pad:
                 break
-            words, highs = _add_rows(words, highs, mirror, c, pairs, pair)
-            words, highs = _add_rows(words, highs, mirror, d, pairs, pair)
+            words, highs = _add_rows(words, highs, quantized, c, pairs, pair)
+            words, highs = _add_rows(words, highs, quantized, d, pairs, pair)
             word = u32(word + 4)
         clamped = _clamped_pairs(words, highs, 0), _clamped_pairs(words, highs, 2)
         store(out, perspective * (pairs >> 1) + (pair >> 1), clamped)
         slot = u32(slot + FT_THREADS // TEAM)
 
 
-def accumulate(stream: Stream, batch: Batch, ft_mirror: Buffer, accumulators: Buffer) -> None:
-    shape, slots = batch.shape, 2 * batch.counts.positions
-    blocks = ceil_div(slots, FT_RUN) * ceil_div(shape.pairs, FT_PAIRS)
-    buffers = batch.features.view(u32), batch.perspectives, ft_mirror.view(u32), accumulators.view(u32)
-    stream.launch(_accumulate, blocks, *buffers, slots, shape.pairs, shape.padding)
+def accumulate(stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer) -> None:
+    topology, slots = batch.topology, 2 * batch.counts.positions
+    blocks = ceil_div(slots, FT_RUN) * ceil_div(topology.neurons, FT_PAIRS)
+    buffers = batch.features.view(u32), batch.perspectives, ft_quantized.view(u32), accumulators.view(u32)
+    stream.launch(_accumulate, blocks, *buffers, slots, topology.neurons, topology.ft.padding)
 
 
 TEAM_POSITIONS = 4
@@ -145,14 +135,14 @@ PANEL_WORDS = PANEL // 8 * OCTET_WORDS
 
 
 @device_function
-def _stage_l1_panel(panel: Any, mirror: Any, first_row: Any, inputs: Any, thread: Any) -> None:
+def _stage_l1_panel(panel: Words, quantized: Words, first_row: int, inputs: int, thread: int) -> None:
     """Packs the weights as bytes, four inputs of one output to a word."""
     item = thread
     while item < inputs:
         quad, output = item >> 2, (item & 3) * 4
         at = (first_row + 4 * quad) * L1_OUTPUTS + output
-        a, b = load4(mirror, at), load4(mirror, at + L1_OUTPUTS)
-        c, d = load4(mirror, at + 2 * L1_OUTPUTS), load4(mirror, at + 3 * L1_OUTPUTS)
+        a, b = load4(quantized, at), load4(quantized, at + L1_OUTPUTS)
+        c, d = load4(quantized, at + 2 * L1_OUTPUTS), load4(quantized, at + 3 * L1_OUTPUTS)
         low = pack_bytes(a[0], b[0], c[0], d[0]), pack_bytes(a[1], b[1], c[1], d[1])
         high = pack_bytes(a[2], b[2], c[2], d[2]), pack_bytes(a[3], b[3], c[3], d[3])
         store(panel, (quad >> 1) * OCTET_WORDS + (quad & 1) * L1_OUTPUTS + output, low + high)
@@ -160,7 +150,7 @@ def _stage_l1_panel(panel: Any, mirror: Any, first_row: Any, inputs: Any, thread
 
 
 @device_function
-def _fold_across_lanes(values: Any, count: int, lane: Any, distance: int) -> None:
+def _fold_across_lanes(values: Floats, count: int, lane: int, distance: int) -> None:
     """Two lanes add their `2 * count` values. The lower lane keeps the first half of the sums, the upper the second."""
     is_upper = lane & distance != 0
     for k in range(count):
@@ -168,22 +158,26 @@ def _fold_across_lanes(values: Any, count: int, lane: Any, distance: int) -> Non
         values[k] = (high if is_upper else low) + shuffle_xor(low if is_upper else high, distance)
 
 
-@functools.cache
-def _sum_l1_kernel(as_engine: bool) -> Kernel:
+@kernel_factory
+def _sum_l1_kernel(as_engine: bool, product_shift: int) -> Kernel:
+    product_mask = (0xFFFF >> product_shift) * 0x10001
     number = i32 if as_engine else f32
     Sums: Any = I32s if as_engine else F32s
 
     @device_function
-    def products(word: Any) -> Any:
+    def products(word: int) -> int:
         """Two pairs' products as two uint16."""
         both = u32(byte(word, 0) * byte(word, 1) + u32(word & 0xFF0000) * byte(word, 3))
-        return u32(both >> PRODUCT_SHIFT & 0x7F007F) if as_engine else both
+        return u32((both >> product_shift) & product_mask) if as_engine else both
 
-    @kernel(L1_THREADS, resident=2, variant="_as_engine" * as_engine)
-    def _sum_l1(groups: U32s, accumulators: U32s, mirror: I32s, out: Sums, width: U32) -> None:
-        """A block takes a group. A team owns four positions, and each lane every eighth octet of their inputs.
+    @kernel(L1_THREADS, resident=2, suffix="_as_engine" if as_engine else "")
+    def _sum_l1(groups: U32s, accumulators: U32s, quantized: I32s, out: Sums, width: U32) -> None:
+        """Multiplies a group's pair products by its variant's L1 weights.
 
-        The products are 16-bit and the weights 8-bit, so dp2a does two exact multiply-adds an instruction.
+        A block takes a group, and so needs one variant's weights, which it stages in shared memory. A team owns four
+        positions, and each of its lanes takes every eighth octet of their inputs, so a weight that is fetched once
+        serves four positions. The products are 16-bit and the weights 8-bit, so dp2a does two exact multiply-adds an
+        instruction. At the end the team's lanes add up their sums by shuffles.
         """
         panel = cuda.shared.array(PANEL_WORDS, u32, alignment=16)
         exact = cuda.local.array(LANE_SUMS, i32)
@@ -201,7 +195,7 @@ def _sum_l1_kernel(as_engine: bool) -> Kernel:
             length = min(u32(width - start), u32(PANEL))
             if start:
                 cuda.syncthreads()
-            _stage_l1_panel(panel, mirror, variant * (width + 1) + start, length, thread)
+            _stage_l1_panel(panel, quantized, variant * (width + 1) + start, length, thread)
             cuda.syncthreads()
             for k in range(LANE_SUMS):
                 exact[k] = 0
@@ -239,24 +233,39 @@ def _sum_l1_kernel(as_engine: bool) -> Kernel:
     return _sum_l1
 
 
-def sum_l1(stream: Stream, batch: Batch, accumulators: Buffer, mirror: Buffer, sums: Buffer) -> None:
-    buffers = batch.groups, accumulators.view(u32), mirror, sums
-    stream.launch(_sum_l1_kernel(sums.dtype == np.int32), batch.counts.groups, *buffers, batch.shape.width)
+def sum_l1(stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer) -> None:
+    buffers = batch.groups, accumulators.view(u32), quantized, sums
+    stream.launch(_sum_l1_kernel(False, 0), batch.counts.groups, *buffers, batch.topology.width)
 
 
-@device_function
-def _engine_activation(total: Any) -> Any:
-    return min(max(i32(i32(total) >> HIDDEN_SHIFT), i32(0)), i32(HIDDEN_MAX))
+def sum_l1_as_engine(stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer) -> None:
+    topology, buffers = batch.topology, (batch.groups, accumulators.view(u32), quantized, sums)
+    stream.launch(_sum_l1_kernel(True, topology.product_shift), batch.counts.groups, *buffers, topology.width)
 
 
-@functools.cache
-def _score_kernel(as_engine: bool) -> Kernel:
-    number, activation = (i32, _engine_activation) if as_engine else (f32, crelu)
+def _engine_activation(hidden: Hidden) -> Callable[[float], float]:
+    activate, shift, one = device_formula(ACTIVATIONS[hidden.activation].as_engine), hidden.shift, i32(hidden.one)
+
+    @device_function
+    def shift_and_activate(total: float) -> float:
+        return activate(i32(i32(total) >> shift), one)
+
+    return shift_and_activate
+
+
+def _float_activation(hidden: Hidden) -> Callable[[float], float]:
+    return device_formula(ACTIVATIONS[hidden.activation].forward)
+
+
+@kernel_factory
+def _score_kernel(as_engine: bool, hidden: tuple[Hidden, ...]) -> Kernel:
+    number = i32 if as_engine else f32
+    activate_l1, activate_l2 = map(_engine_activation if as_engine else _float_activation, hidden)
     Numbers: Any = I32s if as_engine else F32s
 
-    @kernel(GROUP, variant="_as_engine" * as_engine)
+    @kernel(GROUP, suffix="_as_engine" if as_engine else "_float")
     def _score(groups: U32s, sums: Numbers, l1: Numbers, l2: Numbers, l3: Numbers, out: Numbers, width: U32) -> None:
-        """A block takes a group, and a thread a position. All lanes read the same weights, which L1 broadcasts."""
+        """A block takes a group, and a thread a position. All lanes read the same weights, which is one broadcast."""
         h1 = cuda.local.array(L1_OUTPUTS, number)
         variant, first, count, _ = load4(groups, 4 * cuda.blockIdx.x)
         if cuda.threadIdx.x >= count:
@@ -266,56 +275,72 @@ def _score_kernel(as_engine: bool) -> Kernel:
             biases = load4(l1, (variant * (width + 1) + width) * L1_OUTPUTS + output)
             z1 = add4(load4(sums, position * L1_OUTPUTS + output), biases)
             for k in range(4):
-                h1[output + k] = activation(z1[k])
+                h1[output + k] = activate_l1(z1[k])
         total = l3[variant * L3_SIZE + L2_OUTPUTS]
         for output in range(L2_OUTPUTS):
             z2 = l2[variant * L2_SIZE + L2_WEIGHTS + output]
             for k in range(L1_OUTPUTS):
                 z2 = number(z2 + h1[k] * l2[variant * L2_SIZE + k * L2_OUTPUTS + output])
-            total = number(total + activation(z2) * l3[variant * L3_SIZE + output])
+            total = number(total + activate_l2(z2) * l3[variant * L3_SIZE + output])
         out[position] = total
 
     return _score
 
 
-def score(stream: Stream, batch: Batch, sums: Buffer, layers: Layers[Buffer], outputs: Buffer) -> None:
-    buffers = batch.groups, sums, *layers[1:], outputs
-    stream.launch(_score_kernel(sums.dtype == np.int32), batch.counts.groups, *buffers, batch.shape.width)
+def score_as_engine(stream: LaunchStream, batch: Batch, sums: Buffer, quantized: LayerBuffers, raw: Buffer) -> None:
+    topology, buffers = batch.topology, (batch.groups, sums, *quantized.dense, raw)
+    stream.launch(_score_kernel(True, topology.hidden), batch.counts.groups, *buffers, topology.width)
+
+
+def score_float(stream: LaunchStream, batch: Batch, sums: Buffer, weights: LayerBuffers, logits: Buffer) -> None:
+    topology, buffers = batch.topology, (batch.groups, sums, *weights.dense, logits)
+    stream.launch(_score_kernel(False, topology.hidden), batch.counts.groups, *buffers, topology.width)
 
 
 FLOAT_THREADS = 128
 SHARE_STRIDE = L1_OUTPUTS + 1
 FLOAT_SHARES = FLOAT_THREADS * SHARE_STRIDE
+crelu = device_formula(formulas.crelu)
 
 
 @device_function
-def _float_products(ft: Any, features: Any, slot: Any, column: Any, width: Any, inputs: Any) -> Any:
-    """Two pairs' products, from the master weights."""
+def _float_products(
+    ft: Floats, features: Words, slot: int, column: int, width: int, inputs: int, is_factorized: int
+) -> tuple[float, float]:
+    """Two pairs' products, from the float weights."""
     sums = load4(ft, (inputs + BUCKET_ROWS) * width + column)
     for entry in range(MAX_PIECES):
         feature = u32(features[slot * FEATURE_WORDS + entry // 2] >> 16 * (entry % 2) & 0xFFFF)
         if feature >= inputs:
             break
-        shared_part = load4(ft, (inputs + feature % BUCKET_ROWS) * width + column)
+        shared_part = load4(ft, (inputs + feature % BUCKET_ROWS) * width + column) if is_factorized else NOTHING
         sums = add4(sums, add4(load4(ft, feature * width + column), shared_part))
     return crelu(sums[0]) * crelu(sums[1]), crelu(sums[2]) * crelu(sums[3])
 
 
 @kernel(FLOAT_THREADS, resident=4)
 def _sum_l1_float(
-    features: U32s, slots: U32s, halves: U8s, ft: F32s, l1: F32s, out: F32s, width: U32, inputs: U32
+    features: U32s,
+    slots: U32s,
+    matrices: U8s,
+    ft: F32s,
+    l1: F32s,
+    out: F32s,
+    width: U32,
+    inputs: U32,
+    is_factorized: U32,
 ) -> None:
     """A block takes a position. Each thread sums a share of L1's inputs; then a thread an output adds the shares."""
     shares = cuda.shared.array(FLOAT_SHARES, f32)
     sums = cuda.local.array(L1_OUTPUTS, f32)
     thread, position = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x)
-    variant = u32(halves[slots[2 * position]] >> 1)
+    variant = u32(matrices[slots[2 * position]] >> 1)
     for output in range(L1_OUTPUTS):
         sums[output] = ZERO
     for side in range(2):
         slot, column = slots[2 * position + side], u32(4 * thread)
         while column < width:
-            x = _float_products(ft, features, slot, column, width, inputs)
+            x = _float_products(ft, features, slot, column, width, inputs, is_factorized)
             at = (variant * (width + 1) + ((side * width + column) >> 1)) * L1_OUTPUTS
             for output in range(0, L1_OUTPUTS, 4):
                 a, b = load4(l1, at + output), load4(l1, at + L1_OUTPUTS + output)
@@ -333,6 +358,7 @@ def _sum_l1_float(
         out[position * L1_OUTPUTS + thread] = total
 
 
-def sum_l1_float(stream: Stream, batch: Batch, weights: Layers[Buffer], sums: Buffer) -> None:
-    lists, sizes = (batch.features.view(u32), batch.slots, batch.halves), (batch.shape.width, batch.shape.inputs)
-    stream.launch(_sum_l1_float, batch.counts.positions, *lists, weights.ft, weights.l1, sums, *sizes)
+def sum_l1_float(stream: LaunchStream, batch: Batch, weights: LayerBuffers, sums: Buffer) -> None:
+    topology, lists = batch.topology, (batch.features.view(u32), batch.slots, batch.matrices)
+    sizes = topology.width, topology.ft.rows, topology.ft.is_factorized
+    stream.launch(_sum_l1_float, batch.counts.positions, *lists, weights.ft, weights.dense[0], sums, *sizes)

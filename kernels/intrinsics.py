@@ -6,41 +6,57 @@ after it generates the code that the compiler uses in its place.
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import Any
+from typing import TypeAlias, cast
 
 import numpy as np
 from llvmlite import ir
 from numba.cuda import types
+from numba.cuda.core.base import BaseContext
 from numba.cuda.extending import intrinsic, overload
+from numba.cuda.typing.templates import Signature
+from numpy.typing import DTypeLike
+
+from kernels.cuda_types import Four, Pointer, T, i32, u32
+from kernels.formulas import f32
 
 I32 = ir.IntType(32)
 SHARED_SPACE = 3
 
+Values: TypeAlias = Sequence[ir.Value]
+Generated: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]  # a call's types, and what emits its code
 
-def _compiled_as(twin: Callable[..., Any]) -> Callable[[Any], None]:
+
+def _compiled_as(twin: Callable[..., object]) -> Callable[[Callable[..., Generated]], None]:
     """Compiles calls of `twin` with the decorated intrinsic."""
 
-    def register(definition: Any) -> None:
+    def register(definition: Callable[..., Generated]) -> None:
         generated = intrinsic(definition)
         overload(twin, strict=False, jit_options={"forceinline": True})(lambda *_: lambda *args: generated(*args))
 
     return register
 
 
-def _instruction(text: str, signature: Any) -> tuple[Any, Any]:
+def _instruction(text: str, signature: Signature) -> Generated:
     """One PTX instruction on 32-bit registers, the first of which is the result."""
     constraints = "=" + ",".join("f" if t == types.float32 else "r" for t in (signature.return_type, *signature.args))
 
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
         prototype = ir.FunctionType(context.get_value_type(signature.return_type), [a.type for a in arguments])
         return builder.asm(prototype, text, constraints, arguments, side_effect=text.startswith("shfl"))
 
     return signature, generate
 
 
-def _vector_address(context: Any, builder: Any, memory: Any, arguments: Any, lanes: int, in_bytes: bool = False) -> Any:
+def _vector_address(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    memory: types.Type,
+    arguments: Values,
+    lanes: int,
+    in_bytes: bool = False,
+) -> ir.Value:
     base = arguments[0]
     if not isinstance(memory, types.CPointer):
         base = context.make_array(memory)(context, builder, base).data
@@ -53,43 +69,43 @@ def _vector_address(context: Any, builder: Any, memory: Any, arguments: Any, lan
     return builder.bitcast(element, ir.VectorType(context.get_value_type(memory.dtype), lanes).as_pointer())
 
 
-def _as_tuple(context: Any, builder: Any, result: Any, vector: Any) -> Any:
+def _as_tuple(context: BaseContext, builder: ir.IRBuilder, result: types.UniTuple, vector: ir.Value) -> ir.Value:
     return context.make_tuple(builder, result, [builder.extract_element(vector, I32(k)) for k in range(len(result))])
 
 
-def _load(memory: Any, lanes: int) -> tuple[Any, Any]:
+def _load(memory: types.Type, lanes: int) -> Generated:
     result = types.UniTuple(memory.dtype, lanes)
 
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
         address = _vector_address(context, builder, memory, arguments, lanes)
         return _as_tuple(context, builder, result, builder.load(address, align=4 * lanes))
 
     return result(memory, types.uint32), generate
 
 
-def load2(memory: Any, index: Any) -> Any:
+def load2(memory: Pointer[T], index: int) -> tuple[T, T]:
     """Two 32-bit elements in one access. `index` is even."""
     assert index % 2 == 0
     return memory[index], memory[index + 1]
 
 
 @_compiled_as(load2)
-def _load2(_: Any, memory: Any, index: Any) -> Any:
+def _load2(_: object, memory: types.Type, index: types.Type) -> Generated:
     return _load(memory, 2)
 
 
-def load4(memory: Any, index: Any) -> Any:
+def load4(memory: Pointer[T], index: int) -> Four[T]:
     """Four 32-bit elements in one access. `index` is a multiple of 4."""
     assert index % 4 == 0
     return load2(memory, index) + load2(memory, index + 2)
 
 
 @_compiled_as(load4)
-def _load4(_: Any, memory: Any, index: Any) -> Any:
+def _load4(_: object, memory: types.Type, index: types.Type) -> Generated:
     return _load(memory, 4)
 
 
-def load4_shared_row(memory: Any, rows: Any, strides: Any, offset: Any) -> Any:
+def load4_shared_row(memory: Pointer[T], rows: int, strides: int, offset: int) -> Four[T]:
     """Four elements of a shared array, from the byte `offset` plus the dot product of two words of four uint8.
 
     With a row's length in one byte of `strides`, a single dp4a picks a row's number and makes it an address.
@@ -100,10 +116,12 @@ def load4_shared_row(memory: Any, rows: Any, strides: Any, offset: Any) -> Any:
 
 
 @_compiled_as(load4_shared_row)
-def _load4_shared_row(_: Any, memory: Any, rows: Any, strides: Any, offset: Any) -> Any:
+def _load4_shared_row(
+    _: object, memory: types.Type, rows: types.Type, strides: types.Type, offset: types.Type
+) -> Generated:
     result = types.UniTuple(memory.dtype, 4)
 
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
         pointer = ir.VectorType(context.get_value_type(memory.dtype), 4).as_pointer(SHARED_SPACE)
         array = builder.addrspacecast(context.make_array(memory)(context, builder, arguments[0]).data, pointer)
         operands = *arguments[1:3], builder.add(builder.ptrtoint(array, I32), arguments[3])
@@ -115,22 +133,22 @@ def _load4_shared_row(_: Any, memory: Any, rows: Any, strides: Any, offset: Any)
     return result(memory, types.uint32, types.uint32, types.uint32), generate
 
 
-def load1_at_byte(memory: Any, offset: Any) -> Any:
+def load1_at_byte(memory: Pointer[T], offset: int) -> T:
     """One 32-bit element, where the caller can scale the index for free."""
     assert offset % 4 == 0
     return memory[offset // 4]
 
 
 @_compiled_as(load1_at_byte)
-def _load1_at_byte(_: Any, memory: Any, offset: Any) -> Any:
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+def _load1_at_byte(_: object, memory: types.Type, offset: types.Type) -> Generated:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
         address = _vector_address(context, builder, memory, arguments, 1, in_bytes=True)
         return builder.extract_element(builder.load(address, align=4), I32(0))
 
     return memory.dtype(memory, types.uint32), generate
 
 
-def store(memory: Any, index: Any, values: Any) -> None:
+def store(memory: Pointer[T], index: int, values: tuple[T, ...]) -> None:
     """Two or four 32-bit elements in one access. `index` is a multiple of their number."""
     assert index % len(values) == 0
     for offset, value in enumerate(values):
@@ -138,8 +156,8 @@ def store(memory: Any, index: Any, values: Any) -> None:
 
 
 @_compiled_as(store)
-def _store(_: Any, memory: Any, index: Any, values: Any) -> Any:
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+def _store(_: object, memory: types.Type, index: types.Type, values: types.Type) -> Generated:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> None:
         vector = ir.VectorType(context.get_value_type(memory.dtype), len(values))(ir.Undefined)
         for k, given in enumerate(values):
             value = context.cast(builder, builder.extract_value(arguments[2], k), given, memory.dtype)
@@ -149,183 +167,183 @@ def _store(_: Any, memory: Any, index: Any, values: Any) -> Any:
     return types.void(memory, types.uint32, values), generate
 
 
-def _parts(word: Any, dtype: Any) -> list[int]:
+def _parts(word: int, dtype: DTypeLike) -> list[int]:
     return np.array([int(word) & 0xFFFFFFFF], np.uint32).view(dtype).tolist()
 
 
-def _dot4(halves: list[int], weights: Any, total: Any) -> Any:
-    return np.int32(int(total) + sum(a * b for a, b in zip(halves, _parts(weights, np.int8), strict=True)))
+def _dot4(shorts: list[int], weights: int, total: int) -> int:
+    return i32(int(total) + sum(a * b for a, b in zip(shorts, _parts(weights, np.int8), strict=True)))
 
 
-def _two_dp2a(kind: str) -> tuple[Any, Any]:
+def _two_dp2a(kind: str) -> Generated:
     text = f"{{ .reg .s32 low; dp2a.lo.{kind}.s32 low, $1, $3, $4; dp2a.hi.{kind}.s32 $0, $2, $3, low; }}"
     return _instruction(text, types.int32(types.uint32, types.uint32, types.uint32, types.int32))
 
 
-def dot4_unsigned(low: Any, high: Any, weights: Any, total: Any) -> Any:
+def dot4_unsigned(low: int, high: int, weights: int, total: int) -> int:
     """`total` plus the dot product of four uint16, in two words, and four int8."""
     return _dot4(_parts(low, np.uint16) + _parts(high, np.uint16), weights, total)
 
 
 @_compiled_as(dot4_unsigned)
-def _dot4_unsigned(_: Any, low: Any, high: Any, weights: Any, total: Any) -> Any:
+def _dot4_unsigned(_: object, low: types.Type, high: types.Type, weights: types.Type, total: types.Type) -> Generated:
     return _two_dp2a("u32")
 
 
-def dot4_signed(low: Any, high: Any, weights: Any, total: Any) -> Any:
+def dot4_signed(low: int, high: int, weights: int, total: int) -> int:
     """`total` plus the dot product of four int16, in two words, and four int8."""
     return _dot4(_parts(low, np.int16) + _parts(high, np.int16), weights, total)
 
 
 @_compiled_as(dot4_signed)
-def _dot4_signed(_: Any, low: Any, high: Any, weights: Any, total: Any) -> Any:
+def _dot4_signed(_: object, low: types.Type, high: types.Type, weights: types.Type, total: types.Type) -> Generated:
     return _two_dp2a("s32")
 
 
-def add_high_half(word: Any, total: Any) -> Any:
+def add_high_half(word: int, total: int) -> int:
     """total + (word >> 16), as a dot product."""
-    return np.uint32(int(total) + (int(word) >> 16))
+    return u32(int(total) + (int(word) >> 16))
 
 
 @_compiled_as(add_high_half)
-def _add_high_half(_: Any, word: Any, total: Any) -> Any:
+def _add_high_half(_: object, word: types.Type, total: types.Type) -> Generated:
     return _instruction("dp2a.lo.u32.u32 $0, $1, 256, $2;", types.uint32(types.uint32, types.uint32))
 
 
-def pick_bytes(low: Any, high: Any, selector: int) -> Any:
+def pick_bytes(low: int, high: int, selector: int) -> int:
     """A word of four of the eight bytes of `low` and `high`, chosen by the selector's hex digits."""
     available = _parts(low, np.uint8) + _parts(high, np.uint8)
-    return np.uint32(sum(available[selector >> 4 * k & 7] << 8 * k for k in range(4)))
+    return u32(sum(available[selector >> 4 * k & 7] << 8 * k for k in range(4)))
 
 
 @_compiled_as(pick_bytes)
-def _pick_bytes(_: Any, low: Any, high: Any, selector: Any) -> Any:
+def _pick_bytes(_: object, low: types.Type, high: types.Type, selector: types.Type) -> Generated:
     return _instruction("prmt.b32 $0, $1, $2, $3;", types.uint32(types.uint32, types.uint32, types.uint32))
 
 
-def multiply_rounded(a: Any, b: Any) -> Any:
+def multiply_rounded(a: float, b: float) -> float:
     """A float32 product that is never fused with a later addition."""
-    return np.float32(a) * np.float32(b)
+    return f32(a) * f32(b)
 
 
 @_compiled_as(multiply_rounded)
-def _multiply_rounded(_: Any, a: Any, b: Any) -> Any:
+def _multiply_rounded(_: object, a: types.Type, b: types.Type) -> Generated:
     return _instruction("mul.rn.f32 $0, $1, $2;", types.float32(types.float32, types.float32))
 
 
-def float_bits(value: Any) -> Any:
-    return np.float32(value).view(np.uint32)
+def float_bits(value: float) -> int:
+    return u32(np.float32(value).view(np.uint32))
 
 
 @_compiled_as(float_bits)
-def _float_bits(_: Any, value: Any) -> Any:
+def _float_bits(_: object, value: types.Type) -> Generated:
     return _instruction("mov.b32 $0, $1;", types.uint32(types.float32))
 
 
-def bits_float(word: Any) -> Any:
-    return np.uint32(word).view(np.float32)
+def bits_float(word: int) -> float:
+    return f32(np.uint32(word).view(np.float32))
 
 
 @_compiled_as(bits_float)
-def _bits_float(_: Any, word: Any) -> Any:
+def _bits_float(_: object, word: types.Type) -> Generated:
     return _instruction("mov.b32 $0, $1;", types.float32(types.uint32))
 
 
-def multiply_add(a: Any, b: Any, c: Any) -> Any:
+def multiply_add(a: float, b: float, c: float) -> float:
     """a * b + c in float32, always fused."""
-    return np.float32(float(a) * float(b) + float(c))
+    return f32(float(a) * float(b) + float(c))
 
 
 @_compiled_as(multiply_add)
-def _multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+def _multiply_add(_: object, a: types.Type, b: types.Type, c: types.Type) -> Generated:
     return _instruction("fma.rn.ftz.f32 $0, $1, $2, $3;", types.float32(types.float32, types.float32, types.float32))
 
 
-def square_root(a: Any) -> Any:
+def square_root(a: float) -> float:
     """Within a unit or two in the last place."""
-    return np.sqrt(np.float32(a))
+    return np.sqrt(f32(a))
 
 
 @_compiled_as(square_root)
-def _square_root(_: Any, a: Any) -> Any:
+def _square_root(_: object, a: types.Type) -> Generated:
     return _instruction("sqrt.approx.ftz.f32 $0, $1;", types.float32(types.float32))
 
 
-def reciprocal(a: Any) -> Any:
+def reciprocal(a: float) -> float:
     """Within a unit in the last place."""
-    return 1 / np.float32(a)
+    return 1 / f32(a)
 
 
 @_compiled_as(reciprocal)
-def _reciprocal(_: Any, a: Any) -> Any:
+def _reciprocal(_: object, a: types.Type) -> Generated:
     return _instruction("rcp.approx.ftz.f32 $0, $1;", types.float32(types.float32))
 
 
-def pack_float16s(low: Any, high: Any) -> Any:
+def pack_float16s(low: float, high: float) -> int:
     """Two float32, rounded to the nearest float16, in one word."""
     return np.array([low, high], np.float16).view(np.uint32)[0]
 
 
 @_compiled_as(pack_float16s)
-def _pack_float16s(_: Any, low: Any, high: Any) -> Any:
+def _pack_float16s(_: object, low: types.Type, high: types.Type) -> Generated:
     text = "{ .reg .b16 lo, hi; cvt.rn.f16.f32 lo, $1; cvt.rn.f16.f32 hi, $2; mov.b32 $0, {lo, hi}; }"
     return _instruction(text, types.uint32(types.float32, types.float32))
 
 
-def add_float16s(a: Any, b: Any) -> Any:
+def add_float16s(a: int, b: int) -> int:
     """Adds two words of two float16 each."""
     return pack_float16s(*np.add(_parts(a, np.float16), _parts(b, np.float16)))
 
 
 @_compiled_as(add_float16s)
-def _add_float16s(_: Any, a: Any, b: Any) -> Any:
+def _add_float16s(_: object, a: types.Type, b: types.Type) -> Generated:
     return _instruction("add.rn.f16x2 $0, $1, $2;", types.uint32(types.uint32, types.uint32))
 
 
-def _widening(name: str) -> tuple[Any, Any]:
+def _widening(name: str) -> Generated:
     text = f"{{ .reg .b16 lo, hi; mov.b32 {{lo, hi}}, $1; cvt.f32.f16 $0, {name}; }}"
     return _instruction(text, types.float32(types.uint32))
 
 
-def low_float16(word: Any) -> Any:
-    return np.float32(_parts(word, np.float16)[0])
+def low_float16(word: int) -> float:
+    return f32(_parts(word, np.float16)[0])
 
 
 @_compiled_as(low_float16)
-def _low_float16(_: Any, word: Any) -> Any:
+def _low_float16(_: object, word: types.Type) -> Generated:
     return _widening("lo")
 
 
-def high_float16(word: Any) -> Any:
-    return np.float32(_parts(word, np.float16)[1])
+def high_float16(word: int) -> float:
+    return f32(_parts(word, np.float16)[1])
 
 
 @_compiled_as(high_float16)
-def _high_float16(_: Any, word: Any) -> Any:
+def _high_float16(_: object, word: types.Type) -> Generated:
     return _widening("hi")
 
 
-def lowest_bit(word: Any) -> Any:
+def lowest_bit(word: int) -> int:
     """The index of the lowest set bit of a word that is not 0."""
-    return np.uint32((int(word) & -int(word)).bit_length() - 1)
+    return u32((int(word) & -int(word)).bit_length() - 1)
 
 
 @_compiled_as(lowest_bit)
-def _lowest_bit(_: Any, word: Any) -> Any:
+def _lowest_bit(_: object, word: types.Type) -> Generated:
     text = "{ .reg .b32 reversed; brev.b32 reversed, $1; clz.b32 $0, reversed; }"
     return _instruction(text, types.uint32(types.uint32))
 
 
-_mailboxes: defaultdict[tuple[int, int], SimpleQueue[Any]] = defaultdict(SimpleQueue)
+_mailboxes: defaultdict[tuple[int, int], SimpleQueue[object]] = defaultdict(SimpleQueue)
 
 
-def shuffle_xor(value: Any, distance: int) -> Any:
+def shuffle_xor(value: T, distance: int) -> T:
     """The int32 or float32 `value` of the lane whose number differs by `distance`. The whole warp must call it."""
     lane = threading.current_thread().threadIdx.x  # type: ignore[attr-defined]
     _mailboxes[lane, lane ^ distance].put(value)
-    return _mailboxes[lane ^ distance, lane].get(timeout=60)
+    return cast(T, _mailboxes[lane ^ distance, lane].get(timeout=60))
 
 
 @_compiled_as(shuffle_xor)
-def _shuffle_xor(_: Any, value: Any, distance: Any) -> Any:
+def _shuffle_xor(_: object, value: types.Type, distance: types.Type) -> Generated:
     return _instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", value(value, types.uint32))

@@ -1,102 +1,86 @@
-"""AdamW in CUDA. Each kernel also rewrites its layer's mirror, so nothing is quantized in the passes."""
+"""AdamW in CUDA. Each kernel also rewrites its layer's quantized copy, so nothing is quantized in the passes."""
 
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 from numba import cuda
 
-from kernels.common import (
-    ADAM_EPSILON,
-    BUCKET_ROWS,
-    FACTORIZER_CLIP,
-    FT,
-    OWN_KING_ROWS,
-    AdamStep,
-    Batch,
-    Buffer,
-    FtStep,
-    LayerSpec,
-    Parameters,
-    PlannedBatch,
-    Stream,
-    Workspace,
-    ceil_div,
-)
+from kernels import formulas
+from kernels.buffers import Batch, Buffer, FtStep, Parameters, PlannedBatch, Workspace
+from kernels.cuda_types import F32, U32, F32s, Floats, Four, I32s, Step, U32s, Words, u32
 from kernels.definition import (
-    F32,
     NOTHING,
-    U32,
     WARP,
-    ZERO,
-    F32s,
-    I32s,
-    Step,
-    U32s,
+    Kernel,
     add4,
+    device_formula,
     device_function,
-    f32,
     kernel,
+    kernel_factory,
     pack_shorts,
     quantize,
-    u32,
 )
-from kernels.intrinsics import load4, lowest_bit, multiply_add, multiply_rounded, reciprocal, square_root, store
+from kernels.formulas import ZERO, AdamStep, f32
+from kernels.intrinsics import load4, lowest_bit, store
+from kernels.launchers import LaunchStream
+from kernels.limits import ACCUMULATOR_ONE, MAX_BUCKETS
 from kernels.plans import SLABS_SHIFT
+from kernels.spec import BUCKET_ROWS, Layer, ceil_div
+from kernels.units import DenseLimits, FtClips
 
-EPSILON = f32(ADAM_EPSILON)
-SCALE, WEIGHT_CLIP, BIAS_CLIP, SHARED_CLIP = map(f32, (FT.weight_scale, FT.weight_clip, FT.bias_clip, FACTORIZER_CLIP))
-
+SCALE = f32(ACCUMULATOR_ONE)
 THREADS = 256
 WARPS = THREADS // WARP
-WARP_BUCKETS = 4
+WARP_BUCKETS = MAX_BUCKETS // WARPS
 SPAN = 4 * WARP  # weights of a slab that one block takes
 BLOCK_BIASES = 4 * THREADS
 ALL_SHARES = WARPS * SPAN
 
+Arrays: TypeAlias = tuple[Floats, Floats, Floats]  # a layer's weights, and their two moments
+State: TypeAlias = tuple[Four[float], Four[float], Four[float]]  # the same of four neighbouring weights
+
+adamw = device_formula(formulas.adamw)
+
+
+class KingRows(NamedTuple):
+    rows: Words
+    row_count: int
+    row_entries: Words
+    share_buckets: int  # if each bucket has one king square, its row is sure to be used
+
 
 @device_function
-def _adamw(weight: Any, first: Any, second: Any, gradient: Any, step: AdamStep, decay: Any, clip: Any) -> Any:
-    """Every rounding is spelt out, so that a step gives the same bits wherever the compiler puts it."""
-    first = multiply_add(step.beta1, first, multiply_rounded(step.gain1, gradient))
-    second = multiply_add(step.beta2, second, multiply_rounded(multiply_rounded(step.gain2, gradient), gradient))
-    inverse_spread = reciprocal(square_root(multiply_rounded(second, step.unbias2)) + EPSILON)
-    move = multiply_add(multiply_rounded(step.rate, first), inverse_spread, multiply_rounded(decay, weight))
-    return min(max(weight - move, -clip), clip), first, second
-
-
-@device_function
-def _load_state(layer: Any, at: Any) -> Any:
-    """Four neighbouring weights, and their two moments."""
+def _load_state(layer: Arrays, at: int) -> State:
     return load4(layer[0], at), load4(layer[1], at), load4(layer[2], at)
 
 
 @device_function
-def _store_state(layer: Any, at: Any, state: Any) -> None:
+def _store_state(layer: Arrays, at: int, state: State) -> None:
     for k in range(3):
         store(layer[k], at, state[k])
 
 
 @device_function
-def _step4(state: Any, gradient: Any, step: AdamStep, decay: Any, clip: Any) -> Any:
+def _step4(state: State, gradient: Four[float], step: AdamStep, decay: float, clip: float) -> State:
     weights, firsts, seconds = state
-    a = _adamw(weights[0], firsts[0], seconds[0], gradient[0], step, decay, clip)
-    b = _adamw(weights[1], firsts[1], seconds[1], gradient[1], step, decay, clip)
-    c = _adamw(weights[2], firsts[2], seconds[2], gradient[2], step, decay, clip)
-    d = _adamw(weights[3], firsts[3], seconds[3], gradient[3], step, decay, clip)
+    a = adamw(weights[0], firsts[0], seconds[0], gradient[0], step, decay, clip)
+    b = adamw(weights[1], firsts[1], seconds[1], gradient[1], step, decay, clip)
+    c = adamw(weights[2], firsts[2], seconds[2], gradient[2], step, decay, clip)
+    d = adamw(weights[3], firsts[3], seconds[3], gradient[3], step, decay, clip)
     return (a[0], b[0], c[0], d[0]), (a[1], b[1], c[1], d[1]), (a[2], b[2], c[2], d[2])
 
 
 @device_function
-def _catch_up(state: Any, steps: Any, turn: Any, end: Any, step: AdamStep) -> Any:
+def _catch_up(state: State, steps: Floats, turn: int, end: int, step: AdamStep, clip: float) -> State:
     """Takes the steps from `turn` to before `end`, in which the row had no gradient."""
     while turn != end:
         rate, unbias2, decay, _ = load4(steps, 4 * turn)
         earlier = AdamStep(step.beta1, step.beta2, step.gain1, step.gain2, rate, unbias2, decay)
-        state, turn = _step4(state, NOTHING, earlier, decay, WEIGHT_CLIP), u32(turn + 1)
+        state, turn = _step4(state, NOTHING, earlier, decay, clip), u32(turn + 1)
     return state
 
 
 @device_function
-def _row_gradient(slabs: Any, holders: Any, bucket: Any, spills: Any, slab_size: Any, offset: Any) -> Any:
+def _row_gradient(slabs: Floats, holders: int, bucket: int, spills: Words, slab_size: int, offset: int) -> Four[float]:
     """Adds up the slabs that have the row. `holders` has a bit for the bucket's own, and one for each spill slab."""
     gradient = load4(slabs, bucket * slab_size + offset) if holders & 1 else NOTHING
     holders = u32(holders >> 1)
@@ -107,113 +91,133 @@ def _row_gradient(slabs: Any, holders: Any, bucket: Any, spills: Any, slab_size:
 
 
 @device_function
-def _write_mirror(mirror: Any, at: Any, weights: Any) -> None:
+def _write_quantized(quantized: Words, at: int, weights: Four[float]) -> None:
     a, b, c, d = weights
     words = pack_shorts(quantize(a, SCALE), quantize(b, SCALE)), pack_shorts(quantize(c, SCALE), quantize(d, SCALE))
-    store(mirror, u32(at) >> 1, words)
+    store(quantized, u32(at) >> 1, words)
 
 
 @device_function
-def _bias_gradient(slabs: Any, segments: Any, segment_count: Any, width: Any, column: Any) -> Any:
-    """Of four biases. Every perspective has its own king, so it is the sum of those rows' gradients."""
+def _bias_gradient(slabs: Floats, kings: KingRows, width: int, column: int) -> Four[float]:
+    """Of four biases. Every perspective has exactly one own king, so it is the sum of those rows' gradients."""
     gradient = NOTHING
-    for segment in range(segment_count):
-        slab, _, chunk_count, bucket = load4(segments, 4 * segment)
-        if chunk_count:
-            king_square = bucket // 4 * 8 + bucket % 4  # on files a to d
-            row = slab * BUCKET_ROWS + OWN_KING_ROWS + king_square
+    for k in range(kings.row_count):
+        row = kings.rows[k]
+        if not kings.share_buckets or kings.row_entries[row]:  # a row that no slot used was never written
             gradient = add4(gradient, load4(slabs, row * width + column))
     return gradient
 
 
-@kernel(THREADS, resident=3)
-def _update_ft(
-    segments: U32s,
-    spills: U32s,
-    due: U32s,
-    steps: F32s,
-    slabs: F32s,
-    weights: F32s,
-    firsts: F32s,
-    seconds: F32s,
-    mirror: U32s,
-    step: Step,
-    turn: U32,
-    segment_count: U32,
-    buckets: U32,
-    width: U32,
-) -> None:
-    """A block owns the same 128 weights in every bucket and in the factorizer; a warp owns them in four buckets.
+@kernel_factory
+def _update_ft_kernel(clips: FtClips) -> Kernel:
+    weight_clip, bias_clip, factorizer_clip, is_factorized = clips
 
-    So the factorizer's gradient is summed on the way, and its new value is at hand for the mirror. Every byte of a
-    due row moves once, and of the other rows none. This kernel runs at the speed of memory.
+    @kernel(THREADS, resident=3)
+    def _update_ft(
+        king_rows: U32s,
+        row_entries: U32s,
+        spills: U32s,
+        due: U32s,
+        steps: F32s,
+        slabs: F32s,
+        weights: F32s,
+        firsts: F32s,
+        seconds: F32s,
+        quantized: U32s,
+        step: Step,
+        turn: U32,
+        king_row_count: U32,
+        kings_share_buckets: U32,
+        bias_blocks: U32,
+        buckets: U32,
+        width: U32,
+    ) -> None:
+        """Steps FT's due rows, its factorizer and its biases, and rewrites their quantized copy.
 
-    The first block or two take the biases instead, four a thread. They mostly wait for loads, which the others hide.
-    """
-    shares = cuda.shared.array(ALL_SHARES, f32, alignment=16)
-    factorizer = cuda.shared.array(SPAN, f32, alignment=16)
-    updated = cuda.local.array((WARP_BUCKETS, 4), f32)
-    orders = cuda.local.array(WARP_BUCKETS, u32)
-    layer, thread, slab_size = (weights, firsts, seconds), u32(cuda.threadIdx.x), u32(BUCKET_ROWS * width)
-    block, bias_blocks = u32(cuda.blockIdx.x), u32((width + BLOCK_BIASES - 1) // BLOCK_BIASES)
-    if block < bias_blocks:
-        bias = u32(block * BLOCK_BIASES + 4 * thread)
-        if bias < width:
-            at, gradient = (buckets + 1) * slab_size + bias, _bias_gradient(slabs, segments, segment_count, width, bias)
-            state = _step4(_load_state(layer, at), gradient, step, ZERO, BIAS_CLIP)
-            _store_state(layer, at, state)
-            _write_mirror(mirror, buckets * slab_size + bias, state[0])
-        return
+        A block owns the same 128 weights in every bucket and in the factorizer. A warp owns them in four buckets,
+        with four weights to a lane. The factorizer's gradient is the sum of the buckets', so the block has it on the
+        way, and the factorizer's new value is at hand when the sum of the two is quantized. Every byte of a due row
+        moves once, and of the other rows none, so this kernel runs at the speed of memory.
 
-    warp, column, first_weight = thread // WARP, thread % WARP * 4, u32((block - bias_blocks) * SPAN)
-    offset = u32(first_weight + column)
-    for k in range(WARP_BUCKETS):
-        bucket = k * WARPS + warp
-        orders[k] = due[u32(bucket * BUCKET_ROWS + u32(offset // width))] if bucket < buckets else 0
-    # The first 128 threads own a weight of the factorizer each. Fetched now, it is there when the shares are.
-    shared_at, shared_state = u32(buckets * slab_size + first_weight + thread), (ZERO, ZERO, ZERO)
-    if thread < SPAN:
-        shared_state = weights[shared_at], firsts[shared_at], seconds[shared_at]
+        The first block or two take the biases instead, four a thread. They mostly wait for loads, which the others
+        hide.
+        """
+        shares = cuda.shared.array(ALL_SHARES, f32, alignment=16)
+        factorizer = cuda.shared.array(SPAN, f32, alignment=16)
+        updated = cuda.local.array((WARP_BUCKETS, 4), f32)
+        orders = cuda.local.array(WARP_BUCKETS, u32)
+        layer, slab_size = (weights, firsts, seconds), u32(BUCKET_ROWS * width)
+        thread, block = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x)
+        if block < bias_blocks:
+            bias = u32(block * BLOCK_BIASES + 4 * thread)
+            if bias < width:
+                at = (buckets + 1) * slab_size + bias
+                kings = KingRows(king_rows, king_row_count, row_entries, kings_share_buckets)
+                gradient = _bias_gradient(slabs, kings, width, bias)
+                state = _step4(_load_state(layer, at), gradient, step, ZERO, bias_clip)
+                _store_state(layer, at, state)
+                _write_quantized(quantized, buckets * slab_size + bias, state[0])
+            return
 
-    share = NOTHING
-    for k in range(WARP_BUCKETS):
-        if orders[k]:
-            bucket, turns = u32(k * WARPS + warp), u32(orders[k] % (1 << SLABS_SHIFT))
-            state = _load_state(layer, bucket * slab_size + offset)
-            gradient = _row_gradient(slabs, orders[k] >> SLABS_SHIFT, bucket, spills, slab_size, offset)
-            state = _catch_up(state, steps, u32(turn + 1 - turns), turn, step)
-            state = _step4(state, gradient, step, step.decay, WEIGHT_CLIP)
-            _store_state(layer, bucket * slab_size + offset, state)
-            updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3] = state[0]
-            share = add4(share, gradient)
-    store(shares, 4 * thread, share)
-    cuda.syncthreads()
+        warp, column, first_weight = thread // WARP, thread % WARP * 4, u32((block - bias_blocks) * SPAN)
+        offset = u32(first_weight + column)
+        for k in range(WARP_BUCKETS):
+            bucket = k * WARPS + warp
+            orders[k] = due[u32(bucket * BUCKET_ROWS + u32(offset // width))] if bucket < buckets else 0
+        # The first 128 threads own a weight of the factorizer each. Fetched now, it is there when the shares are.
+        shared_at, weight, first, second = u32(buckets * slab_size + first_weight + thread), ZERO, ZERO, ZERO
+        if is_factorized and thread < SPAN:
+            weight, first, second = weights[shared_at], firsts[shared_at], seconds[shared_at]
 
-    if thread < SPAN:
-        total = shares[thread]
-        for other in range(1, WARPS):
-            total += shares[other * SPAN + thread]
-        weight, first, second = _adamw(
-            shared_state[0], shared_state[1], shared_state[2], total, step, step.decay, SHARED_CLIP
-        )
-        weights[shared_at], firsts[shared_at], seconds[shared_at], factorizer[thread] = weight, first, second, weight
-    cuda.syncthreads()
+        share = NOTHING
+        for k in range(WARP_BUCKETS):
+            if orders[k]:
+                bucket, turns = u32(k * WARPS + warp), u32(orders[k] % (1 << SLABS_SHIFT))
+                state = _load_state(layer, bucket * slab_size + offset)
+                gradient = _row_gradient(slabs, orders[k] >> SLABS_SHIFT, bucket, spills, slab_size, offset)
+                state = _catch_up(state, steps, u32(turn + 1 - turns), turn, step, weight_clip)
+                state = _step4(state, gradient, step, step.decay, weight_clip)
+                _store_state(layer, bucket * slab_size + offset, state)
+                updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3] = state[0]
+                share = add4(share, gradient)
 
-    for k in range(WARP_BUCKETS):
-        if orders[k]:
-            own = updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3]
-            _write_mirror(mirror, (k * WARPS + warp) * slab_size + offset, add4(own, load4(factorizer, column)))
+        if is_factorized:
+            store(shares, 4 * thread, share)
+            cuda.syncthreads()
+            if thread < SPAN:
+                total = shares[thread]
+                for other in range(1, WARPS):
+                    total += shares[other * SPAN + thread]
+                weight, first, second = adamw(weight, first, second, total, step, step.decay, factorizer_clip)
+                weights[shared_at], firsts[shared_at], seconds[shared_at] = weight, first, second
+                factorizer[thread] = weight
+            cuda.syncthreads()
+
+        for k in range(WARP_BUCKETS):
+            if orders[k]:
+                whole = updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3]
+                if is_factorized:
+                    whole = add4(whole, load4(factorizer, column))
+                _write_quantized(quantized, (k * WARPS + warp) * slab_size + offset, whole)
+
+    return _update_ft
 
 
 def update_ft(
-    stream: Stream, batch: PlannedBatch, layer: Parameters, l1_mirror: Buffer, work: Workspace, step: FtStep
+    stream: LaunchStream,
+    batch: PlannedBatch,
+    parameters: Parameters,
+    l1_quantized: Buffer,
+    work: Workspace,
+    step: FtStep,
 ) -> None:
-    shape = batch.shape
-    assert shape.buckets <= WARPS * WARP_BUCKETS
-    lists = batch.segments, batch.bucket_spills, work.schedule.due, work.schedule.steps
-    values = work.gradients.ft, *layer[:3], layer.mirror.view(u32)
-    blocks = ceil_div(shape.width, BLOCK_BIASES) + BUCKET_ROWS * shape.width // SPAN
-    stream.launch(_update_ft, blocks, *lists, *values, *step, batch.counts.segments, shape.buckets, shape.width)
+    ft, width = batch.topology.ft, batch.topology.width
+    lists = batch.king_rows, batch.row_entries, batch.bucket_spills, work.schedule.due, work.schedule.steps
+    values = work.gradients.ft, *parameters.floats, parameters.quantized.view(u32)
+    kings = batch.counts.king_rows, max(map(len, ft.king_squares)) > 1
+    bias_blocks = ceil_div(width, BLOCK_BIASES)
+    blocks, sizes = bias_blocks + BUCKET_ROWS * width // SPAN, (bias_blocks, ft.buckets, width)
+    stream.launch(_update_ft_kernel(FtClips.of(ft)), blocks, *lists, *values, *step, *kings, *sizes)
 
 
 @kernel(THREADS)
@@ -223,7 +227,7 @@ def _update_dense(
     weights: F32s,
     firsts: F32s,
     seconds: F32s,
-    mirror: I32s,
+    quantized: I32s,
     step: Step,
     weight_scale: F32,
     bias_scale: F32,
@@ -243,13 +247,20 @@ def _update_dense(
         gradient += parts[u32(group * size + index)]
     is_bias = index + outputs >= size
     scale, clip, decay = (bias_scale, bias_clip, ZERO) if is_bias else (weight_scale, weight_clip, step.decay)
-    weight, firsts[at], seconds[at] = _adamw(weights[at], firsts[at], seconds[at], gradient, step, decay, clip)
-    weights[at], mirror[at] = weight, quantize(weight, scale)
+    weight, firsts[at], seconds[at] = adamw(weights[at], firsts[at], seconds[at], gradient, step, decay, clip)
+    weights[at], quantized[at] = weight, quantize(weight, scale)
 
 
 def update_dense(
-    stream: Stream, batch: Batch, spec: LayerSpec, layer: Parameters, parts: Buffer, step: AdamStep
+    stream: LaunchStream,
+    batch: Batch,
+    layer: Layer,
+    variants: range,
+    parameters: Parameters,
+    parts: Buffer,
+    step: AdamStep,
 ) -> None:
-    variants, rows, outputs = batch.shape.of(spec)
-    sizes, blocks = (variants, rows * outputs, outputs), ceil_div(layer.weights.size, THREADS)
-    stream.launch(_update_dense, blocks, batch.variant_groups, parts, *layer, step, *map(f32, spec[1:]), *sizes)
+    _, rows, outputs = layer.shape
+    buffers = batch.variant_groups[variants.start :], parts, *parameters.of_variants(layer, variants)
+    blocks, sizes = ceil_div(len(variants) * rows * outputs, THREADS), (len(variants), rows * outputs, outputs)
+    stream.launch(_update_dense, blocks, *buffers, step, *DenseLimits.of(layer), *sizes)

@@ -14,22 +14,16 @@ A descriptor is `first word | quads << 12 | row << 18`, with FIRST_VISIT set if 
 used the row. So nothing needs to clear the slabs.
 """
 
-from typing import Any
-
 from numba import cuda
 
-from kernels.common import (
-    BUCKET_ROWS,
-    CHUNK,
-    PLAN_WORDS,
-    FtStep,
-    PlannedBatch,
-    RowSchedule,
-    Stream,
-)
-from kernels.definition import U32, WARP, ZERO, F32s, Step, U32s, device_function, kernel, u32
-from kernels.forward import FEATURE_WORDS, TEAM
+from kernels.buffers import CHUNK, PLAN_WORDS, FtStep, PlannedBatch, RowSchedule
+from kernels.cuda_types import U32, F32s, Step, U32s, Words, u32
+from kernels.definition import TEAM, WARP, device_function, kernel
+from kernels.formulas import ZERO
+from kernels.forward import FEATURE_WORDS
 from kernels.intrinsics import load4, lowest_bit, store
+from kernels.launchers import LaunchStream
+from kernels.spec import BUCKET_ROWS
 
 FT_THREADS = 256
 WARPS, TEAMS, WARP_TEAMS = FT_THREADS // WARP, FT_THREADS // TEAM, WARP // TEAM
@@ -42,7 +36,7 @@ NEVER = (1 << 22) - 1  # the first slot of a row that a segment does not use
 
 
 @device_function
-def hot_rank(round_number: int, team: Any) -> Any:
+def hot_rank(round_number: int, team: int) -> int:
     """The rank of the row that a team has in a round. Every other round goes backwards, which evens out the warps."""
     if round_number == 0:
         return u32(team // WARP_TEAMS)
@@ -50,7 +44,7 @@ def hot_rank(round_number: int, team: Any) -> Any:
 
 
 @device_function
-def ranked_row(ranking: Any) -> Any:
+def ranked_row(ranking: int) -> tuple[int, int]:
     """A ranking is `row | first slot << 10`."""
     return u32(ranking & 0x3FF), u32(ranking >> 10)
 
@@ -102,7 +96,7 @@ THREAD_ROWS = BUCKET_ROWS // FT_THREADS
 
 
 @device_function
-def _write_list(plans: Any, at: Any, masks: Any, row: Any) -> None:
+def _write_list(plans: Words, at: int, masks: Words, row: int) -> None:
     """The numbers of a row's set bits, four to a word."""
     quad, filled = u32(0), u32(0)
     for word in range(MASK_WORDS):
@@ -119,7 +113,7 @@ def _write_list(plans: Any, at: Any, masks: Any, row: Any) -> None:
 
 
 @device_function
-def _describe_hot_list(plans: Any, at: Any, rank: Any, word: Any, quads: Any) -> None:
+def _describe_hot_list(plans: Words, at: int, rank: int, word: int, quads: int) -> None:
     """The inverse of `hot_rank`."""
     if rank < WARPS:
         for part in range(WARP_TEAMS):
@@ -187,8 +181,8 @@ def _plan_chunks(chunks: U32s, features: U32s, rankings: U32s, plans: U32s, pad:
         store(plans, plan, (cold_rows, words, u32(0), u32(0)))
 
 
-def prepare_ft_gradient(stream: Stream, batch: PlannedBatch) -> None:
-    counts, pad, lists = batch.counts, batch.shape.padding, (batch.chunks, batch.features.view(u32))
+def prepare_ft_gradient(stream: LaunchStream, batch: PlannedBatch) -> None:
+    counts, pad, lists = batch.counts, batch.topology.ft.padding, (batch.chunks, batch.features.view(u32))
     stream.launch(_rank_rows, counts.segments, batch.segments, *lists, batch.row_entries, batch.rankings, pad)
     stream.launch(_plan_chunks, counts.chunks, *lists, batch.rankings, batch.plans, pad)
 
@@ -197,7 +191,7 @@ SLABS_SHIFT = 8
 
 
 @device_function
-def _slabs_with(row: Any, bucket: Any, spills: Any, row_entries: Any) -> Any:
+def _slabs_with(row: int, bucket: int, spills: Words, row_entries: Words) -> int:
     """A bit for each slab that has the row: bit 0 for the bucket's own, then one for each of its spill slabs."""
     slabs, bit = u32(row_entries[u32(bucket * BUCKET_ROWS + row)] > 0), u32(2)
     slab, end = spills[bucket], spills[u32(bucket + 1)]
@@ -234,7 +228,7 @@ def _schedule_rows(
 
 
 def schedule_rows(
-    stream: Stream, batch: PlannedBatch, following: PlannedBatch | None, schedule: RowSchedule, step: FtStep
+    stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, schedule: RowSchedule, step: FtStep
 ) -> None:
     usage = *batch.usage, *(following or batch).usage
-    stream.launch(_schedule_rows, batch.shape.buckets, *usage, *schedule, *step, following is None)
+    stream.launch(_schedule_rows, batch.topology.ft.buckets, *usage, *schedule, *step, following is None)

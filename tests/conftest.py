@@ -40,9 +40,17 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True, scope="session")
 def no_progress_lines():
     """Whether one appears on stderr would depend on how long compiling takes."""
-    from cudatrainer.dataset import progress
+    from cudatrainer.support import progress
 
     progress.LOG_SECONDS = float("inf")
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    """The lines that the trainer warns of, where a test calls it from within."""
+    lines = []
+    monkeypatch.setattr("cudatrainer.support.log.log.warning", lines.append)
+    return lines
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

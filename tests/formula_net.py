@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from kernels.common import Layers
+from cudatrainer.nets.model import PackedNet
+from cudatrainer.nets.presets import CAISSA_15
 
 SHA256 = "36bf22f62847389329a4f43ceb807a7f737a77095e878d27668baa9f008b38ab"
 
@@ -17,15 +18,9 @@ def _tensor(shape, salt, reach):
     return ((x % (2 * reach + 1)).view(np.int32) - reach).reshape(shape)
 
 
-def _layer(variants, inputs, outputs, salt, weight_reach, bias_reach):
-    weights = _tensor((variants, inputs, outputs), salt, weight_reach)
-    return np.concatenate([weights, _tensor((variants, 1, outputs), salt + 1, bias_reach)], axis=1)
-
-
 def formula_net(width=1536):
-    return Layers(
-        _layer(1, 24576, width, 1, 40, 100).astype(np.int16),
-        _layer(8, width, 16, 3, 20, 4000),
-        _layer(8, 16, 32, 5, 50, 4000),
-        _layer(8, 32, 1, 7, 2000, 100000),
-    )
+    reaches = 40, 100, 20, 4000, 50, 4000, 2000, 100000
+    net = PackedNet.zeros(CAISSA_15.with_width(width))
+    for salt, (integers, reach) in enumerate(zip(net.tensors.values(), reaches, strict=True), 1):
+        integers[:] = _tensor(integers.shape, salt, reach)
+    return net

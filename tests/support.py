@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cudatrainer.board.bits import random_key
+from cudatrainer.board.fen import parse_fens
+from cudatrainer.board.records import as_words
 from cudatrainer.cli import main
-from cudatrainer.dataset.bits import random_key
 from cudatrainer.dataset.features import Labelling, make_examples
-from cudatrainer.dataset.fen import parse_fens
-from cudatrainer.dataset.records import as_words
 from cudatrainer.formats.exchange import read_any
+from cudatrainer.nets.presets import CAISSA_15
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -86,25 +87,37 @@ def sample_records(count):
     return as_words(np.fromfile(SAMPLE / "selfplay-1.dat", np.uint8, 32 * count))
 
 
-def sample_examples(count, bucket_leak=0.0):
-    return make_examples(sample_records(count), Labelling(1.0, bucket_leak, True, random_key("tests")))
+def caissa(width):
+    return CAISSA_15.with_width(width)
 
 
-def golden_evals():
+def sample_examples(count, bucket_leak=0.0, architecture=CAISSA_15):
+    return make_examples(sample_records(count), architecture, Labelling(1.0, bucket_leak, True, random_key("tests")))
+
+
+def golden_evals(architecture=CAISSA_15):
     """The rows of `golden/evals.tsv`, and their positions as examples."""
     rows = read_table(GOLDEN / "evals.tsv")
-    return rows, make_examples(parse_fens(row["fen"] for row in rows), Labelling())
+    return rows, make_examples(parse_fens(row["fen"] for row in rows), architecture)
+
+
+def assert_same_tensors(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], name)
+
+
+def assert_same_model(first, second):
+    assert (first.architecture, first.steps) == (second.architecture, second.steps)
+    for a, b in zip(first.floats, second.floats, strict=True):
+        assert_same_tensors(*({name: array.view(np.uint32) for name, array in each.items()} for each in (a, b)))
 
 
 def assert_same_state(first, second):
     """Two checkpoint files hold the same weights, moments and counters, bit for bit."""
     first, second = read_any(first), read_any(second)
     assert first.positions == second.positions
-    for a, b in zip(first.model, second.model, strict=True):
-        assert a.steps == b.steps
-        assert all(
-            np.array_equal(x.view(np.uint32), y.view(np.uint32)) for x, y in zip(a.arrays, b.arrays, strict=True)
-        )
+    assert_same_model(first.model, second.model)
 
 
 def results(folder):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from cudatrainer.diagnostics import reference
-from cudatrainer.diagnostics.rig import Rig, lively_model
-from kernels.common import Shape
-from tests.support import command, sample_examples
+from cudatrainer.diagnostics.harness import Harness, lively_model
+from cudatrainer.nets.presets import CAISSA_15
+from tests.support import caissa, command, sample_examples
 
 
 def test_the_benchmark_times_every_part(device_name):
@@ -28,11 +28,11 @@ def test_the_benchmark_times_every_part(device_name):
 def test_the_plain_kernels_compute_the_same_sums(device):
     from benchmarks.plain_kernels import PlainKernels
 
-    model, examples = lively_model(Shape(64)), sample_examples(100)
+    model, examples = lively_model(caissa(64)), sample_examples(100)
     plain = PlainKernels(device, model, examples)
-    expected = reference.forward([layer.weights for layer in model], examples).accumulators
+    expected = reference.forward(model, examples).accumulators
     np.testing.assert_allclose(plain.accumulators.ravel(), expected.ravel(), atol=1e-6)
-    gradient = np.zeros((Shape().padding + 1, 64))
+    gradient = np.zeros((CAISSA_15.topology.ft.padding + 1, 64))
     np.add.at(gradient, examples.features.reshape(200, 32), plain.errors.reshape(200, 1, 64))
     np.testing.assert_array_equal(plain.gradient(), gradient[:-2])
 
@@ -44,13 +44,13 @@ def test_the_counts_stay_within_their_budgets(device):
     from benchmarks.counts import count_step, targets
 
     examples = sample_examples(65536)
-    rig = Rig(device, lively_model(Shape(256)), [examples.part(slice(k, k + 32768)) for k in (0, 32768)])
-    counts = count_step(device, rig)
+    harness = Harness(device, lively_model(caissa(256)), [examples.part(slice(k, k + 32768)) for k in (0, 32768)])
+    counts = count_step(device, harness)
     heavy = [counts[name] for name in ("accumulate", "sum_l1_gradient", "sum_ft_gradient", "update_ft")]
     assert 6 * sum(kernel["global_bytes"] for kernel in heavy) <= 7e9
     assert all(kernel["distinct_bytes"] >= 0.9 * 32 * kernel["sectors"] for kernel in heavy)
     assert min(kernel[sm]["resident_warps"] for kernel in heavy for sm in ("sm_86", "sm_90")) >= 16
     assert not any(kernel["global_atomics"] for kernel in counts.values())
-    for subject, found, limit in targets(rig, counts):
+    for subject, found, limit in targets(harness, counts):
         if found is not None and not subject.startswith(("global", "least")):  # those have parts of a fixed size
             assert found * (6 if subject.endswith(("MB", "M")) else 1) <= limit, subject

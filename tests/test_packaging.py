@@ -5,18 +5,17 @@ import sys
 
 import pytest
 
-from cudatrainer import compile_cache
 from cudatrainer.cli import COMMANDS
-from cudatrainer.diagnostics.versions import SUPPORTED, dotted
+from cudatrainer.diagnostics.versions import SUPPORTED
 from cudatrainer.settings import NAMES
+from cudatrainer.support import compile_cache
 from tests.support import ROOT, command
 
 
 def test_self_test_knows_the_declared_versions():
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
-    checked = {f"{name}>={dotted(first)},<{dotted(beyond)}" for name, (_, first, beyond) in SUPPORTED.items()}
-    assert checked <= set(config["options"]["install_requires"].split())
+    assert set(SUPPORTED) <= set(config["options"]["install_requires"].split())
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
+from cudatrainer.analysis.prompt import Shell
 from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.runs.catalogue import list_models, preferred
-from cudatrainer.shell import Shell
 from tests.dataset.positions import KEPT
 from tests.support import assert_refused, command, in_a_process, train
 

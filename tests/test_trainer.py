@@ -13,16 +13,19 @@ from cudatrainer.dataset.files import DataSet
 from cudatrainer.diagnostics import reference
 from cudatrainer.formats.checkpoint import read_checkpoint
 from cudatrainer.formats.pnn import read_net, write_net
-from cudatrainer.initialization import dead_neurons, random_model
-from cudatrainer.model import pack, score_of
+from cudatrainer.nets.evals import score_of
+from cudatrainer.nets.initialization import dead_neurons, hidden_layers, random_model
+from cudatrainer.nets.model import pack
+from cudatrainer.nets.presets import CAISSA_15
 from cudatrainer.network import Network
-from cudatrainer.runs.saver import Saver
-from cudatrainer.supply import Supply
-from kernels.common import Shape
+from cudatrainer.runs.writer import Writer
+from cudatrainer.training.data import TrainingData
 from tests.support import (
     SAMPLE,
     TINY_RUN,
     assert_same_state,
+    assert_same_tensors,
+    caissa,
     command,
     read_table,
     results,
@@ -62,15 +65,14 @@ def test_a_run_writes_every_file(tmp_path):
         (positions, layer) for positions in ("2048", "4096", "5120") for layer in ("FT", "L1", "L2", "L3")
     ]
     model = read_checkpoint(run / "eval.ckpt").model
-    assert [layer.steps for layer in model] == [20] * 4
-    for row, layer in zip(weights[-4:], model, strict=True):
-        parts = layer.weights[:, :-1].astype(float), layer.weights[:, -1].astype(float)
-        expected = [statistic(part) for part in parts for statistic in (np.min, np.max, np.mean, np.std)]
+    assert list(model.steps.values()) == [20] * 4
+    for row, layer in zip(weights[-4:], model.architecture.topology.layers, strict=True):
+        rows = np.concatenate([model.weights[tensor.name] for tensor in layer.tensors], axis=1, dtype=float)
+        expected = [
+            statistic(part) for part in (rows[:, :-1], rows[:, -1]) for statistic in (np.min, np.max, np.mean, np.std)
+        ]
         assert list(map(float, list(row.values())[2:])) == pytest.approx(expected, rel=1e-6)
-    for written, expected in zip(
-        read_net(run / "eval.pnn"), reference.integers([x.weights for x in model]), strict=True
-    ):
-        np.testing.assert_array_equal(written, expected)
+    assert_same_tensors(read_net(run / "eval.pnn").tensors, reference.integers(model))
     evaluated = command("evalNet", "--net", run / "eval.pnn", *(row["fen"] for row in tests[-20:])).out
     assert [line.split("\t")[3] for line in evaluated.splitlines()[1:]] == [row["eval"] for row in tests[-20:]]
 
@@ -98,7 +100,7 @@ def test_the_iteration_size_changes_no_bit(device_name, tmp_path):
 
 def test_the_latest_net_is_written_by_time(tmp_path):
     clock = SimpleNamespace(monotonic=itertools.count(0, 7).__next__)  # read once at the start and once an iteration
-    with mock.patch("cudatrainer.trainer.time", clock), mock.patch.object(Saver, "save", autospec=True) as save:
+    with mock.patch("cudatrainer.trainer.time", clock), mock.patch.object(Writer, "submit", autospec=True) as save:
         train(tmp_path / "run", iterations=55, positionsPerIteration=256)
     assert [call.args[1].positions // 256 for call in save.call_args_list] == [9, 18, 27, 36, 45, 54, 55]
 
@@ -115,11 +117,11 @@ def test_validation_scores_the_previous_iterations_net_on_the_held_out_set(tmp_p
     sample_records(700).tofile(tmp_path / "held-out.dat")
     flags = {"validationData": tmp_path / "held-out.dat", "validationPositions": 4500}
     train(tmp_path / "run", iterations=3, checkpointInterval=2048, **flags)
-    data = DataSet([SAMPLE], print), DataSet([tmp_path / "held-out.dat"], print)
-    examples = Supply(tiny("unused", **flags), *data, print).validation
+    data = DataSet([SAMPLE]), DataSet([tmp_path / "held-out.dat"])
+    examples = TrainingData(tiny("unused", **flags), *data).validation
     model = read_checkpoint(tmp_path / "run/run-0.000002048B.ckpt").model
-    packed = score_of(reference.engine(pack(model), examples)) - examples.targets
-    floats = reference.forward([layer.weights for layer in model], examples, False).scores - examples.targets
+    packed = score_of(reference.engine(pack(model), examples), CAISSA_15) - examples.targets
+    floats = reference.forward(model, examples, False).scores - examples.targets
     row = results(tmp_path / "run")[0][0]
     found = [float(row[f"val{name}_rmse"]) for name in ("", "_float_subset", "_pnn_subset")]
     assert found == pytest.approx([np.sqrt(np.mean(e**2)) for e in (packed, floats[:4096], packed[:4096])], abs=1e-6)
@@ -127,7 +129,7 @@ def test_validation_scores_the_previous_iterations_net_on_the_held_out_set(tmp_p
 
 @pytest.mark.parametrize("warms_up", [False, True])
 def test_schedules(tmp_path, warms_up):
-    write_net(tmp_path / "start.pnn", pack(random_model(Shape(32), 1, 0.1)))
+    write_net(tmp_path / "start.pnn", pack(random_model(caissa(32), 1, 0.1)))
     flags = {"trainingLength": 1e-5, "endLR": 1e-4, "startLambda": 0.9, "endLambda": 0.5, "positionsPerIteration": 256}
     train(tmp_path / "run", iterations=55, net=tmp_path / "start.pnn" if warms_up else None, **flags)
     progress = results(tmp_path / "run")[0]
@@ -143,33 +145,36 @@ def test_a_frozen_ft_stays_untouched(device_name, tmp_path):
     flags = {"resume": tmp_path / "first/first.ckpt", "freezeFeatureTransformer": True, "device": device_name}
     train(tmp_path / "second", iterations=1, **flags)
     before, after = (read_checkpoint(tmp_path / name / f"{name}.ckpt").model for name in ("first", "second"))
-    np.testing.assert_array_equal(before.ft.arrays, after.ft.arrays)
-    assert [layer.steps for layer in after] == [4, 8, 8, 8]
-    assert not np.array_equal(before.l1.weights, after.l1.weights)
+    for old, new in zip(before.floats, after.floats, strict=True):
+        unchanged = [name for name in old if np.array_equal(old[name], new[name])]
+        assert unchanged == ["FT weights", "factorizer", "FT biases"]
+    assert list(after.steps.values()) == [4, 8, 8, 8]
 
 
 def test_reviving_redraws_the_dead_neurons_alone(tmp_path):
-    net = pack(random_model(Shape(32), 1, 0.1))
-    net.l1[2, :, 5] = 0  # never fires
-    net.l1[3, :-1, 6], net.l1[3, -1, 6] = 0, 1  # constant, but alive
-    net.l2[4, 7] = 0  # nobody listens
-    net.l3[1, 9] = 0
+    net = pack(random_model(caissa(32), 1, 0.1))
+    net["L1 weights"][2, :, 5] = 0  # never fires
+    net["L1 weights"][3, :, 6], net["L1 biases"][3, 0, 6] = 0, 1  # constant, but alive
+    net["L2 weights"][4, 7] = 0  # nobody listens
+    net["L3 weights"][1, 9] = 0
     write_net(tmp_path / "dead.pnn", net)
     out = train(tmp_path / "run", net=tmp_path / "dead.pnn", reviveDeadNeurons=True, iterations=0).out
-    assert "Revived 2 dead neurons in L1 and 1 in L2" in out
+    assert "2 in L1" in out and "1 in L2" in out
     revived = read_net(tmp_path / "run/run.pnn")
-    assert np.argwhere((revived.l1 != net.l1).any(axis=1)).tolist() == [[2, 5], [4, 7]]
-    assert np.argwhere(revived.l3 != net.l3).tolist() == [[1, 9, 0]]
-    assert revived.l2[2, 5].all() and revived.l2[4, 7].all()
-    assert not dead_neurons(revived.l1, revived.l2).any() and not dead_neurons(revived.l2, revived.l3).any()
+    assert np.argwhere((revived["L1 weights"] != net["L1 weights"]).any(axis=1)).tolist() == [[2, 5], [4, 7]]
+    assert np.argwhere(revived["L3 weights"] != net["L3 weights"]).tolist() == [[1, 9, 0]]
+    assert revived["L2 weights"][2, 5].all() and revived["L2 weights"][4, 7].all()
+    for layer, following in hidden_layers(revived.architecture.topology):
+        assert not dead_neurons(*revived.of_layer(layer), revived[following.weights.name]).any()
 
 
 def test_initial_weights():
-    model = random_model(Shape(64), 1, 0.03)
-    assert model.ft.weights[0, :24576].std() == pytest.approx(0.03, 0.01) and not model.ft.weights[0, 24576:].any()
-    for layer, inputs, tolerance in zip(model[1:], (64, 16, 32), (0.1, 0.1, 0.4), strict=True):
-        assert layer.weights[0, :-1].std() == pytest.approx(math.sqrt(2 / inputs), tolerance)
-        assert (layer.weights == layer.weights[0]).all() and not layer.weights[:, -1].any()
+    weights = random_model(caissa(64), 1, 0.03).weights
+    assert weights.pop("FT weights").std() == pytest.approx(0.03, 0.01)
+    for layer, inputs, tolerance in (("L1", 64, 0.1), ("L2", 16, 0.1), ("L3", 32, 0.4)):
+        first, *others = weights.pop(f"{layer} weights")
+        assert first.std() == pytest.approx(math.sqrt(2 / inputs), tolerance) and (first == others).all()
+    assert len(weights) == 5 and not any(map(np.any, weights.values()))
 
 
 def test_flags_win_over_the_config_and_the_iteration_is_rounded(tmp_path):

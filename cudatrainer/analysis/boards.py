@@ -1,14 +1,15 @@
 """FT weights as chess boards: a row for each neuron, a board for each piece."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.analysis.drawing import FAINT, blank_figure
-from cudatrainer.model import PackedNet
-from kernels.common import BUCKET_ROWS, FT_SCALE
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.model import PackedNet
+from kernels.spec import BUCKET_ROWS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,20 +24,32 @@ EDGES = [9 * piece + (piece >= ENEMY_PAWN) for piece in range(len(PIECES))]
 SQUARE, LEFT, RIGHT, TOP, BOTTOM = 0.108, 1.25, 0.25, 1.3, 0.85  # inches
 
 
-def possible_squares(bucket: int) -> NDArray[np.bool_]:
-    """[piece][rank][file]. The weights of the other squares are never trained."""
-    rank, file = divmod(bucket, 4)
-    possible = np.ones((len(PIECES), 8, 8), bool)
-    possible[OWN_PAWN, ::7] = possible[ENEMY_PAWN, ::7] = possible[OWN_KING] = False
-    possible[ENEMY_KING, max(rank - 1, 0) : rank + 2, max(file - 1, 0) : file + 2] = False
-    possible[:, rank, file] = np.arange(len(PIECES)) == OWN_KING
-    return possible
+def possible_squares(king_squares: Sequence[int]) -> NDArray[np.bool_]:
+    """[piece][rank][file] in the bucket of those squares. The weights of the other squares are never trained."""
+    by_king = np.ones((len(king_squares), len(PIECES), 8, 8), bool)
+    for possible, square in zip(by_king, king_squares, strict=True):
+        rank, file = divmod(square, 8)
+        possible[OWN_PAWN, ::7] = possible[ENEMY_PAWN, ::7] = possible[OWN_KING] = False
+        possible[ENEMY_KING, max(rank - 1, 0) : rank + 2, max(file - 1, 0) : file + 2] = False
+        possible[:, rank, file] = np.arange(len(PIECES)) == OWN_KING
+    return np.logical_or.reduce(by_king)
 
 
 def board_weights(net: PackedNet, bucket: int) -> NDArray[np.float64]:
     """[neuron][piece][rank][file], with NaN where the piece cannot stand."""
-    rows = net.ft[0, bucket * BUCKET_ROWS : (bucket + 1) * BUCKET_ROWS]
-    return np.where(possible_squares(bucket), rows.T.reshape(-1, len(PIECES), 8, 8) / FT_SCALE, np.nan)
+    topology = net.architecture.topology
+    rows = net[topology.table_layers[0].weights.name][0, bucket * BUCKET_ROWS : (bucket + 1) * BUCKET_ROWS]
+    boards = rows.T.reshape(-1, len(PIECES), 8, 8) / topology.ft.weights.scale
+    return np.where(possible_squares(topology.ft.king_squares[bucket]), boards, np.nan)
+
+
+def _king_places(architecture: Architecture, bucket: int) -> str:
+    def named(squares: Iterable[int]) -> str:
+        return " ".join(f"{'abcdefgh'[square % 8]}{square // 8 + 1}" for square in squares)
+
+    squares = architecture.topology.ft.king_squares[bucket]
+    mirrored = f" or, mirrored, {named(square ^ 7 for square in squares)}" if architecture.pieces.is_mirrored else ""
+    return named(squares) + mirrored
 
 
 def boards_figure(net: PackedNet, name: str, bucket: int, neurons: Sequence[int] | None) -> "Figure":
@@ -51,7 +64,8 @@ def boards_figure(net: PackedNet, name: str, bucket: int, neurons: Sequence[int]
     figure = blank_figure(width, height)
     axes = figure.add_axes((LEFT / width, BOTTOM / height, SQUARE * columns / width, SQUARE * rows / height))
     colours = colormaps["RdBu_r"].with_extremes(bad=(0, 0, 0, 0))
-    king_rank, king_file = divmod(bucket, 4)
+    ft = net.architecture.topology.table_layers[0]
+    biases = net.of_layer(ft)[1][0, 0] / ft.weights.quantization.scale
 
     mosaic = np.full((rows, columns), np.nan)
     for index, neuron in enumerate(neurons):
@@ -62,7 +76,7 @@ def boards_figure(net: PackedNet, name: str, bucket: int, neurons: Sequence[int]
             axes.add_patch(Rectangle((edge, bottom), 8, 8, fill=False, edgecolor=FAINT, linewidth=0.6, clip_on=False))
         for rank in range(8):
             axes.text(columns + 0.5, bottom + rank + 0.4, str(rank + 1), va="center", fontsize=7, color=FAINT)
-        notes = f"bias {net.ft[0, -1, neuron] / FT_SCALE:+.3f}\nscale \u00b1{largest:.2f}"
+        notes = f"bias {biases[neuron]:+.3f}\nscale \u00b1{largest:.2f}"
         axes.text(-1, bottom + 5.2, f"neuron {neuron}", ha="right", fontsize=9.5, weight="bold")
         axes.text(-1, bottom + 4.4, notes, ha="right", va="top", fontsize=8, color=FAINT)
     image = axes.imshow(mosaic, colours, vmin=-1, vmax=1, origin="lower", extent=(0, columns, 0, rows), zorder=0.5)
@@ -74,7 +88,7 @@ def boards_figure(net: PackedNet, name: str, bucket: int, neurons: Sequence[int]
             axes.text(edge + file + 0.5, -1.3, letter, ha="center", fontsize=7, color=FAINT)
     axes.set_axis_off()
 
-    squares = " or, mirrored, ".join(f"{'abcdefgh'[file]}{king_rank + 1}" for file in (king_file, 7 - king_file))
+    squares = _king_places(net.architecture, bucket)
     figure.text(0.15 / width, 1 - 0.35 / height, f"FT weights of {name}", fontsize=13, weight="bold")
     caption = f"King bucket {bucket}: the own king on {squares}. Own pawns move up. Grey: the piece cannot stand there."
     figure.text(0.15 / width, 1 - 0.58 / height, caption, color=FAINT)

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cudatrainer.analysis import measures
-from cudatrainer.analysis.history import History, printable
+from cudatrainer.analysis.history import History
 from cudatrainer.analysis.measures import Window, final_window, mean, median, standard_error
 from cudatrainer.analysis.output import Section, shown
 from cudatrainer.analysis.setups import setting_rows, validation_warnings
 from cudatrainer.analysis.sheets import Numbers
 from cudatrainer.runs.tables import WEIGHTS_COLUMNS
-from cudatrainer.values import abbreviated
+from cudatrainer.support.text import printable
+from cudatrainer.support.values import abbreviated
 
 MOVED_POSITIONS = 5
 LAMBDA_SLACK = 0.01

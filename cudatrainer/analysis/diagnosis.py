@@ -1,16 +1,16 @@
 """The health of a packed net: from its weights alone, and on positions."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.analysis.activations import L1_GROUP, hidden_outputs, transform
 from cudatrainer.analysis.output import Section, shown
 from cudatrainer.dataset.features import Examples
-from cudatrainer.initialization import dead_neurons
-from cudatrainer.model import PackedNet, score_of, shape_of_packed
-from kernels.common import BUCKET_ROWS, FT_SCALE, HIDDEN_MAX, MAX_PIECES, SPECS
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.evals import score_of
+from cudatrainer.nets.initialization import dead_neurons, hidden_layers
+from cudatrainer.nets.model import Integers, PackedNet
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, Tensor
 
 INT16 = np.iinfo(np.int16)
 SQUARES = 64
@@ -20,37 +20,38 @@ def _share(count: int, total: int) -> str:
     return "<0.01%" if 0 < count < total / 20000 else f"{count / total:.2%}"
 
 
-def _spread(name: str, integers: NDArray[Any], scale: float, clip: float) -> list[str]:
+def _weight_row(tensor: Tensor, integers: Integers) -> list[str]:
+    scale, clip = tensor.quantization.scale, tensor.quantization.clip
     limit = round(clip * scale)
     clipped = np.count_nonzero(integers >= limit) + np.count_nonzero(integers <= -limit)
     zeros = integers.size - np.count_nonzero(integers)
     ends = (f"{int(end) / scale:+.4f}" for end in (integers.min(), integers.max()))
     shares = (_share(int(count), integers.size) for count in (clipped, zeros))
-    return [name, f"{integers.size:,}", *ends, f"{clip:.4g}", *shares]
+    return [tensor.name, f"{integers.size:,}", *ends, f"{clip:.4g}", *shares]
 
 
 def weight_section(net: PackedNet) -> Section:
     rows = [["layer", "count", "min", "max", "clip", "at clip", "at zero"]]
-    for spec, layer in zip(SPECS, net, strict=True):
-        rows.append(_spread(f"{spec.name} weights", layer[:, :-1], spec.weight_scale, spec.weight_clip))
-        rows.append(_spread(f"{spec.name} biases", layer[:, -1], spec.bias_scale, spec.bias_clip))
+    rows += [_weight_row(tensor, net[tensor.name]) for tensor in net.architecture.topology.packed_tensors]
     return Section("Weights, as the engine loads them", rows)
 
 
 def dead_section(net: PackedNet) -> Section:
     rows = [["layer", "dead", "by variant"]]
-    for name, dead in (("L1", dead_neurons(net.l1, net.l2)), ("L2", dead_neurons(net.l2, net.l3))):
-        rows.append([name, f"{dead.sum()} of {dead.size}", " ".join(map(str, dead.sum(axis=1)))])
+    for layer, following in hidden_layers(net.architecture.topology):
+        weights, biases = net.of_layer(layer)
+        dead = dead_neurons(weights, biases, net[following.weights.name])
+        rows.append([layer.name, f"{dead.sum()} of {dead.size}", " ".join(map(str, dead.sum(axis=1)))])
     return Section("Dead neurons, which --reviveDeadNeurons would redraw", rows)
 
 
 def accumulator_bounds(net: PackedNet) -> tuple[int, int]:
     """No position goes beyond these: the bias, and the most extreme piece on each of the 32 most extreme squares."""
-    table, bounds = net.ft[0], []
-    boards = table[:-1].reshape(-1, BUCKET_ROWS // SQUARES, SQUARES, table.shape[1])
+    weights, biases = net.of_layer(net.architecture.topology.table_layers[0])
+    boards, bounds = weights.reshape(-1, BUCKET_ROWS // SQUARES, SQUARES, weights.shape[2]), []
     for sign, by_square in ((-1, boards.min(axis=1)), (1, boards.max(axis=1))):
         sizes = np.sort((sign * by_square.astype(np.int32)).clip(0), axis=1)[:, -MAX_PIECES:].sum(axis=1)
-        bounds.append(sign * int((sizes + sign * table[-1].astype(np.int32)).max()))
+        bounds.append(sign * int((sizes + sign * biases[0].astype(np.int32)).max()))
     return bounds[0], bounds[1]
 
 
@@ -60,7 +61,7 @@ class _Extremes:
     def __init__(self, *shape: int) -> None:
         self.lowest, self.highest = np.full(shape, 2**40), np.full(shape, -(2**40))
 
-    def add(self, variant: int, lowest: NDArray[Any], highest: NDArray[Any]) -> None:
+    def add(self, variant: int, lowest: np.ndarray, highest: np.ndarray) -> None:
         self.lowest[variant] = np.minimum(self.lowest[variant], lowest)
         self.highest[variant] = np.maximum(self.highest[variant], highest)
 
@@ -74,10 +75,10 @@ class Census:
     """The activations of a net on some positions."""
 
     def __init__(self, net: PackedNet, examples: Examples) -> None:
-        shape = shape_of_packed(net)
-        self.positions, self._pairs = len(examples.variants), shape.pairs
-        self.accumulators, self.products = _Extremes(1, shape.width), _Extremes(1, shape.pairs)
-        self.hidden = [_Extremes(shape.variants, layer.shape[2]) for layer in (net.l1, net.l2)]
+        self._topology = topology = net.architecture.topology
+        self.positions, layers = len(examples.variants), topology.dense_layers[:-1]
+        self.accumulators, self.products = _Extremes(1, topology.width), _Extremes(1, topology.neurons)
+        self.hidden = [_Extremes(topology.variants, layer.shape[2]) for layer in layers]
         self.active_inputs = self.live_groups = 0
         for chunk in transform(net, examples):
             products = chunk.products
@@ -86,9 +87,10 @@ class Census:
             self.active_inputs += int(np.count_nonzero(products))
             self.live_groups += int(np.count_nonzero(products.view(f"u{L1_GROUP}")))
             for variant in np.unique(chunk.variants):
-                values = products[chunk.variants == variant].reshape(-1, shape.width)
-                for layer, extremes in zip((net.l1, net.l2), self.hidden, strict=True):
-                    values = hidden_outputs(values, layer[variant])
+                values = products[chunk.variants == variant].reshape(-1, topology.width)
+                for layer, hidden, extremes in zip(layers, topology.hidden, self.hidden, strict=True):
+                    weights, biases = net.of_layer(layer)
+                    values = hidden_outputs(values, weights[variant], biases[variant], hidden)
                     extremes.add(variant, values.min(axis=0), values.max(axis=0))
 
     @property
@@ -96,13 +98,15 @@ class Census:
         return int(self.accumulators.lowest.min()), int(self.accumulators.highest.max())
 
     def sections(self) -> list[Section]:
+        topology = self._topology
+        layers = zip(topology.dense, topology.hidden, self.hidden, strict=False)
         neurons = [
             ["layer", "never active", "always saturated"],
-            ["FT", *self.accumulators.counts(FT_SCALE)],
-            ["FT pairs", *self.products.counts(HIDDEN_MAX)],
-            *([name, *each.counts(HIDDEN_MAX)] for name, each in zip(("L1", "L2"), self.hidden, strict=True)),
+            [topology.ft.name, *self.accumulators.counts(round(topology.ft.weights.scale))],
+            [f"{topology.ft.name} pairs", *self.products.counts(round(topology.dense[0].input_scale))],
+            *([dense.name, *extremes.counts(hidden.one)] for dense, hidden, extremes in layers),
         ]
-        inputs = 2 * self.positions * self._pairs
+        inputs = 2 * self.positions * topology.neurons
         sparsity = [
             ["unit", "non-zero"],
             ["inputs", _share(self.active_inputs, inputs)],
@@ -121,10 +125,16 @@ def headroom_section(reaches: dict[str, tuple[int, int]]) -> Section:
     return Section("The int16 accumulator", [["over", "min", "max", "headroom"], *rows])
 
 
-def error_section(raw: NDArray[np.int32], examples: Examples, variants: int) -> Section:
-    squares = np.square(score_of(raw) - examples.targets)
-    parts = {str(variant): squares[examples.variants == variant] for variant in range(variants)} | {"all": squares}
-    pieces = [f"{2 + 4 * variant}-{min(5 + 4 * variant, MAX_PIECES)}" for variant in range(variants)] + [""]
+def _material(architecture: Architecture, variant: int) -> str:
+    counts, queens = zip(*architecture.material_of(variant), strict=True)
+    queen = ", a queen" if all(queens) else "" if any(queens) else ", no queen"
+    return f"{min(counts)}-{max(counts)}{queen}"
+
+
+def error_section(raw: NDArray[np.int32], examples: Examples, architecture: Architecture) -> Section:
+    squares, variants = np.square(score_of(raw, architecture) - examples.targets), range(architecture.topology.variants)
+    parts = {str(variant): squares[examples.variants == variant] for variant in variants} | {"all": squares}
+    pieces = [_material(architecture, variant) for variant in variants] + [""]
     rows = [
         [name, span, f"{part.size:,}", shown(np.sqrt(part.mean()) if part.size else np.nan, ".6f")]
         for (name, part), span in zip(parts.items(), pieces, strict=True)

@@ -11,11 +11,13 @@ from typing import TypeAlias
 import numpy as np
 
 from cudatrainer.analysis.cells import parse_number
-from cudatrainer.analysis.sheets import LAYOUTS, Cadence, Numbers, Sheet, Warn, read_sheet
+from cudatrainer.analysis.sheets import LAYOUTS, Cadence, Numbers, Sheet, read_sheet
 from cudatrainer.errors import TrainerError, file_errors
-from cudatrainer.formats.text import read_text
 from cudatrainer.runs.folder import SETTINGS_FILES
+from cudatrainer.runs.settings_file import read_settings_file
 from cudatrainer.settings import Settings
+from cudatrainer.support.log import log
+from cudatrainer.support.text import printable
 
 Process: TypeAlias = dict[str, str]  # one settings file
 
@@ -57,10 +59,6 @@ class History:
         return np.where(np.isnan(sizes), np.median(spacings) if spacings.size else np.nan, sizes)
 
 
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
-
-
 def _find_files(path: Path) -> tuple[Path, dict[str, Path]]:
     """The path that names the run, and its files by suffix. A folder that was renamed keeps its old prefix."""
     folder = path.parent if path.is_file() else path
@@ -81,23 +79,8 @@ def _find_files(path: Path) -> tuple[Path, dict[str, Path]]:
     return folder, runs.get(folder.name) or next(iter(runs.values()))
 
 
-def _unquoted(text: str) -> str:
-    """A spreadsheet quotes a line or a value that holds a comma."""
-    text = " ".join(text.split())
-    return text[1:-1].replace('""', '"') if len(text) > 1 and text[0] == text[-1] == '"' else text
-
-
-def _read_process(path: Path) -> Process:
-    process = {}
-    for line in read_text(path).split("\n"):
-        key, equals, value = _unquoted(line).partition("=")
-        if equals and not key.startswith(("#", ";")):
-            process[printable(key.strip())] = printable(_unquoted(value))
-    return process
-
-
-def _read_history(label: str, files: dict[str, Path], warn: Warn) -> History:
-    processes = [_read_process(path) for suffix, path in files.items() if re.fullmatch(SETTINGS_FILES, suffix)]
+def _read_history(label: str, files: dict[str, Path]) -> History:
+    processes = [read_settings_file(path) for suffix, path in files.items() if re.fullmatch(SETTINGS_FILES, suffix)]
     # Not by the files' times, which copying a folder changes.
     processes = sorted(filter(None, processes), key=lambda p: (count_in(p, "startPositions"), p.get("started", "")))
     steps = {
@@ -107,9 +90,9 @@ def _read_history(label: str, files: dict[str, Path], warn: Warn) -> History:
     cadences, tables = [Cadence(*step) for step in steps.items()], {}
     for name, layout in LAYOUTS.items():
         paths = [files[suffix] for extension in TABLE_EXTENSIONS if (suffix := f"-{name}{extension}") in files]
-        tables[name] = read_sheet(paths[0], layout, cadences, warn) if paths else Sheet()
+        tables[name] = read_sheet(paths[0], layout, cadences) if paths else Sheet()
     if not tables["progress"].keys:
-        warn(f"{label} has no progress rows")
+        log.warning(f"{label} has no progress rows")
     return History(label, list(files.values()), processes, tables)
 
 
@@ -126,7 +109,7 @@ def _labels(paths: Sequence[Path]) -> list[str]:
     return labels
 
 
-def read_histories(paths: Sequence[Path], warn: Warn) -> list[History]:
+def read_histories(paths: Sequence[Path]) -> list[History]:
     found = [_find_files(path) for path in paths]
     labels = _labels([name for name, _ in found])
-    return [_read_history(label, files, warn) for label, (_, files) in zip(labels, found, strict=True)]
+    return [_read_history(label, files) for label, (_, files) in zip(labels, found, strict=True)]

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.analysis.history import History, printable
-from cudatrainer.analysis.sheets import LAYOUTS, Key, Numbers, Warn
+from cudatrainer.analysis.history import History
+from cudatrainer.analysis.sheets import LAYOUTS, Key, Numbers
 from cudatrainer.errors import TrainerError
+from cudatrainer.support.log import log
+from cudatrainer.support.text import printable
 
 COUNTERS = ("iteration", "index")
 TIMING_SUFFIXES = ("_s", "_ms")
@@ -52,27 +54,27 @@ def _begins(number: float, beginning: float) -> bool:
     return not math.isnan(beginning) and _cell(number).startswith(_cell(beginning))
 
 
-def _shared_cells(first: History, second: History, table: str, warn: Warn) -> tuple[list[Key], list[str]]:
+def _shared_cells(first: History, second: History, table: str) -> tuple[list[Key], list[str]]:
     """The keys and the columns that can be checked. What only one run has is reported."""
     one, other = first.tables[table], second.tables[table]
     keys = [key for key in one.keys if key in other.rows]
     names = [n for n in one.columns | other.columns if n not in COUNTERS and not n.endswith(TIMING_SUFFIXES)]
     columns = [name for name in names if name in one.columns and name in other.columns]
     if not keys and (one.keys or other.keys):
-        warn(f"{table}: {first.label} and {second.label} have no rows in common, so it is not checked")
+        log.warning(f"{table}: {first.label} and {second.label} have no rows in common, so it is not checked")
     if keys and (lone := [name for name in names if name not in columns]):
-        warn(f"{table}: not checking {printable(', '.join(lone))}, which only one run has")
+        log.warning(f"{table}: not checking {printable(', '.join(lone))}, which only one run has")
     counts = np.intersect1d(one.positions, other.positions)
     if lone_rows := sum(np.isin(sheet.positions, counts).sum() - len(keys) for sheet in (one, other)):
-        warn(f"{table}: not checking {lone_rows} row(s) whose {LAYOUTS[table].subject} only one run has")
+        log.warning(f"{table}: not checking {lone_rows} row(s) whose {LAYOUTS[table].subject} only one run has")
     return keys if columns else [], columns
 
 
-def check_agreement(first: History, second: History, tolerance: float, warn: Warn) -> dict[str, int]:
+def check_agreement(first: History, second: History, tolerance: float) -> dict[str, int]:
     """Returns how many rows of each table were compared. Raises TrainerError at the earliest difference."""
     counts, mismatches = {}, []
     for table in LAYOUTS:
-        keys, columns = _shared_cells(first, second, table, warn)
+        keys, columns = _shared_cells(first, second, table)
         counts[table] = len(keys)
         one, other = first.tables[table], second.tables[table]
         rows, other_rows = [one.rows[key] for key in keys], [other.rows[key] for key in keys]

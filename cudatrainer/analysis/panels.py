@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.analysis.history import History, printable
+from cudatrainer.analysis.history import History
 from cudatrainer.analysis.measures import TASKS, quantization_gap, speeds
 from cudatrainer.analysis.sheets import Numbers
+from cudatrainer.support.text import printable
 
 MOST_POINTS = 400  # about a panel's width in pixels
 NOISY_POINTS = 50  # for figures that jump from row to row

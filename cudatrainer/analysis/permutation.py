@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.analysis.activations import L1_GROUP, transform
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.bits import popcount
+from cudatrainer.board.bits import popcount
 from cudatrainer.dataset.features import Examples
-from cudatrainer.model import PackedNet
-from kernels.common import ceil_div
+from cudatrainer.nets.model import PackedNet
+from cudatrainer.support.compile_cache import compiled
+from kernels.spec import ceil_div
 
 Bits: TypeAlias = NDArray[np.int64]  # [set][word]
 Order: TypeAlias = NDArray[np.int64]  # the old pair at each new place
 
 WORD_BITS = 64
-BLOCK_WORDS = 512  # a block of one pair's bits stays in the L1 cache while the masks go by
+BLOCK_WORDS = 512  # a block of one pair's bits stays in the first-level cache while the masks go by
 MASKS_AT_ONCE = 64  # and their blocks stay in L2
 
 
@@ -30,7 +30,7 @@ class Activity(NamedTuple):
 
     @classmethod
     def of(cls, net: PackedNet, examples: Examples) -> "Activity":
-        samples, pairs = 2 * len(examples.variants), net.ft.shape[2] // 2
+        samples, pairs = 2 * len(examples.variants), net.architecture.topology.neurons
         octets = np.zeros((pairs, 8 * ceil_div(samples, WORD_BITS)), np.uint8)
         at = 0
         for chunk in transform(net, examples):
@@ -101,9 +101,3 @@ def find_orders(activity: Activity) -> dict[str, Order]:
     present, greedy = np.arange(len(activity.bits)), greedy_order(activity)
     start = min(greedy, present, key=activity.live_share)
     return {"original": present, "greedy": greedy, "swapped": improve_by_swaps(activity, start)}
-
-
-def permuted(net: PackedNet, order: Order) -> PackedNet:
-    columns = np.concatenate([order, order + len(order)])
-    l1_rows = np.append(columns, len(columns))  # the biases stay last
-    return net._replace(ft=net.ft.take(columns, axis=2), l1=net.l1.take(l1_rows, axis=1))

@@ -8,7 +8,7 @@ import numpy as np
 
 from cudatrainer.analysis.drawing import FAINT, blank_figure
 from cudatrainer.analysis.panels import Curve, Group, Panel
-from cudatrainer.values import SUFFIXES
+from cudatrainer.support.values import SUFFIXES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

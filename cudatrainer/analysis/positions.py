@@ -1,11 +1,9 @@
 """Distinct positions from all over a data set. The trainer's sampler will not do: it repeats a small set."""
 
-from collections.abc import Callable
-
 import numpy as np
 
+from cudatrainer.board.records import FAULTS, Records, as_fields, find_faults
 from cudatrainer.dataset.files import DataSet
-from cudatrainer.dataset.records import FAULTS, Records, as_fields, find_faults
 from cudatrainer.dataset.sampler import Damage, DamageReport
 from cudatrainer.errors import TrainerError
 
@@ -20,9 +18,9 @@ def _distinct(records: Records) -> Records:
     return records[np.sort(np.unique(boards.view(f"V{boards.shape[1]}"), return_index=True)[1])]
 
 
-def draw_positions(data: DataSet, most: int, warn: Callable[[str], None]) -> Records:
+def draw_positions(data: DataSet, most: int) -> Records:
     """Valid records in a random order that is the same every time; `most` of them, or all that there are."""
-    random, damage = np.random.default_rng(SEED), DamageReport(warn)
+    random, damage = np.random.default_rng(SEED), DamageReport()
     pieces: list[Records] = []
     count = 0
     for index in random.permutation(data.blocks):

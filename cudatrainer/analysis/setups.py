@@ -6,18 +6,26 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cudatrainer.analysis.history import History, Process, count_in
-from cudatrainer.runs.state import as_text
-from cudatrainer.settings import OPTIONS, Settings
-from cudatrainer.values import abbreviated
+from cudatrainer.runs.identity import IMPLIED, as_text
+from cudatrainer.runs.settings_file import entries_of
+from cudatrainer.support.values import abbreviated
 
 ABSENT = "-"
 # These differ between any two runs.
 BOOKKEEPING = ("command", "started", "name", "run")
 # These say how a process began or ended, so a resume changes them without changing the run.
 OF_ONE_PROCESS = (*BOOKKEEPING, "net", "resume", "restartSchedule", "startPositions", "warmupIterations")
-# A run of Caissa's trainer lacks the keys that only we write, and behaves as their defaults say.
-DEFAULTS = {option.flag: as_text(getattr(Settings(), name)) for name, option in OPTIONS.items()}
-VALIDATION_KEYS = ("seed", "validationPositions", "decisiveSkip", "pieceCountTarget", "hmcSkipFrom20")
+# A run of Caissa's trainer, or an older one of ours, lacks some keys, and behaves as their defaults say.
+DEFAULTS = {key: as_text(value) for key, value in entries_of(IMPLIED).items()}
+VALIDATION_KEYS = (
+    "seed",
+    "validationPositions",
+    "decisiveSkip",
+    "pieceCountTarget",
+    "hmcSkipFrom20",
+    "frozenVariantsMask",
+)
+TRUTHS = {"true": "true", "on": "true", "false": "false", "off": "false"}
 
 
 class SettingRow(NamedTuple):
@@ -28,8 +36,8 @@ class SettingRow(NamedTuple):
 
 def _meaning(value: str) -> str:
     """The same for 1e-4, 0.0001, and that number's float32 printed in full."""
-    if value.lower() in ("true", "false"):
-        return value.lower()
+    if value.lower() in TRUTHS:
+        return TRUTHS[value.lower()]
     if not value.isdigit():
         with suppress(ValueError):
             number = float(re.sub(r"^([0-9]+),([0-9]+)", r"\1.\2", value))
@@ -72,6 +80,8 @@ def setting_rows(runs: Sequence[History]) -> list[SettingRow]:
 def _validation_recipe(process: Process) -> dict[str, str]:
     """All that decides which positions the validation set holds."""
     recipe = {key: _meaning(process.get(key, DEFAULTS[key])) for key in VALIDATION_KEYS}
+    if recipe["frozenVariantsMask"] != "0":  # which positions that leaves out depends on the architecture
+        recipe["frozenVariantsMask"] += process.get("arch", "")
     recipe["pieceCountKeepProb"] = process.get("pieceCountKeepProb", "")
     recipe["trainer"] = "cudatrainer" if process.get("build", "").startswith("cudatrainer") else "Caissa"
     fingerprint = process.get("validationFingerprint") or process.get("dataFingerprint")

@@ -3,7 +3,7 @@
 import csv
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from cudatrainer.analysis.cells import parse_number, significant_digits
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.text import read_text
 from cudatrainer.runs.tables import PROGRESS_COLUMNS, TEST_COLUMNS, WEIGHTS_COLUMNS
-from cudatrainer.values import MAX_COUNT
+from cudatrainer.support.log import log
+from cudatrainer.support.text import read_text
+from cudatrainer.support.values import MAX_COUNT
 
 Numbers: TypeAlias = NDArray[np.float64]
 Key: TypeAlias = tuple[int, str]  # positions, and the layer or FEN
-Warn: TypeAlias = Callable[[str], None]
 
 WHOLE_COLUMNS = ("positions", "iteration", "index", "eval")
 FEN_FIELDS = 6
@@ -28,15 +28,15 @@ FEN_FIELDS = 6
 COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$)")
 
 
-class Layout(NamedTuple):
+class SheetLayout(NamedTuple):
     columns: Sequence[str]
     subject: str = ""  # the column that tells apart the rows of one position count
 
 
 LAYOUTS = {
-    "progress": Layout(PROGRESS_COLUMNS),
-    "weights": Layout(WEIGHTS_COLUMNS, "layer"),
-    "test-positions": Layout(TEST_COLUMNS, "fen"),
+    "progress": SheetLayout(PROGRESS_COLUMNS),
+    "weights": SheetLayout(WEIGHTS_COLUMNS, "layer"),
+    "test-positions": SheetLayout(TEST_COLUMNS, "fen"),
 }
 
 
@@ -95,7 +95,7 @@ def _split_lines(path: Path, lines: list[str]) -> Iterator[tuple[int, list[str]]
 
 
 class _Header:
-    def __init__(self, path: Path, cells: list[str], layout: Layout) -> None:
+    def __init__(self, path: Path, cells: list[str], layout: SheetLayout) -> None:
         self._path, self._known = path, layout.columns
         names = list(map(_column_name, cells))
         self.width = len(names)
@@ -151,7 +151,7 @@ def _is_torn(last_cell: str, fen: str | None, earlier_fens: set[str]) -> bool:
     return is_cut_short or len(fen.split()) < FEN_FIELDS
 
 
-def _read_rows(path: Path, layout: Layout, warn: Warn) -> Iterator[_Row]:
+def _read_rows(path: Path, layout: SheetLayout) -> Iterator[_Row]:
     lines = read_text(path).split("\n")
     if len(lines) == 1:  # at most a header, which may be half written
         return
@@ -181,7 +181,7 @@ def _read_rows(path: Path, layout: Layout, warn: Warn) -> Iterator[_Row]:
         digits = significant_digits(cells[header.key])
         yield _Row(line, header, int(positions), digits, subject, numbers, is_unfinished)
     if skipped:
-        warn(f"{path}: skipping {len(skipped)} row(s) that do not fit the header, first line {skipped[0]}")
+        log.warning(f"{path}: skipping {len(skipped)} row(s) that do not fit the header, first line {skipped[0]}")
 
 
 def _restore_positions(path: Path, rows: list[_Row], cadences: Sequence[Cadence]) -> Iterator[int]:
@@ -202,9 +202,9 @@ def _restore_positions(path: Path, rows: list[_Row], cadences: Sequence[Cadence]
         yield start + first * step
 
 
-def read_sheet(path: Path, layout: Layout, cadences: Sequence[Cadence], warn: Warn) -> Sheet:
+def read_sheet(path: Path, layout: SheetLayout, cadences: Sequence[Cadence]) -> Sheet:
     """Of the rows with one key, the last wins."""
-    rows = list(_read_rows(path, layout, warn))
+    rows = list(_read_rows(path, layout))
     counts = _restore_positions(path, rows, cadences)
     latest = {(positions, row.subject): row for positions, row in zip(counts, rows, strict=True)}
     keys = sorted(latest, key=lambda key: key[0])

@@ -10,9 +10,9 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from cudatrainer import __version__
 from cudatrainer.errors import TrainerError
-from cudatrainer.ranks import ALONE, Ranks, join_world
+from cudatrainer.support.ranks import ALONE, Ranks, join_world
+from cudatrainer.support.version import __version__
 
 # A module is imported only when its command is asked for, and imports numba only in `run`.
 COMMANDS = {
@@ -35,10 +35,6 @@ COMMANDS = {
     "permuteNet": ("permute_net", "reorder a net so that the engine runs it faster"),
 }
 USAGE_ERROR = 2
-
-
-def warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr)
 
 
 class UsageError(TrainerError):

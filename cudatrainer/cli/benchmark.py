@@ -4,13 +4,14 @@ import argparse
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from cudatrainer.cli import warn
-from cudatrainer.cli.options import add_device, add_setting, checked
-from cudatrainer.settings import NAMES, Settings
-from cudatrainer.values import abbreviated, number, paths
-from kernels.common import ENGINE_WIDTH
+from cudatrainer.cli.options import add_architecture, add_device, add_setting, checked, settings_of
+from cudatrainer.settings import Settings
+from cudatrainer.support.values import abbreviated, number, paths
+
+if TYPE_CHECKING:
+    from cudatrainer.diagnostics.benchmark import Results
 
 CHECKOUT_SAMPLE = Path(__file__).parents[2] / "data" / "trainingData"
 
@@ -20,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_device(parser, "auto")
     sample = str(CHECKOUT_SAMPLE) if CHECKOUT_SAMPLE.is_dir() else paths(defaults.data)[0]
     add_setting(parser, "data", sample, "training data")
-    add_setting(parser, "accumulator_size", ENGINE_WIDTH, "FT width")
+    add_architecture(parser)
     add_setting(parser, "batch_size", defaults.batch_size, "positions a step")
     add_setting(parser, "positions_per_iteration", defaults.positions_per_iteration, "positions an iteration")
     add_setting(parser, "validation_positions", defaults.validation_positions, "size of the validation set")
@@ -30,14 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
-def settings_of(arguments: argparse.Namespace) -> Settings:
-    return Settings.from_flags({flag: value for flag, value in vars(arguments).items() if flag in NAMES})
-
-
-def _report(results: dict[str, Any]) -> Iterator[str]:
+def _report(results: "Results") -> Iterator[str]:
     bandwidth, step = results["copy_bytes_per_second"], results["step_ms"]
     yield f"Device: {results['device']}"
-    yield f"Width {results['width']}, batches of {results['batch_size']}; a plain copy moves {bandwidth / 1e9:.1f} GB/s"
+    yield f"Network: {results['arch']}, {results['width']} wide, in batches of {results['batch_size']}"
+    yield f"A plain copy moves {bandwidth / 1e9:.1f} GB/s"
     yield f"\n{'':24}{'ms':>10}{'least MB':>10}{'GB/s':>9}{'of a copy':>11}"
     kernels = [tuple(kernel.values()) for kernel in results["kernels"] if kernel["bytes"]]
     for name, ms, size in [*kernels, ("whole step", step, sum(kernel[2] for kernel in kernels))]:
@@ -65,5 +63,5 @@ def _report(results: dict[str, Any]) -> Iterator[str]:
 def run(arguments: argparse.Namespace) -> None:
     from cudatrainer.diagnostics.benchmark import Benchmark
 
-    results = Benchmark(settings_of(arguments), warn, arguments.seconds).run()
+    results = Benchmark(settings_of(arguments), arguments.seconds).run()
     print(json.dumps(results, indent=2) if arguments.json else "\n".join(_report(results)))

@@ -4,16 +4,16 @@ import argparse
 import sys
 from pathlib import Path
 
-from cudatrainer import values
 from cudatrainer.analysis.comparison import Comparison
 from cudatrainer.analysis.history import read_histories
 from cudatrainer.analysis.joining import check_agreement, joined_lines
-from cudatrainer.analysis.output import check_output
 from cudatrainer.analysis.sheets import LAYOUTS
-from cudatrainer.cli import warn
 from cudatrainer.cli.options import checked
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.atomic import atomic_write
+from cudatrainer.support import values
+from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.log import log
+from cudatrainer.support.outputs import check_output
 
 STDOUT = Path("-")
 
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise TrainerError("--tolerance needs --check")
     if arguments.table and not arguments.tsv:
         raise TrainerError("--table needs --tsv")
-    runs = read_histories(arguments.runs, warn)
+    runs = read_histories(arguments.runs)
     messages = sys.stdout
 
     if arguments.tsv:
@@ -55,12 +55,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.check:
         for other in runs[1:]:
-            counts = check_agreement(runs[0], other, arguments.tolerance or 0.0, warn)
+            counts = check_agreement(runs[0], other, arguments.tolerance or 0.0)
             rows = ", ".join(f"{count:,} of {table}" for table, count in counts.items())
             print(f"{runs[0].label} and {other.label} agree in their common rows: {rows}", file=messages)
         return
     comparison = Comparison(runs)
     for text in comparison.warnings():
-        warn(text)
+        log.warning(text)
     if arguments.tsv != STDOUT:
         print(comparison.settings(), *comparison.headlines(), *comparison.details(), sep="\n\n")

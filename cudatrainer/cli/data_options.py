@@ -3,13 +3,12 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from cudatrainer import values
-from cudatrainer.cli import warn
 from cudatrainer.cli.options import checked
 from cudatrainer.dataset.importers.catalogue import Format
 from cudatrainer.settings import OPTIONS, Settings
+from cudatrainer.support import values
 
 if TYPE_CHECKING:
     from cudatrainer.dataset.shuffle import Shuffle
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 AUTO = "auto"
 
 
-def _score_scale(value: Any) -> Any:
+def _score_scale(value: object) -> float | str:
     try:
         return AUTO if value == AUTO else values.number(0, 1000, above=True)(value)
     except ValueError as error:
@@ -54,11 +53,11 @@ def shuffle_of(arguments: argparse.Namespace) -> "Shuffle":
 def convert_and_report(
     arguments: argparse.Namespace, inputs: Sequence[Path], output: Path, format: Format | None
 ) -> None:
-    from cudatrainer.dataset.importers.convert import convert
+    from cudatrainer.dataset.convert import convert
     from cudatrainer.dataset.importers.normalise import Treatment
 
     fit_scale = arguments.scoreScale == AUTO
     treatment = Treatment(arguments.keepAll, 1.0 if fit_scale else arguments.scoreScale, arguments.estimateMoveNumbers)
     shuffle = None if arguments.noShuffle else shuffle_of(arguments)
-    summary = convert(inputs, output, warn, format=format, treatment=treatment, fit_scale=fit_scale, shuffle=shuffle)
+    summary = convert(inputs, output, format=format, treatment=treatment, fit_scale=fit_scale, shuffle=shuffle)
     print(*summary.lines(), f"output: {output}", sep="\n")

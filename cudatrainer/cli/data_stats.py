@@ -3,35 +3,36 @@
 import argparse
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from cudatrainer import values
-from cudatrainer.cli import warn
-from cudatrainer.cli.options import checked
+from cudatrainer.cli.options import add_setting, checked
 from cudatrainer.errors import TrainerError
+from cudatrainer.nets.presets import DEFAULT_PRESET, PRESETS
 from cudatrainer.settings import OPTIONS
+from cudatrainer.support import values
 
 if TYPE_CHECKING:
     from cudatrainer.dataset.statistics import Statistics
 
-Rows = Iterator[tuple[str, Any, Any, str]]
+Rows = Iterator[tuple[str, object, object, str]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="files, or folders of .dat and .bin")
     parser.add_argument("--sample", type=checked(values.count()), metavar="N", help="only N records, evenly spread")
+    add_setting(parser, "arch", DEFAULT_PRESET.name, "whose king buckets and variants to count")
     rules = parser.add_argument_group("skip rules", "as for trainCudaNetwork")
     for name in ("decisive_skip", "piece_count_target", "hmc_skip_from_20"):
         rules.add_argument(f"--{OPTIONS[name].flag}", action="store_true", help=OPTIONS[name].help)
 
 
-def _counts(topic: str, counts: Iterable[tuple[Any, Any]], total: int) -> Rows:
+def _counts(topic: str, counts: Iterable[tuple[object, float]], total: int) -> Rows:
     return ((topic, item, round(count), f"{count / max(total, 1):.2%}") for item, count in counts)
 
 
 def _rows(found: "Statistics", piece_count_target: bool) -> Rows:
+    from cudatrainer.board.records import BLACK_WINS, DRAW, UNKNOWN, WHITE_WINS
     from cudatrainer.dataset.filters import RULE_NAMES
-    from cudatrainer.dataset.records import BLACK_WINS, DRAW, UNKNOWN, WHITE_WINS
     from cudatrainer.dataset.statistics import SCORE_EDGES
 
     valid, invalid = found.valid, found.invalid.total()
@@ -42,7 +43,7 @@ def _rows(found: "Statistics", piece_count_target: bool) -> Rows:
         yield from _counts(topic, ((name, counts[code]) for code, name in names.items()), valid)
     ranges = [f"{low} to {high - 1}" for low, high in zip([0, *SCORE_EDGES], SCORE_EDGES, strict=False)]
     yield from _counts("score magnitude", zip([*ranges, "not a score"], found.scores, strict=True), valid)
-    yield from _counts("pieces", list(enumerate(found.pieces))[2:], valid)
+    yield from _counts("pieces", list(enumerate(found.pieces.tolist()))[2:], valid)
     yield from _counts("king bucket", enumerate(found.buckets), 2 * valid)
     yield from _counts("variant", enumerate(found.variants), valid)
     skipped = found.skipped_by_rule(piece_count_target)
@@ -60,8 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
     from cudatrainer.dataset.filters import SkipRules
     from cudatrainer.dataset.statistics import Statistics
 
-    data = DataSet(arguments.paths, warn)
-    found = Statistics(SkipRules.of(arguments.decisiveSkip, arguments.hmcSkipFrom20), warn)
+    data = DataSet(arguments.paths)
+    found = Statistics(SkipRules.of(arguments.decisiveSkip, arguments.hmcSkipFrom20), PRESETS[arguments.arch])
     found.gather(data, arguments.sample)
     print("topic\titem\tvalue\tshare")
     print(f"data\tfiles\t{len(data.files)}\t\ndata\trecords\t{data.records}\t")

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from cudatrainer import values
-from cudatrainer.cli import warn
 from cudatrainer.cli.options import checked
+from cudatrainer.support import values
+from cudatrainer.support.log import log
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,11 +14,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from cudatrainer.dataset.fen import format_fen
+    from cudatrainer.board.fen import format_fen
+    from cudatrainer.board.records import FAULTS, as_fields, find_faults
     from cudatrainer.dataset.files import BLOCK_RECORDS, DataSet
-    from cudatrainer.dataset.records import FAULTS, as_fields, find_faults
 
-    data, status = DataSet([arguments.file], warn), 0
+    data, status = DataSet([arguments.file]), 0
     left = data.records if arguments.limit is None else arguments.limit
     print("fen\tscore\tresult\ttablebase")
     for block in data.spans(BLOCK_RECORDS):
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         left -= len(records)
         for index, (record, fault) in enumerate(zip(as_fields(records), find_faults(records), strict=True)):
             if fault:
-                warn(f"{block.path}, record {block.first + index}: invalid: {FAULTS[fault]}")
+                log.warning(f"{block.path}, record {block.first + index}: invalid: {FAULTS[fault]}")
                 status = 1
             else:
                 print(f"{format_fen(record)}\t{record['score']}\t{record['result']}\t{record['tablebase']}")

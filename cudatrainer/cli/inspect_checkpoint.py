@@ -3,37 +3,45 @@
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from cudatrainer.formats import exchange, pnn
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary
 from cudatrainer.formats.circle import read_circle
-from cudatrainer.model import shape_of, shape_of_packed
-from cudatrainer.runs.state import RunState, as_text
-from kernels.common import SPECS
+from cudatrainer.formats.circle_model import fitting_presets, side_file
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.runs.identity import LATER_DEFAULTS, as_text
+from cudatrainer.runs.state import RunState
 
-Facts = Iterator[tuple[str, Any]]
+Facts = Iterator[tuple[str, object]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE")
 
 
+def _architecture_facts(architecture: Architecture) -> Facts:
+    yield "arch", architecture.name
+    yield "width", architecture.width
+
+
 def _checkpoint_facts(path: Path, checkpoint: Checkpoint) -> Facts:
-    yield "width", shape_of(checkpoint.model).width
+    model = checkpoint.model
+    yield from _architecture_facts(model.architecture)
     yield "positions", checkpoint.positions
-    for spec, layer in zip(SPECS, checkpoint.model, strict=True):
-        variants, rows, outputs = layer.weights.shape
-        yield spec.name, f"{rows - 1} x {outputs} x {variants}, {layer.steps} Adam steps"
+    for layer in model.architecture.topology.layers:
+        variants, rows, outputs = layer.shape
+        yield layer.name, f"{rows - 1} x {outputs} x {variants}, {model.steps[layer.name]} Adam steps"
     if checkpoint.run is not None:
         state = RunState.from_trailer(path, checkpoint.run)
-        yield "run", state.lineage
+        yield "run", state.run_id
         yield "iterations", state.iterations
         yield "warm-up", f"{min(state.iterations, state.warmup_iterations)} of {state.warmup_iterations}"
         yield "sampler", "window {}, offset {}".format(*state.cursor)
         yield "metric", state.metric
         yield "best metric", state.best_metric
-        yield from state.settings.items()
+        yield from ((flag, value) for flag, value in (LATER_DEFAULTS | state.settings).items() if flag != "arch")
 
 
 def _facts(path: Path) -> Facts:
@@ -41,8 +49,10 @@ def _facts(path: Path) -> Facts:
     if layout == "pnn":
         net = pnn.read_net(path)
         yield "layout", f"packed net (.pnn), format {pnn.read_version(path)}"
-        yield "width", shape_of_packed(net).width
-        yield from ((s.name, f"integers from {n.min()} to {n.max()}") for s, n in zip(SPECS, net, strict=True))
+        yield from _architecture_facts(net.architecture)
+        for layer in net.architecture.topology.layers:
+            arrays = net.of_layer(layer)
+            yield layer.name, f"integers from {min(map(np.min, arrays))} to {max(map(np.max, arrays))}"
     elif layout == "caissa":
         summary = read_summary(path)
         has_checksum = summary.run is not None
@@ -51,12 +61,12 @@ def _facts(path: Path) -> Facts:
             yield "unknown bytes after L3", summary.foreign_bytes
         yield from _checkpoint_facts(path, exchange.read_any(path))
     else:
-        circle, has_checksum = read_circle(path)[0], exchange.side_file(path).exists()
+        circle, has_checksum = read_circle(path)[0], side_file(path).exists()
         yield "layout", f"circle checkpoint, {'with' if has_checksum else 'without'} a side file"
         yield "tensors", f"{len(circle.weights)}, of {', '.join(str(t.size) for t in circle.weights)} floats"
         yield "optimizer state", "Adam" if circle.moments else "none"
         yield from (("step", circle.step), ("epoch", circle.epoch))
-        if has_checksum or exchange.circle_shape(circle.weights):
+        if has_checksum or fitting_presets(circle.weights):
             yield from _checkpoint_facts(path, exchange.read_any(path))
         else:
             yield "network", "not Caissa's"

@@ -3,16 +3,16 @@
 import argparse
 from pathlib import Path
 
-from cudatrainer import values
-from cudatrainer.analysis.history import printable
-from cudatrainer.analysis.output import Section, check_output
-from cudatrainer.cli import warn
-from cudatrainer.cli.options import add_device, checked
+from cudatrainer.analysis.output import Section
+from cudatrainer.cli.options import add_device, add_net, checked, net_of
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.atomic import atomic_write
-from cudatrainer.formats.exchange import read_packed
-from cudatrainer.model import PackedNet, shape_of_packed
-from kernels.common import MAX_WIDTH, Shape
+from cudatrainer.nets.model import PackedNet
+from cudatrainer.support import values
+from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.log import log
+from cudatrainer.support.outputs import check_output
+from cudatrainer.support.text import printable
+from kernels.limits import MAX_BUCKETS, MAX_WIDTH
 
 CASTLED_BUCKET = 1
 MOST_NEURONS = 64
@@ -26,7 +26,7 @@ def _neurons(text: str) -> list[int]:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--net", type=Path, required=True, metavar="FILE", help="a packed net or a checkpoint")
+    add_net(parser)
     parser.add_argument("--data", type=Path, action="append", metavar="DIR", help="folder or file; may be repeated")
     parser.add_argument(
         "--maxPositions", type=checked(values.count()), default=100_000, metavar="N", help="(default: %(default)s)"
@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--bucket",
-        type=checked(values.integer(0, Shape().buckets - 1)),
+        type=checked(values.integer(0, MAX_BUCKETS - 1)),
         metavar="N",
         help=f"the king bucket to draw, 4 * rank + file (default: {CASTLED_BUCKET}, a king on b1 or g1)",
     )
@@ -48,7 +48,7 @@ def _picture(net: PackedNet, arguments: argparse.Namespace) -> bytes:
     from cudatrainer.analysis.boards import boards_figure
     from cudatrainer.analysis.drawing import render, styled
 
-    width = shape_of_packed(net).width
+    width = net.architecture.width
     if arguments.neurons and max(arguments.neurons) >= width:
         raise TrainerError(f"--neurons {max(arguments.neurons)}: the neurons of {arguments.net} are 0 to {width - 1}")
     bucket = CASTLED_BUCKET if arguments.bucket is None else arguments.bucket
@@ -61,20 +61,20 @@ def _on_data(net: PackedNet, arguments: argparse.Namespace) -> tuple[tuple[int, 
     """How far the accumulator reaches, and the other findings."""
     from cudatrainer.analysis.diagnosis import Census, error_section, headroom
     from cudatrainer.analysis.positions import SEED, draw_positions
-    from cudatrainer.dataset.features import Labelling, make_examples
+    from cudatrainer.dataset.features import make_examples
     from cudatrainer.dataset.files import DataSet
     from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
     from cudatrainer.device import open_device
-    from cudatrainer.evaluation import Evaluator
+    from cudatrainer.training.scoring import Evaluator
 
-    records = draw_positions(DataSet(arguments.data, warn), arguments.maxPositions, warn)
-    trainable = make_examples(filter_and_shuffle(records, SkipRules.of(), SEED)[0], Labelling())
+    records = draw_positions(DataSet(arguments.data), arguments.maxPositions)
+    trainable = make_examples(filter_and_shuffle(records, SkipRules.of(), SEED)[0], net.architecture)
     with open_device(arguments.device, arguments.threads)[0] as device:
         raw = Evaluator(device, net).raw_outputs(trainable)
-    census = Census(net, make_examples(records, Labelling()))
+    census = Census(net, make_examples(records, net.architecture))
     if headroom(*census.reach) < 0:
-        warn("the int16 accumulator overflows on this data, so the engine misjudges some positions")
-    return census.reach, [*census.sections(), error_section(raw, trainable, shape_of_packed(net).variants)]
+        log.warning("the int16 accumulator overflows on this data, so the engine misjudges some positions")
+    return census.reach, [*census.sections(), error_section(raw, trainable, net.architecture)]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
         check_output(arguments.out, [arguments.net, *(arguments.data or [])], (".png", ".svg"))
     elif arguments.neurons or arguments.bucket is not None:
         raise TrainerError("--neurons and --bucket choose what the picture shows; they need --out")
-    net = read_packed(arguments.net)
+    net = net_of(arguments)
     picture = _picture(net, arguments) if arguments.out else None
     reaches = {"any position (bound)": diagnosis.accumulator_bounds(net)}
     findings: list[Section] = []

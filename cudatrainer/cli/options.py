@@ -1,16 +1,19 @@
 """Arguments that several commands take."""
 
 import argparse
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
 
-from cudatrainer import values
-from cudatrainer.settings import DEVICE, OPTIONS, THREADS
+from cudatrainer.formats.exchange import read_packed, require_architecture
+from cudatrainer.nets.model import PackedNet
+from cudatrainer.nets.presets import DEFAULT_PRESET
+from cudatrainer.settings import DEVICE, NAMES, OPTIONS, THREADS, Settings
 
 
-def checked(parse: values.Parser) -> values.Parser:
-    """An argparse type from one of `cudatrainer.values`."""
+def checked(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """An argparse type from one of `support.values`."""
 
-    def convert(text: str) -> Any:
+    def convert(text: str) -> object:
         try:
             return parse(text)
         except ValueError as error:
@@ -26,8 +29,32 @@ def add_device(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--threads", type=checked(THREADS), metavar="N", help="CPU threads; otherwise all cores")
 
 
-def add_setting(parser: argparse.ArgumentParser, name: str, default: Any, help: str) -> None:
+def add_setting(parser: argparse.ArgumentParser, name: str, default: object, help: str) -> None:
     """One of the trainer's options, with the same spelling and limits."""
     option = OPTIONS[name]
-    details = {"type": checked(option.parse), "metavar": option.placeholder, "help": f"{help} (default: %(default)s)"}
-    parser.add_argument(f"--{option.flag}", default=default, **details)  # type: ignore[arg-type]
+    help += " (default: %(default)s)" * (default is not None)
+    parser.add_argument(
+        f"--{option.flag}", type=checked(option.parse), default=default, metavar=option.placeholder, help=help
+    )
+
+
+def add_architecture(parser: argparse.ArgumentParser) -> None:
+    """For a command that makes its own net. `settings_of` and `architecture_of` read them."""
+    add_setting(parser, "arch", DEFAULT_PRESET.name, "the architecture")
+    add_setting(parser, "accumulator_size", None, "FT width; else the architecture's")
+    add_setting(parser, "factorizer", "on", "whether FT has its shared rows")
+
+
+def settings_of(arguments: argparse.Namespace) -> Settings:
+    return Settings.from_flags({flag: value for flag, value in vars(arguments).items() if flag in NAMES})
+
+
+def add_net(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--net", type=Path, required=True, metavar="FILE", help="a packed net or a checkpoint")
+    add_setting(parser, "arch", None, "refuse a net of another architecture")
+
+
+def net_of(arguments: argparse.Namespace) -> PackedNet:
+    net = read_packed(arguments.net)
+    require_architecture(arguments.arch, net.architecture, arguments.net)
+    return net

@@ -6,21 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from cudatrainer import values
-from cudatrainer.analysis.output import aligned_lines, check_output
-from cudatrainer.cli import warn
-from cudatrainer.cli.options import add_device, checked
+from cudatrainer.analysis.output import aligned_lines
+from cudatrainer.cli.options import add_device, add_net, checked, net_of
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats import pnn
-from cudatrainer.formats.exchange import layout_of, read_packed
+from cudatrainer.formats.exchange import layout_of
+from cudatrainer.nets.reshaping import take_neurons
 from cudatrainer.runs.tables import TEST_FENS
+from cudatrainer.support import values
+from cudatrainer.support.log import log
+from cudatrainer.support.outputs import check_output
 
 HELD_OUT_ONE_IN = 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, nargs="+", metavar="DATA", help="training data: folders or files")
-    parser.add_argument("--net", type=Path, required=True, metavar="FILE", help="a packed net or a checkpoint")
+    add_net(parser)
     parser.add_argument("--out", type=Path, metavar="FILE", help="(default: <net>-permuted.pnn)")
     parser.add_argument(
         "--maxPositions",
@@ -33,31 +35,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from cudatrainer.analysis.permutation import Activity, find_orders, permuted
+    from cudatrainer.analysis.permutation import Activity, find_orders
     from cudatrainer.analysis.positions import draw_positions
-    from cudatrainer.dataset.features import Labelling, make_examples
-    from cudatrainer.dataset.fen import parse_fens
+    from cudatrainer.board.fen import parse_fens
+    from cudatrainer.dataset.features import make_examples
     from cudatrainer.dataset.files import DataSet
     from cudatrainer.device import open_device
-    from cudatrainer.evaluation import Evaluator
+    from cudatrainer.training.scoring import Evaluator
 
-    source, data = arguments.net, DataSet(arguments.data, warn)
-    net = read_packed(source)
+    source, data = arguments.net, DataSet(arguments.data)
+    net = net_of(arguments)
     # An engine that reads format 14 must be able to load the result too.
-    version = pnn.read_version(source) if layout_of(source) == "pnn" else pnn.VERSION
+    version = pnn.read_version(source) if layout_of(source) == "pnn" else None
     out = arguments.out or source.with_name(f"{source.stem}-permuted.pnn")
     check_output(out, [source, *data.files])
-    records = draw_positions(data, arguments.maxPositions, warn)
+    records = draw_positions(data, arguments.maxPositions)
     held_out = len(records) // HELD_OUT_ONE_IN
     if not held_out:
         raise TrainerError(f"{data}: only {len(records)} distinct position(s); it takes at least {HELD_OUT_ONE_IN}")
 
     with open_device(arguments.device, arguments.threads)[0] as device:
-        fitted = Activity.of(net, make_examples(records[held_out:], Labelling()))
-        unseen = Activity.of(net, make_examples(records[:held_out], Labelling()))
+        fitted = Activity.of(net, make_examples(records[held_out:], net.architecture))
+        unseen = Activity.of(net, make_examples(records[:held_out], net.architecture))
         orders = find_orders(fitted)
-        result = permuted(net, orders["swapped"])
-        probes = make_examples(np.concatenate([records, parse_fens(TEST_FENS)]), Labelling())
+        result = take_neurons(net, orders["swapped"])
+        probes = make_examples(np.concatenate([records, parse_fens(TEST_FENS)]), net.architecture)
         before, after = (Evaluator(device, each).raw_outputs(probes) for each in (net, result))
     if changed := np.count_nonzero(before != after):
         raise TrainerError(f"{out}: not saved: the permuted net's output differs on {changed:,} positions")
@@ -67,5 +69,5 @@ def run(arguments: argparse.Namespace) -> None:
     rows = [[name, *(f"{each.live_share(order):.2%}" for each in (unseen, fitted))] for name, order in orders.items()]
     print(*aligned_lines([header, *rows]), sep="\n", flush=True)
     if unseen.live_share(orders["swapped"]) > unseen.live_share(orders["original"]):
-        warn("the new order is worse on the held-out positions; keep the original, or fit on more positions")
+        log.warning("the new order is worse on the held-out positions; keep the original, or fit on more positions")
     print(f"Wrote {out}; its output is identical on {len(before):,} positions", file=sys.stderr)

@@ -14,12 +14,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from cudatrainer.dataset.shuffle import check_output
+    from cudatrainer.dataset.shuffle import check_records_output
 
     outputs = {path: Path(f"{path}.bin") for path in arguments.files}
     for path, output in outputs.items():
         if not path.is_file():
             raise TrainerError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
-        check_output(output, outputs)
+        check_records_output(output, outputs)
     for path, output in outputs.items():
         convert_and_report(arguments, [path], output, FORMATS["caissa-text"])

@@ -4,14 +4,14 @@ import argparse
 from pathlib import Path
 
 from cudatrainer.analysis.history import read_histories
-from cudatrainer.analysis.output import check_output
 from cudatrainer.analysis.panels import GROUPS, make_groups
 from cudatrainer.analysis.setups import validation_warnings
-from cudatrainer.cli import warn
 from cudatrainer.cli.options import checked
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.atomic import atomic_write
-from cudatrainer.values import matching
+from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.log import log
+from cudatrainer.support.outputs import check_output
+from cudatrainer.support.values import matching
 
 GROUP = f"({'|'.join(GROUPS)})"
 
@@ -35,13 +35,13 @@ def run(arguments: argparse.Namespace) -> None:
     from cudatrainer.analysis.plots import whole_figure
     from cudatrainer.analysis.report import web_page
 
-    runs, out = read_histories(arguments.runs, warn), arguments.out
+    runs, out = read_histories(arguments.runs), arguments.out
     check_output(out, (path for history in runs for path in history.files), (".html", ".png", ".svg"))
     groups = make_groups(runs, arguments.plots.split(","))
     if not groups:
         raise TrainerError("there are no rows to plot yet")
     for text in validation_warnings(runs):
-        warn(text)
+        log.warning(text)
     with styled():
         if out.suffix.lower() == ".html":
             content = web_page(runs, groups)

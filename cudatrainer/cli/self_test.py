@@ -3,15 +3,16 @@
 import argparse
 from collections.abc import Iterator
 
-from cudatrainer.cli.options import add_device, add_setting
+from cudatrainer.cli.options import add_architecture, add_device, add_setting, settings_of
 from cudatrainer.diagnostics.versions import findings
 from cudatrainer.errors import TrainerError
-from kernels.common import ENGINE_WIDTH, MAX_TURNS, Shape
+from cudatrainer.settings import architecture_of
+from kernels.buffers import MAX_TURNS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_device(parser, "auto")
-    add_setting(parser, "accumulator_size", ENGINE_WIDTH, "FT width")
+    add_architecture(parser)
     add_setting(parser, "batch_size", 2000, "positions a step")
 
 
@@ -21,19 +22,20 @@ def run(arguments: argparse.Namespace) -> None:
 
     from cudatrainer.device import open_device
     from cudatrainer.diagnostics.checks import Check, check_catch_up, check_kernels, check_steps
-    from cudatrainer.diagnostics.rig import Rig, lively_model, random_examples
+    from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples
 
     device, reason = open_device(arguments.device, arguments.threads)
     # The CPU's own peer is the CPU on another number of threads.
     with device, open_device("cpu", 3 if arguments.threads == 1 else 1)[0] as peer:
         print(f"Device: {device.label}, {device.description} ({reason})", flush=True)
-        shape = Shape(arguments.accumulatorSize)
-        model, batches = lively_model(shape), [random_examples(shape, arguments.batchSize, seed) for seed in (1, 2)]
-        rig, checks = Rig(device, model, batches), []
+        model = lively_model(architecture_of(settings_of(arguments)))
+        print(f"Network: {model.architecture}", flush=True)
+        batches = [random_examples(model.architecture, arguments.batchSize, seed) for seed in (1, 2)]
+        harness, checks = Harness(device, model, batches), []
 
         def every_check() -> Iterator[Check]:
-            yield from check_kernels(rig, model, batches[0])
-            yield from check_steps(rig, model, batches, peer)
+            yield from check_kernels(harness, model, batches[0])
+            yield from check_steps(harness, model, batches, peer)
             yield check_catch_up(device, MAX_TURNS + 6)
 
         for check in every_check():

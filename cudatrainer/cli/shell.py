@@ -9,8 +9,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from cudatrainer.analysis.prompt import Shell
     from cudatrainer.device.cpu import CpuDevice
-    from cudatrainer.shell import Shell
 
     with CpuDevice(threads=1) as device:
         Shell(arguments.folder or Path("eval" if Path("eval").is_dir() else "."), device).run()

@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from cudatrainer.cli import warn
 from cudatrainer.cli.data_options import add_shuffle, shuffle_of
 
 
@@ -17,6 +16,6 @@ def run(arguments: argparse.Namespace) -> None:
     from cudatrainer.dataset.files import DataSet
     from cudatrainer.dataset.shuffle import shuffle_data
 
-    data = DataSet(arguments.inputs, warn)
+    data = DataSet(arguments.inputs)
     shuffle_data(data, arguments.out, shuffle_of(arguments))
     print(f"files: {len(data.files)}\npositions written: {data.records}\noutput: {arguments.out}")

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cudatrainer import values
-from cudatrainer.config import read_config
+from cudatrainer.cli.config import read_config
 from cudatrainer.settings import NAMES, OPTIONS, Kind, Settings
+from cudatrainer.support import values
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 SHOW_CURSOR = b"\x1b[?25h"
@@ -28,8 +28,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
             # A switch may be on in a config or a checkpoint, so it needs a way to be turned off.
             details = {"help": option.help, "action": argparse.BooleanOptionalAction}
         elif option.parse is values.paths:
-            details["action"], default = "append", ", ".join(default) or None
-        if default is not None and option.parse is not values.switch:
+            details["action"], default = "append", ", ".join(default)
+        elif option.parse is values.on_or_off:
+            default = "on" if default else "off"
+        if default not in (None, "", ()) and option.parse is not values.switch:
             details["help"] += f" (default: {default})"
         groups[option.kind].add_argument(f"--{option.flag}", default=argparse.SUPPRESS, **details)
 

@@ -1,1 +1,1 @@
-"""From files of training records to batches: records, skip rules, sampling, features and loading."""
+"""From files to batches: importers, skip rules, sampling, features, and the order that the kernels want."""

@@ -1,16 +1,35 @@
-"""Sorts examples into the order that the kernels want (the vocabulary is in `kernels.common`)."""
+"""Sorts examples into the order that the kernels want (the vocabulary is in `kernels.buffers`)."""
 
-from typing import Any
+import functools
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.compile_cache import compiled
 from cudatrainer.dataset.features import Examples
-from kernels.common import BUCKET_ROWS, CHUNK, CHUNK_HALVES, GROUP, MAX_PIECES, SPILL_SLABS, Batch, Counts
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.support.compile_cache import compiled
+from kernels.buffers import CHUNK, CHUNK_MATRICES, GROUP, SPILL_SLABS, Batch, Counts
 from kernels.cpu.simd import load, peek, prefetch, store
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, OWN_KING_ROWS
 
-Array = NDArray[Any]
+Array: TypeAlias = np.ndarray
+
+
+class _Geometry(NamedTuple):
+    """What compiled code needs of an architecture."""
+
+    padding: int
+    short_lengths: NDArray[np.int64]  # by variant; a list that is longer takes the kernels one more round of four
+    has_king: NDArray[np.bool_]  # [bucket][square]
+
+
+@functools.lru_cache
+def _geometry(architecture: Architecture) -> _Geometry:
+    topology = architecture.topology
+    fewest = np.array([architecture.material_of(variant)[0][0] for variant in range(topology.variants)])
+    has_king = np.array([np.isin(np.arange(64), squares) for squares in topology.ft.king_squares])
+    return _Geometry(topology.ft.padding, np.minimum(fewest + -fewest % 4, MAX_PIECES - 1), has_king)
 
 
 @compiled
@@ -45,16 +64,17 @@ def _sort_positions(examples: Examples, targets: Array, groups: Array, variant_g
 
 
 @compiled
-def _sort_perspectives(examples: Examples, positions: Array, sizes: tuple, lists: tuple) -> Array:
-    """Returns where each half of each bucket starts. Within a half, neighbours mostly share a list length."""
-    buckets, variants, padding = sizes
-    features, perspectives, halves, slots = lists
+def _sort_perspectives(examples: Examples, positions: Array, geometry: _Geometry, lists: tuple[Array, ...]) -> Array:
+    """Returns where each matrix of each bucket starts. Within a matrix, neighbours mostly share a list length."""
+    buckets, variants = len(geometry.has_king), len(geometry.short_lengths)
+    features, perspectives, matrices, slots = lists
     given = examples.features.reshape(-1)
     keys = np.empty(2 * len(positions), np.uint16)
     for index in range(len(keys)):
         at, variant = index * MAX_PIECES, peek(examples.variants, index >> 1)
-        is_long = peek(given, at + min(4 * variant + 4, MAX_PIECES - 1)) != padding
-        keys[index] = 4 * (peek(given, at) // BUCKET_ROWS * variants + variant) + 2 * (index & 1) + is_long
+        is_long = peek(given, at + peek(geometry.short_lengths, variant)) != geometry.padding
+        bucket, matrix = peek(given, at) // BUCKET_ROWS, 2 * variant + (index & 1)
+        keys[index] = 2 * (bucket * 2 * variants + matrix) + is_long
     places, starts = _rank(keys, 4 * buckets * variants)
     for index in range(len(keys)):
         slot, perspective = peek(places, index), 2 * peek(positions, index >> 1) + (index & 1)
@@ -62,30 +82,30 @@ def _sort_perspectives(examples: Examples, positions: Array, sizes: tuple, lists
         store(features, slot * MAX_PIECES, load(given, index * MAX_PIECES, MAX_PIECES))
         perspectives[slot], slots[perspective] = perspective, slot
     for key in range(len(starts) - 1):
-        halves[starts[key] : starts[key + 1]] = key % (4 * variants) // 2
+        matrices[starts[key] : starts[key + 1]] = key % (4 * variants) // 2
     return starts[::2].copy()
 
 
 @compiled
-def _cut_chunks(starts: Array, halves: Array, chunks: Array, chunk: int) -> int:
-    """Cuts one bucket, whose halves begin at `starts`, into chunks from number `chunk` on. Returns the next number."""
+def _cut_chunks(starts: Array, matrices: Array, chunks: Array, chunk: int) -> int:
+    """Cuts one bucket, whose matrices begin at `starts`, into chunks from number `chunk` on. Returns the next."""
     first = starts[0]
     while first < starts[-1]:
-        end = min(first + CHUNK, starts[min(halves[first] + CHUNK_HALVES, len(starts) - 1)])
+        end = min(first + CHUNK, starts[min(matrices[first] + CHUNK_MATRICES, len(starts) - 1)])
         chunks[4 * chunk], chunks[4 * chunk + 1] = first, end - first
         chunk, first = chunk + 1, end
     return chunk
 
 
 @compiled
-def _cut_buckets(starts: Array, halves: Array, chunks: Array, segments: Array, spills: Array) -> tuple[int, int]:
+def _cut_buckets(starts: Array, matrices: Array, chunks: Array, segments: Array, spills: Array) -> tuple[int, int]:
     """Cuts popular buckets into even segments, so that no owner has much more to do than another."""
     buckets = len(spills) - 1
-    bucket_halves = len(starts) // buckets
+    bucket_matrices = len(starts) // buckets
     first_chunks = np.zeros(buckets + 1, np.int64)
     for bucket in range(buckets):
-        own_starts = starts[bucket * bucket_halves : (bucket + 1) * bucket_halves + 1]
-        first_chunks[bucket + 1] = _cut_chunks(own_starts, halves, chunks, first_chunks[bucket])
+        own_starts = starts[bucket * bucket_matrices : (bucket + 1) * bucket_matrices + 1]
+        first_chunks[bucket + 1] = _cut_chunks(own_starts, matrices, chunks, first_chunks[bucket])
     longest = -(-first_chunks[buckets] // SPILL_SLABS)
     found = []
     slab = buckets
@@ -108,14 +128,27 @@ def _cut_buckets(starts: Array, halves: Array, chunks: Array, segments: Array, s
     return first_chunks[buckets], len(found)
 
 
-def arrange(examples: Examples, batch: Batch[Array]) -> NDArray[np.uint32]:
+@compiled
+def _list_king_rows(segments: Array, has_king: Array, king_rows: Array) -> int:
+    count = 0
+    for at in range(0, len(segments), 4):
+        slab, chunk_count, bucket = segments[at], segments[at + 2], segments[at + 3]
+        for square in range(64):
+            if chunk_count and has_king[bucket, square]:
+                king_rows[count] = slab * BUCKET_ROWS + OWN_KING_ROWS + square
+                count += 1
+    return count
+
+
+def arrange(examples: Examples, architecture: Architecture, batch: Batch[Array]) -> NDArray[np.uint32]:
     """Fills a host batch with at least one example. Returns the position that each of them got."""
-    shape = batch.shape
+    geometry = _geometry(architecture)
     assert 0 < len(examples.targets) <= batch.capacity
     positions = _sort_positions(examples, batch.targets, batch.groups, batch.variant_groups)
-    lists = batch.features, batch.perspectives, batch.halves, batch.slots
-    starts = _sort_perspectives(examples, positions, (shape.buckets, shape.variants, shape.padding), lists)
-    batch.half_starts[:] = starts
-    chunks, segments = _cut_buckets(starts, batch.halves, batch.chunks, batch.segments, batch.bucket_spills)
-    batch.counts = Counts(len(positions), int(batch.variant_groups[-1]), chunks, segments)
+    lists = batch.features, batch.perspectives, batch.matrices, batch.slots
+    starts = _sort_perspectives(examples, positions, geometry, lists)
+    batch.matrix_starts[:] = starts
+    chunks, segments = _cut_buckets(starts, batch.matrices, batch.chunks, batch.segments, batch.bucket_spills)
+    king_rows = _list_king_rows(batch.segments[: 4 * segments], geometry.has_king, batch.king_rows)
+    batch.counts = Counts(len(positions), int(batch.variant_groups[-1]), chunks, segments, king_rows)
     return positions

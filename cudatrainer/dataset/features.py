@@ -1,34 +1,37 @@
 """From valid records to what the network is given: feature lists, variants and targets."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.bits import lowest_bit, random_bits, uniform
-from cudatrainer.dataset.records import (
+from cudatrainer.board.bits import lowest_bit, random_bits, uniform
+from cudatrainer.board.records import (
     BLACK,
     BLACK_WINS,
     DRAW,
     KING,
     PAWN,
+    QUEEN,
     UNKNOWN,
     WHITE_WINS,
     Position,
     Records,
-    count_pieces,
+    count_type,
     unpack,
 )
-from kernels.common import BUCKET_ROWS, MAX_PIECES, Shape
-from kernels.cpu.simd import Vec, inline, load, scratch, store, where
+from cudatrainer.dataset.variants import FEWER, OWN, VariantDraw, variant_draw
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.support.compile_cache import compiled
+from kernels.cpu.simd import Vec, inline, load, peek, scratch, store, where
+from kernels.spec import BUCKET_ROWS, MAX_PIECES
 
-PADDING, LAST_VARIANT = Shape().padding, Shape().variants - 1
 SIDE_ROWS = BUCKET_ROWS // 2
 LANES = np.arange(MAX_PIECES, dtype=np.int16)
-FLIP_RANKS, MIRROR_DIAGONAL = 1, 2
+FLIP_RANKS, TRANSPOSE = 1, 2  # the bits of a symmetry
+OTHER_RANK, OTHER_FILE = 56, 7  # an exclusive or with one of these flips a square
 
-EXPECTED_BY_SCORE = (1 / (1 + 10.0 ** (-np.arange(-32768, 32768) / 400))).astype(np.float32)
 WEIGHT_BY_MOVE = np.exp(-np.arange(65536) / 120).round(30).astype(np.float32)
 WHITE_POINTS = np.zeros(256)
 WHITE_POINTS[[WHITE_WINS, DRAW, BLACK_WINS]] = 1, 0.5, 0
@@ -50,28 +53,49 @@ class Labelling(NamedTuple):
     bucket_leak: float = 0.0
     symmetries: bool = False  # turn positions without pawns at random
     key: int = 0
+    frozen_variants: tuple[int, ...] = ()  # for records that the skip rules have thinned to match
 
 
-@inline
-def _variant(pieces: int) -> int:
-    return min(max(pieces - 2, 0) // 4, LAST_VARIANT)
+class _Encoding(NamedTuple):
+    """What compiled code needs of an architecture. The king's square is as its own side sees the board."""
+
+    file_flips: NDArray[np.int64]  # by the king's square
+    first_rows: NDArray[np.int64]  # of the bucket, by the king's square
+    padding: int
+    expected_by_score: NDArray[np.float32]  # from -32768 on
+
+
+@functools.lru_cache
+def _encoding(architecture: Architecture) -> _Encoding:
+    ft, squares = architecture.topology.ft, np.arange(64)
+    file_flips = np.where(architecture.pieces.is_mirrored & (squares % 8 >= 4), OTHER_FILE, 0)
+    buckets = np.zeros(64, np.int64)
+    for bucket, king_squares in enumerate(ft.king_squares):
+        buckets[list(king_squares)] = bucket
+    expected = 1 / (1 + 10.0 ** (-np.arange(-32768, 32768) / architecture.ten_to_one))
+    return _Encoding(file_flips, BUCKET_ROWS * buckets[squares ^ file_flips], ft.padding, expected.astype(np.float32))
 
 
 @inline
 def _turn(square: int, symmetry: int) -> int:
-    square ^= 56 * (symmetry & FLIP_RANKS)
-    return square >> 3 | (square & 7) << 3 if symmetry & MIRROR_DIAGONAL else square
+    if symmetry & FLIP_RANKS:
+        square ^= OTHER_RANK
+    rank, file = square >> 3, square & 7
+    return 8 * file + rank if symmetry & TRANSPOSE else square
 
 
 @inline
-def _perspective(rows: Vec, present: Vec, king: int, flip: int) -> Vec:
-    flip |= 7 * (king >> 2 & 1)
-    king ^= flip
-    return where(present, (rows ^ flip) + BUCKET_ROWS * (king >> 3 << 2 | king & 3), PADDING)
+def _perspective(rows: Vec, present: Vec, king: int, rank_flip: int, encoding: _Encoding) -> Vec:
+    """A row's lowest six bits are its square, so flipping the board is one exclusive or on all the rows."""
+    king ^= rank_flip
+    flip = rank_flip | peek(encoding.file_flips, king)
+    return where(present, (rows ^ flip) + peek(encoding.first_rows, king), encoding.padding)
 
 
 @inline
-def _write_features(out: NDArray[np.int16], at: int, position: Position, symmetry: int, lanes: Vec) -> None:
+def _write_features(
+    out: NDArray[np.int16], at: int, position: Position, symmetry: int, lanes: Vec, encoding: _Encoding
+) -> None:
     rows, squares = scratch(np.int16, MAX_PIECES), scratch(np.int64, 16)
     store(rows, 0, lanes)
     occupied, codes = position.occupied, position.low_codes
@@ -79,20 +103,24 @@ def _write_features(out: NDArray[np.int16], at: int, position: Position, symmetr
         code, square = codes & 15, lowest_bit(occupied)
         if symmetry:
             square = _turn(square, symmetry)
-        rows[k] = 64 * (code - (code >> 3 << 1)) + square
+        is_black = code >> 3
+        kind = code - 2 * is_black  # Black's codes begin at 8, and its kinds at 6
+        rows[k] = 64 * kind + square
         squares[code] = square
         occupied &= occupied - 1
         codes = position.high_codes if k == 15 else codes >> 4
     for_white, present = load(rows, 0, MAX_PIECES), lanes < position.piece_count
     for_black = where(for_white < SIDE_ROWS, for_white + SIDE_ROWS, for_white - SIDE_ROWS)
     white_at = position.black_to_move * MAX_PIECES
-    store(out, at + white_at, _perspective(for_white, present, squares[KING], 0))
-    store(out, at + MAX_PIECES - white_at, _perspective(for_black, present, squares[BLACK + KING], 56))
+    store(out, at + white_at, _perspective(for_white, present, squares[KING], 0, encoding))
+    store(
+        out, at + MAX_PIECES - white_at, _perspective(for_black, present, squares[BLACK + KING], OTHER_RANK, encoding)
+    )
 
 
 @inline
-def _target(position: Position, score_weight: float) -> float:
-    expected, points = EXPECTED_BY_SCORE[position.score + 32768], WHITE_POINTS[position.result]
+def _target(position: Position, score_weight: float, encoding: _Encoding) -> float:
+    expected, points = peek(encoding.expected_by_score, position.score + 32768), WHITE_POINTS[position.result]
     if position.tablebase != UNKNOWN:
         target = WHITE_POINTS[position.tablebase]
     elif position.result == UNKNOWN:
@@ -103,16 +131,27 @@ def _target(position: Position, score_weight: float) -> float:
 
 
 @compiled
-def make_examples(records: Records, labelling: Labelling) -> Examples:
+def _make_examples(
+    records: Records, encoding: _Encoding, draw: VariantDraw, score_weight: float, symmetries: bool, key: int
+) -> Examples:
     count = len(records)
     features = np.empty(count * 2 * MAX_PIECES, np.int16)
     variants, targets = np.empty(count, np.uint8), np.empty(count, np.float32)
     lanes = load(LANES, 0, MAX_PIECES)
     for index in range(count):
-        position, bits = unpack(records, index), random_bits(labelling.key, index)
-        may_turn = labelling.symmetries & (count_pieces(position, PAWN, 7) == 0)
-        _write_features(features, index * 2 * MAX_PIECES, position, (bits >> 32 & 3) * may_turn, lanes)
-        leak = (uniform(bits) < labelling.bucket_leak) * ((bits >> 34 & 2) - 1)
-        variants[index] = _variant(position.piece_count + leak)
-        targets[index] = _target(position, labelling.score_weight)
+        position, bits = unpack(records, index), random_bits(key, index)
+        # One random number serves three choices, with other bits for each.
+        chance, symmetry, leak_direction = uniform(bits), (bits >> 32) & 3, FEWER + ((bits >> 35) & 1)
+        may_turn = symmetries & (count_type(position, PAWN) == 0)
+        _write_features(features, index * 2 * MAX_PIECES, position, symmetry if may_turn else 0, lanes, encoding)
+        pieces, has_queen = position.piece_count, min(count_type(position, QUEEN), 1)
+        leaks = chance < draw.leak_chances[pieces, has_queen]
+        variants[index] = draw.variants[pieces, has_queen, leak_direction if leaks else OWN]
+        targets[index] = _target(position, score_weight, encoding)
     return Examples(features.view(np.uint16).reshape(count, 2, MAX_PIECES), variants, targets)
+
+
+def make_examples(records: Records, architecture: Architecture, labelling: Labelling = Labelling()) -> Examples:  # noqa: B008
+    draw = variant_draw(architecture.variant_table, labelling.bucket_leak, labelling.frozen_variants)
+    choices = float(labelling.score_weight), labelling.symmetries, labelling.key
+    return _make_examples(records, _encoding(architecture), draw, *choices)

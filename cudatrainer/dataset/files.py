@@ -4,15 +4,16 @@ import bisect
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from cudatrainer.dataset.records import FAULTS, RECORD, Records, as_words, find_faults
+from cudatrainer.board.records import FAULTS, RECORD, Records, as_words, find_faults
 from cudatrainer.errors import TrainerError, file_errors
-from kernels.common import ceil_div
+from cudatrainer.support.log import log
+from kernels.spec import ceil_div
 
 EXTENSIONS = (".dat", ".bin")
 BLOCK_RECORDS = 4096
@@ -74,7 +75,7 @@ def _check_is_training_data(path: Path, head: bytes) -> None:
 
 
 class DataSet:
-    def __init__(self, paths: Iterable[Path], warn: Callable[[str], None]) -> None:
+    def __init__(self, paths: Iterable[Path]) -> None:
         self.paths = tuple(paths)
         self.files = [file for path in self.paths for file in list_data_files(path)]
         self.sizes: list[int] = []
@@ -88,9 +89,9 @@ class DataSet:
                     head = file.read(PROBE_BYTES)
             _check_is_training_data(path, head)
             if size == 0:
-                warn(f"{path}: the file is empty")
+                log.warning(f"{path}: the file is empty")
             elif stray := size % RECORD.itemsize:
-                warn(f"{path}: skipping 1 partial record ({stray} bytes) at the end")
+                log.warning(f"{path}: skipping 1 partial record ({stray} bytes) at the end")
             self.sizes.append(size)
             digest.update(size.to_bytes(8, "little") + head)
         self._counts = [size // RECORD.itemsize for size in self.sizes]

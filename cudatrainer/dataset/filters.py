@@ -1,13 +1,12 @@
 """The skip rules (docs/training.md)."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.bits import lowest_bit, popcount, random_bits, uniform
-from cudatrainer.dataset.records import (
+from cudatrainer.board.bits import lowest_bit, popcount, random_bits, uniform
+from cudatrainer.board.records import (
     BISHOP,
     BLACK,
     BLACK_WINS,
@@ -18,11 +17,13 @@ from cudatrainer.dataset.records import (
     Position,
     Records,
     count_pieces,
+    count_type,
     find_fault,
     unpack,
 )
-from kernels.common import MAX_PIECES
+from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import inline
+from kernels.spec import MAX_PIECES
 
 # The share of positions that --pieceCountTarget aims at, by pieces // 2.
 TARGET_SHARES = np.array([0, 0, 1.6, 5.6, 7.6, 9.3, 9.9, 9.9, 9.6, 9.1, 8.6, 8.3, 7.4, 6.3, 4.3, 2.1, 0.5])
@@ -44,6 +45,8 @@ class SkipRules(NamedTuple):
     decisive: bool
     by_clock: NDArray[np.float64]  # skip probabilities
     by_piece_count: NDArray[np.float64]
+    # A `VariantDraw`'s keep chances. They apply last, to what the rules have left.
+    keep_by_material: NDArray[np.float64] = np.ones((MAX_PIECES + 1, 2))
 
     @classmethod
     def of(cls, decisive_skip: bool = False, hmc_skip_from_20: bool = False) -> Self:
@@ -62,7 +65,7 @@ def keep_for_target(records: Records) -> NDArray[np.float64]:
     return keep_for_counts(counts)
 
 
-def keep_for_counts(counts: NDArray[Any]) -> NDArray[np.float64]:
+def keep_for_counts(counts: NDArray[np.number]) -> NDArray[np.float64]:
     """The same, from how many records there are by pieces // 2."""
     ratios = TARGET_SHARES / np.maximum(counts, 1)
     return np.where(counts > 0, ratios / ratios[counts > 0].max(), 1.0)
@@ -74,7 +77,7 @@ def _has_bishops_of_one_colour(position: Position) -> bool:
         return False
     squares, bishops = position.occupied, 0
     for k in range(4):
-        if position.low_codes >> 4 * k & 7 == BISHOP:
+        if (position.low_codes >> 4 * k) & 7 == BISHOP:
             bishops |= 1 << lowest_bit(squares)
         squares &= squares - 1
     return popcount(bishops & LIGHT_SQUARES) != 1
@@ -85,7 +88,7 @@ def _is_bare_king_against_a_major(position: Position) -> bool:
     black = count_pieces(position, BLACK, BLACK)
     if black != 1 and position.piece_count - black != 1:
         return False
-    return count_pieces(position, ROOK, 7) + count_pieces(position, QUEEN, 7) > 0
+    return count_type(position, ROOK) + count_type(position, QUEEN) > 0
 
 
 @inline
@@ -118,6 +121,7 @@ def filter_and_shuffle(records: Records, rules: SkipRules, key: int) -> tuple[Re
             continue
         p = skip_probabilities(position, rules)
         keep = (1 - p[0]) * (1 - p[1]) * (1 - p[2]) * (1 - p[3]) * ((1 - p[4]) * (1 - p[5]) * (1 - p[6]) * (1 - p[7]))
+        keep *= rules.keep_by_material[position.piece_count, min(count_type(position, QUEEN), 1)]
         chosen[passed] = index
         passed += uniform(random_bits(key, index)) < keep
     for k in range(passed):

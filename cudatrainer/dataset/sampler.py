@@ -7,20 +7,20 @@ a window and an offset.
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.bits import random_bits, random_key
+from cudatrainer.board.bits import random_bits, random_key
+from cudatrainer.board.records import FAULTS, Records, find_faults
 from cudatrainer.dataset.files import BLOCK_RECORDS, Block, DataSet
 from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
-from cudatrainer.dataset.records import FAULTS, Records, find_faults
 from cudatrainer.errors import TrainerError
-from kernels.common import ceil_div
+from cudatrainer.support.compile_cache import compiled
+from cudatrainer.support.log import log
+from kernels.spec import ceil_div
 
 WINDOW_BLOCKS = 64
 WINDOW_RECORDS = WINDOW_BLOCKS * BLOCK_RECORDS
@@ -53,8 +53,7 @@ class Window(NamedTuple):
 class DamageReport:
     """Counts each invalid record once, however often it is read, and warns once for each file."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn = warn
+    def __init__(self) -> None:
         self._seen: set[Block] = set()
         self.by_file: Counter[Path] = Counter()
 
@@ -62,7 +61,7 @@ class DamageReport:
         path = damage.block.path
         if damage.block not in self._seen:
             if path not in self.by_file:
-                self._warn(f"{path}: skipping invalid records, such as record {damage.first} ({damage.fault})")
+                log.warning(f"{path}: skipping invalid records, such as record {damage.first} ({damage.fault})")
             self._seen.add(damage.block)
             self.by_file[path] += damage.records
 
@@ -77,7 +76,7 @@ def permute(index: int, count: int, key: int) -> int:
     while True:
         left, right = index >> bits, index & mask
         for stage in range(6):
-            left, right = right, left ^ random_bits(key, 8 * right + stage) & mask
+            left, right = right, left ^ (random_bits(key, 8 * right + stage) & mask)
         index = left << bits | right
         if index < count:
             return index
@@ -137,7 +136,8 @@ class Sampler:
         accepted, examined = map(sum, zip(*self._recent, strict=True))
         if len(self._recent) == BARREN_WINDOWS and accepted < BARREN_SHARE * examined:
             share = f"all but {accepted} of {examined:,} sampled" if accepted else "all the"
-            raise TrainerError(f"{self.data}: the skip rules reject {share} positions")
+            rules = "the skip rules" + " and --frozenVariants" * bool(self._rules.keep_by_material.min() < 1)
+            raise TrainerError(f"{self.data}: {rules} reject {share} positions")
         return window.accepted
 
     def _make_window(self, number: int) -> Window:

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from cudatrainer.board.records import NOT_A_SCORE, UNKNOWN, Records, as_fields
 from cudatrainer.dataset.features import WHITE_POINTS
-from cudatrainer.dataset.records import NOT_A_SCORE, UNKNOWN, Records, as_fields
 
 SCORES = np.arange(-32768, 32768)
 LOWEST_SCALE, HIGHEST_SCALE = 0.01, 100.0

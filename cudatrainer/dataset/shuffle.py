@@ -15,14 +15,15 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.bits import random_bits, random_key
+from cudatrainer.board.bits import random_bits, random_key
+from cudatrainer.board.records import RECORD, Records
 from cudatrainer.dataset.files import DataSet
-from cudatrainer.dataset.progress import progress
-from cudatrainer.dataset.records import RECORD, Records
 from cudatrainer.errors import TrainerError, file_errors
-from cudatrainer.formats.atomic import atomic_write
-from kernels.common import ceil_div
+from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.compile_cache import compiled
+from cudatrainer.support.outputs import check_output
+from cudatrainer.support.progress import progress
+from kernels.spec import ceil_div
 
 STRETCH_FILL = 0.9  # a stretch's size is random, so aim below the buffer's
 READ_RECORDS = 1 << 16
@@ -91,18 +92,11 @@ def shuffled(blocks: Iterable[Records], shuffle: Shuffle, scratch_folder: Path) 
             yield take_run()
 
 
-def check_output(output: Path, inputs: Iterable[Path]) -> None:
-    if output.is_dir():
-        raise TrainerError(f"{output}: the output is a folder; name a file")
-    if output.exists():
-        if not output.is_file():
-            raise TrainerError(f"{output}: the output is not a regular file")
-        for path in inputs:
-            if path.exists() and path.samefile(output):
-                raise TrainerError(f"{output}: the output would replace the input {path}; choose another name")
-        # `pgnToTrainingData *.pgn` would take the first input for the output.
-        if output.suffix.lower() in SOURCE_SUFFIXES:
-            raise TrainerError(f"{output}: the output would replace what looks like an input; name a .dat file")
+def check_records_output(output: Path, inputs: Iterable[Path]) -> None:
+    check_output(output, inputs, needs_folder=False)
+    # `pgnToTrainingData *.pgn` would take the first input for the output.
+    if output.exists() and output.suffix.lower() in SOURCE_SUFFIXES:
+        raise TrainerError(f"{output}: the output would replace what looks like an input; name a .dat file")
 
 
 def write_records(output: Path, blocks: Iterable[Records], shuffle: Shuffle | None) -> None:
@@ -135,6 +129,6 @@ def shuffle_data(data: DataSet, output: Path, shuffle: Shuffle) -> None:
                 yield block.read()
                 advance(block.records)
 
-    check_output(output, data.files)
+    check_records_output(output, data.files)
     _check_room(output, data.records * RECORD.itemsize, shuffle)
     write_records(output, blocks(), shuffle)

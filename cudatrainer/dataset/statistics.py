@@ -1,21 +1,23 @@
 """What dataStats finds out about a data set, in one pass and in bounded memory."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.bits import random_bits
-from cudatrainer.dataset.features import Labelling, make_examples
+from cudatrainer.board.bits import random_bits
+from cudatrainer.board.records import FAULTS, NOT_A_SCORE, Records, as_fields, find_faults, unpack
+from cudatrainer.dataset.features import make_examples
 from cudatrainer.dataset.files import Block, DataSet
 from cudatrainer.dataset.filters import RULE_NAMES, SkipRules, keep_for_counts, skip_probabilities
-from cudatrainer.dataset.progress import progress
-from cudatrainer.dataset.records import FAULTS, NOT_A_SCORE, Records, as_fields, find_faults, unpack
 from cudatrainer.dataset.score_scale import Outcomes
-from kernels.common import BUCKET_ROWS, MAX_PIECES, Shape, ceil_div
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.support.compile_cache import compiled
+from cudatrainer.support.log import log
+from cudatrainer.support.progress import progress
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, ceil_div
 
 READ_RECORDS = 1 << 16
 SAMPLE_SPANS = 1024  # a sample is spread over about this many places, if it is large enough
@@ -93,14 +95,15 @@ def _sample(data: DataSet, size: int) -> Iterator[Block]:
 
 
 class Statistics:
-    def __init__(self, rules: SkipRules, warn: Callable[[str], None]) -> None:
-        self._rules, self._warn = rules, warn
+    def __init__(self, rules: SkipRules, architecture: Architecture) -> None:
+        self._rules, self._architecture = rules, architecture
         self.valid = 0
         self.invalid: Counter[Path] = Counter()
         self.results, self.tablebase = np.zeros(256, np.int64), np.zeros(256, np.int64)
         self.scores = np.zeros(len(SCORE_EDGES) + 1, np.int64)  # by magnitude
         self.pieces = np.zeros(MAX_PIECES + 1, np.int64)
-        self.buckets, self.variants = np.zeros(Shape().buckets, np.int64), np.zeros(Shape().variants, np.int64)
+        self.buckets = np.zeros(architecture.topology.ft.buckets, np.int64)
+        self.variants = np.zeros(architecture.topology.variants, np.int64)
         self.outcomes, self.distinct = Outcomes(), DistinctCounter()
         self._skipped, self._left = np.zeros(len(RULE_NAMES) - 1), np.zeros(MAX_PIECES + 1)
         self._pairs: Counter[Path] = Counter()
@@ -118,12 +121,12 @@ class Statistics:
         faults = find_faults(records)
         bad = np.flatnonzero(faults)
         for index in bad[: max(MOST_NAMED - self.invalid[block.path], 0)]:
-            self._warn(f"{block.path}, record {block.first + index}: invalid: {FAULTS[faults[index]]}")
+            log.warning(f"{block.path}, record {block.first + index}: invalid: {FAULTS[faults[index]]}")
         self.invalid[block.path] += len(bad)
         return records[faults == 0] if len(bad) else records
 
     def _add(self, path: Path, records: Records) -> None:
-        fields, examples = as_fields(records), make_examples(records, Labelling())
+        fields, examples = as_fields(records), make_examples(records, self._architecture)
         for counts, values in (
             (self.results, fields["result"]),
             (self.tablebase, fields["tablebase"]),

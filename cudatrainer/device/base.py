@@ -2,32 +2,39 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol, Self
+from typing import Protocol, Self, TypeVar
 
-from numpy.typing import DTypeLike, NDArray
+import numpy as np
+from numpy.typing import DTypeLike
 
-from kernels import common
-from kernels.common import Batch, Buffer, Launchers, Shape
+from kernels.buffers import Batch, Buffer
+from kernels.launchers import Launchers, LaunchStream
+from kernels.spec import Topology
+
+# A stream takes only its own device's buffers and events.
+OwnBuffer = TypeVar("OwnBuffer", contravariant=True)
+OwnEvent = TypeVar("OwnEvent", contravariant=True)
 
 
-class Event(Protocol):
+class Event(Protocol[OwnEvent]):
     """A point in a stream. Waiting for an event that was never recorded does nothing."""
 
     def synchronize(self) -> None: ...
-    def milliseconds_since(self, earlier: Any) -> float: ...
+    def milliseconds_since(self, earlier: OwnEvent) -> float: ...
 
 
-class Stream(common.Stream, Protocol):
-    def record(self, event: Any) -> None: ...
+class Stream(LaunchStream, Protocol[OwnBuffer, OwnEvent]):
+    def record(self, event: OwnEvent) -> None: ...
 
-    def wait(self, event: Any) -> None:
+    def wait(self, event: OwnEvent) -> None:
         """Holds back later work until the event's latest recording is reached."""
 
-    def upload(self, target: Any, source: NDArray[Any]) -> None:
+    def upload(self, target: OwnBuffer, source: np.ndarray) -> None:
         """The source must stay alive and unchanged until the copy is known to be done."""
 
-    def download(self, target: NDArray[Any], source: Any) -> None: ...
-    def copy(self, target: Any, source: Any) -> None: ...
+    def download(self, target: np.ndarray, source: OwnBuffer) -> None: ...
+    def copy(self, target: OwnBuffer, source: OwnBuffer) -> None: ...
+    def zero(self, buffer: OwnBuffer) -> None: ...
     def synchronize(self) -> None: ...
 
 
@@ -35,6 +42,7 @@ class Device(ABC):
     """Owns what it allocates and creates, until it is closed."""
 
     label: str  # as --device spells it
+    is_host: bool  # its buffers are NumPy arrays
     description: str
     launchers: Launchers
     loader_threads: int
@@ -44,7 +52,7 @@ class Device(ABC):
         """Uninitialised device memory."""
 
     @abstractmethod
-    def allocate_pinned(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
+    def allocate_pinned(self, count: int, dtype: DTypeLike) -> np.ndarray:
         """Zeroed host memory that the device can copy without the host's help."""
 
     @abstractmethod
@@ -67,9 +75,23 @@ class Device(ABC):
         self.close()
 
 
-class PinnedBatch(Batch[NDArray[Any]]):
+def upload(stream: Stream, target: Buffer, source: np.ndarray) -> None:
+    """Copies from ordinary host memory, and waits."""
+    stream.upload(target, source)
+    stream.synchronize()
+
+
+def download(stream: Stream, source: Buffer) -> np.ndarray:
+    """Copies to ordinary host memory, and waits."""
+    target = np.empty(source.size, source.dtype)
+    stream.download(target, source)
+    stream.synchronize()
+    return target
+
+
+class PinnedBatch(Batch[np.ndarray]):
     """A host batch. It may be rewritten once `uploaded` is reached."""
 
-    def __init__(self, device: Device, shape: Shape, capacity: int) -> None:
-        super().__init__(shape, capacity, device.allocate_pinned)
+    def __init__(self, device: Device, topology: Topology, capacity: int) -> None:
+        super().__init__(topology, capacity, device.allocate_pinned)
         self.uploaded = device.event()

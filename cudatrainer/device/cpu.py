@@ -10,22 +10,26 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numba.core.dispatcher import Dispatcher
+from numpy.typing import DTypeLike
 
-from cudatrainer.compile_cache import enable_cache
 from cudatrainer.device.base import Device
 from cudatrainer.errors import TrainerError
-from kernels.common import FtLayout, Launchers
+from cudatrainer.support.compile_cache import enable_cache
+from kernels.buffers import FtOrder
 from kernels.cpu import backward, forward, optimizer, plans
+from kernels.launchers import Launchers
 
 CACHE_LINE = 64
 
+Result = TypeVar("Result")
+
 
 @functools.cache
-def _with_disk_cache(kernel: Any) -> Any:
+def _with_disk_cache(kernel: Dispatcher) -> Dispatcher:
     return enable_cache(kernel, "cpu")
 
 
@@ -47,8 +51,8 @@ class CpuStream:
         self._queue = ThreadPoolExecutor(1, "stream")
         self._failure: Exception | None = None
 
-    def _enqueue(self, operation: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        def run() -> Any:
+    def _enqueue(self, operation: Callable[..., Result], *arguments: object) -> Future[Result]:
+        def run() -> Result:
             # As in CUDA, a failure sticks, and shows when somebody waits.
             if self._failure:
                 raise self._failure
@@ -60,24 +64,24 @@ class CpuStream:
 
         return self._queue.submit(run)
 
-    def _run_kernel(self, kernel: Any, tasks: int, arguments: tuple[Any, ...]) -> None:
+    def _run_kernel(self, kernel: Dispatcher, tasks: int, arguments: tuple[object, ...]) -> None:
         shared = np.array([0, tasks], np.int64)
         workers = [self._pool.submit(kernel, shared, *arguments) for _ in range(min(tasks, self._threads))]
         for worker in workers:
             worker.result()
 
-    def launch(self, kernel: Any, blocks: int, *arguments: Any) -> None:
+    def launch(self, kernel: Dispatcher, blocks: int, *arguments: object) -> None:
         self._enqueue(self._run_kernel, _with_disk_cache(kernel), blocks, arguments)
 
-    def zero(self, buffer: Any) -> None:
+    def zero(self, buffer: np.ndarray) -> None:
         self._enqueue(buffer.fill, 0)
 
-    def upload(self, target: NDArray[Any], source: NDArray[Any]) -> None:
+    def upload(self, target: np.ndarray, source: np.ndarray) -> None:
         self._enqueue(np.copyto, target, source, "no")
 
     download = upload
 
-    def copy(self, target: NDArray[Any], source: NDArray[Any]) -> None:
+    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
         pieces = np.array_split(target, self._threads), np.array_split(source, self._threads)
         self._enqueue(lambda: list(self._pool.map(np.copyto, *pieces)))
 
@@ -103,8 +107,8 @@ def _processor_name() -> str:
 
 
 class CpuDevice(Device):
-    label = "cpu"
-    launchers = Launchers(forward, backward, optimizer, plans, FtLayout(tiled=True), lambda shape: optimizer.SHARES)
+    label, is_host = "cpu", True
+    launchers = Launchers(forward, backward, optimizer, plans, FtOrder.BY_TILE, lambda _: optimizer.SHARES)
 
     def __init__(self, threads: int) -> None:
         self.description = f"{_processor_name()}, {threads} thread{'s' * (threads > 1)}"
@@ -114,7 +118,7 @@ class CpuDevice(Device):
         self._streams: list[CpuStream] = []
         self._allocated = 0
 
-    def allocate(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
+    def allocate(self, count: int, dtype: DTypeLike) -> np.ndarray:
         size = count * np.dtype(dtype).itemsize
         # The system would grant the memory now, and kill the process when it is touched.
         if self._allocated + size > (installed := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):

@@ -10,27 +10,32 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from cuda.bindings import driver
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from cudatrainer.device import cuda_compiler
 from cudatrainer.device.base import Device
-from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, driver_version, extra_for, find_toolkit
+from cudatrainer.device.driver import driver_version
+from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, extra_for, find_toolkit
 from cudatrainer.errors import TrainerError
 from kernels import backward, forward, optimizer, plans
-from kernels.common import AdamStep, FtLayout, Launchers
+from kernels.buffers import FtOrder, max_slabs
 from kernels.definition import Kernel
+from kernels.formulas import AdamStep
+from kernels.launchers import Launchers
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 OLDEST_CAPABILITY = 7, 5
 MAX_LOADER_THREADS = 16
 
+DriverCall: TypeAlias = Callable[..., tuple[Any, ...]]  # gives a status and then the results
+
 
 class CudaError(TrainerError):
-    def __init__(self, function: Any, status: Any) -> None:
+    def __init__(self, function: DriverCall, status: driver.CUresult) -> None:
         found, text = driver.cuGetErrorString(status)
         super().__init__(
             f"{function.__name__} failed with {status.name}" + (f" ({text.decode()})" if found == SUCCESS else "")
@@ -38,8 +43,7 @@ class CudaError(TrainerError):
         self.status = status
 
 
-def check(function: Callable[..., Any], *arguments: Any) -> Any:
-    """cuda-python returns a status and then the results."""
+def check(function: DriverCall, *arguments: object) -> Any:
     status, *results = function(*arguments)
     if status != SUCCESS:
         raise CudaError(function, status)
@@ -49,7 +53,7 @@ def check(function: Callable[..., Any], *arguments: Any) -> Any:
 class CudaBuffer:
     __slots__ = ("address", "dtype", "size")
 
-    def __init__(self, address: int, size: int, dtype: np.dtype[Any]) -> None:
+    def __init__(self, address: int, size: int, dtype: np.dtype[np.generic]) -> None:
         self.address, self.size, self.dtype = address, size, dtype
 
     @property
@@ -68,7 +72,7 @@ class CudaBuffer:
 class LoadedKernel:
     """A kernel's function, and the table of pointers to its parameters that a launch takes."""
 
-    def __init__(self, kernel: Kernel, function: Any) -> None:
+    def __init__(self, kernel: Kernel, function: driver.CUfunction) -> None:
         self.function, self._kernel = function, kernel
         codes = "".join(
             "Q" if is_pointer else "f" * len(AdamStep._fields) if dtype is AdamStep else np.dtype(dtype).char
@@ -81,7 +85,7 @@ class LoadedKernel:
 
     def parameters(self, arguments: tuple[Any, ...]) -> int:
         """The driver copies the values during the launch call, so the block can be reused at once."""
-        values: list[Any] = []
+        values: list[float] = []
         for (dtype, is_pointer), argument in zip(self._kernel.parameters, arguments, strict=True):
             if is_pointer and argument.dtype.type is not dtype:
                 raise TypeError(f"{self._kernel.name} takes a buffer of {dtype.__name__}, not of {argument.dtype}")
@@ -111,7 +115,7 @@ class CudaStream:
         non_blocking = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._handle = device.create(driver.cuStreamCreate, driver.cuStreamDestroy, non_blocking)
 
-    def launch(self, kernel: Kernel, blocks: int, *arguments: Any) -> None:
+    def launch(self, kernel: Kernel, blocks: int, *arguments: object) -> None:
         loaded, grid = self._device.load(kernel), (blocks, 1, 1, kernel.threads, 1, 1)
         try:
             self._call(driver.cuLaunchKernel, loaded.function, *grid, 0, self._handle, loaded.parameters(arguments), 0)
@@ -119,14 +123,14 @@ class CudaStream:
             error.args = (f"{error}, at the kernel {kernel.name}",)  # its own fault only under CUDA_LAUNCH_BLOCKING=1
             raise
 
-    def zero(self, buffer: Any) -> None:
+    def zero(self, buffer: CudaBuffer) -> None:
         self._call(driver.cuMemsetD32Async, buffer.address, 0, buffer.nbytes // 4, self._handle)
 
-    def upload(self, target: CudaBuffer, source: NDArray[Any]) -> None:
+    def upload(self, target: CudaBuffer, source: np.ndarray) -> None:
         assert source.flags.c_contiguous and (source.dtype, source.size) == (target.dtype, target.size)
         self._call(driver.cuMemcpyHtoDAsync, target.address, source.ctypes.data, source.nbytes, self._handle)
 
-    def download(self, target: NDArray[Any], source: CudaBuffer) -> None:
+    def download(self, target: np.ndarray, source: CudaBuffer) -> None:
         assert target.flags.c_contiguous and (source.dtype, source.size) == (target.dtype, target.size)
         self._call(driver.cuMemcpyDtoHAsync, target.ctypes.data, source.address, target.nbytes, self._handle)
 
@@ -168,7 +172,7 @@ def _check_toolkit() -> None:
 
 
 @contextmanager
-def _borrowing(context: Any) -> Iterator[None]:
+def _borrowing(context: driver.CUcontext) -> Iterator[None]:
     """For finalizers: the collector may run one in the middle of another device's work."""
     previous = driver.cuCtxGetCurrent()[1]
     driver.cuCtxSetCurrent(context)
@@ -178,13 +182,14 @@ def _borrowing(context: Any) -> Iterator[None]:
         driver.cuCtxSetCurrent(previous or 0)
 
 
-def _free_pinned(context: Any, address: int) -> None:
+def _free_pinned(context: driver.CUcontext, address: int) -> None:
     with _borrowing(context):
         driver.cuMemFreeHost(address)
 
 
 class CudaDevice(Device):
-    launchers = Launchers(forward, backward, optimizer, plans, FtLayout(tiled=False), lambda shape: shape.slabs)
+    is_host = False
+    launchers = Launchers(forward, backward, optimizer, plans, FtOrder.BY_ROW, max_slabs)
 
     def __init__(self, ordinal: int, threads: int) -> None:
         if ordinal >= (count := device_count()):
@@ -199,8 +204,8 @@ class CudaDevice(Device):
         # The primary context is kept for the life of the process, as numba and PyTorch keep it.
         self._context = check(driver.cuDevicePrimaryCtxRetain, self._handle)
         self._user: int | None = None  # the thread that is known to have the context current
-        self._owned: list[tuple[Any, Any]] = []
-        self._pinned: list[Any] = []
+        self._owned: list[tuple[DriverCall, object]] = []
+        self._pinned: list[ctypes.Array[ctypes.c_uint8]] = []
         self.kernels: dict[Kernel, LoadedKernel] = {}
         self._allocated = 0
         self.label, self.loader_threads = f"cuda:{ordinal}", min(threads, MAX_LOADER_THREADS)
@@ -218,7 +223,7 @@ class CudaDevice(Device):
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return check(driver.cuDeviceGetAttribute, attribute, self._handle)
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, function: DriverCall, *arguments: object) -> Any:
         """A checked call in this device's context, from any thread."""
         if self._context is None:
             raise TrainerError("the device is closed")
@@ -235,7 +240,7 @@ class CudaDevice(Device):
         finally:
             self._user = None
 
-    def create(self, constructor: Callable[..., Any], destructor: Callable[..., Any], *arguments: Any) -> Any:
+    def create(self, constructor: DriverCall, destructor: DriverCall, *arguments: object) -> Any:
         self._owned.append((destructor, self.call(constructor, *arguments)))
         return self._owned[-1][1]
 
@@ -263,7 +268,7 @@ class CudaDevice(Device):
         self._allocated += buffer.nbytes
         return buffer
 
-    def allocate_pinned(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
+    def allocate_pinned(self, count: int, dtype: DTypeLike) -> np.ndarray:
         size = count * np.dtype(dtype).itemsize
         address = int(self.call(driver.cuMemHostAlloc, size, 0))
         memory = (ctypes.c_uint8 * size).from_address(address)

@@ -3,24 +3,26 @@
 The driver gets machine code, not PTX: an older driver of the same CUDA major cannot compile a newer toolkit's PTX.
 """
 
+import hashlib
 import re
 import warnings
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
 import numba_cuda
 import numpy as np
 from numba import cuda
 
-from cudatrainer.compile_cache import cache_folder
 from cudatrainer.device.toolkit import find_toolkit, link_ptx
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.atomic import atomic_write
-from kernels.common import AdamStep
-from kernels.definition import Kernel, Parameter
+from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.compile_cache import cache_folder
+from kernels.cuda_types import Parameter
+from kernels.definition import Kernel
+from kernels.formulas import AdamStep
 
 Capability = tuple[int, int]
 
@@ -38,7 +40,7 @@ class Binary(NamedTuple):
     cubin: bytes
 
 
-def _numba_type(parameter: Parameter) -> Any:
+def _numba_type(parameter: Parameter) -> numba.types.Type:
     if parameter.dtype is AdamStep:
         return numba.types.NamedUniTuple(numba.float32, len(AdamStep._fields), AdamStep)
     scalar = numba.from_dtype(np.dtype(parameter.dtype))
@@ -73,8 +75,8 @@ def build(kernel: Kernel, capability: Capability) -> Binary:
     if folder is None:
         return link(compile_ptx(kernel, capability), capability)
     own_file = Path(kernel.function.__code__.co_filename).read_bytes()  # it may lie outside `kernels`
-    tools = repr([find_toolkit(), numba_cuda.__version__]).encode()
-    path = folder / "{}-sm{}{}-{:08x}".format(kernel.name, *capability, zlib.crc32(own_file + tools))
+    made_by = repr([kernel.choices, find_toolkit(), numba_cuda.__version__]).encode()
+    path = folder / "{}-sm{}{}-{}".format(kernel.name, *capability, hashlib.sha256(own_file + made_by).hexdigest()[:16])
     with suppress(OSError, ValueError):
         checksum, content = path.read_bytes().split(b"\0", 1)
         if int(checksum) == zlib.crc32(content):

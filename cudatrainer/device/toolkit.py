@@ -1,4 +1,4 @@
-"""The driver and the CUDA compiler's libraries: which versions they say they are, and whether they fit together.
+"""The CUDA compiler's libraries: which versions they say they are, and whether they fit each other and the driver.
 
 The libraries come from NVIDIA's wheels or from a toolkit on the system. Each is found on its own, so they can differ.
 """
@@ -33,16 +33,6 @@ class ToolkitError(Exception):
 
 def dotted(version: Version) -> str:
     return ".".join(map(str, version))
-
-
-def driver_version() -> Version | None:
-    """The newest CUDA that the driver supports, or None without a driver."""
-    version = ctypes.c_int()
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
-        return None
-    return version.value // 1000, version.value % 1000 // 10
 
 
 def extra_for(driver: Version) -> str:

@@ -6,31 +6,33 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from cudatrainer.dataset.features import Examples, Labelling, make_examples
+from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.dataset.files import DataSet
-from cudatrainer.dataset.loader import pinned_ring
 from cudatrainer.dataset.sampler import Cursor
 from cudatrainer.device import open_device, usable_cores
 from cudatrainer.device.base import Device
+from cudatrainer.diagnostics.harness import Harness
 from cudatrainer.diagnostics.profile import profile_step
-from cudatrainer.diagnostics.rig import Rig
-from cudatrainer.evaluation import Validation
-from cudatrainer.initialization import random_model
-from cudatrainer.model import Model
-from cudatrainer.settings import Settings
-from cudatrainer.supply import Supply
-from cudatrainer.values import paths
-from kernels.common import ENGINE_WIDTH, Shape
+from cudatrainer.nets.initialization import random_model
+from cudatrainer.nets.model import Model
+from cudatrainer.settings import Settings, architecture_of
+from cudatrainer.support.values import paths
+from cudatrainer.training.data import TrainingData
+from cudatrainer.training.loader import pinned_ring
+from cudatrainer.training.validation import Validation
+from kernels.spec import Topology
 
 BATCHES = 4
 COPY_BYTES = 1 << 28  # larger than any cache
 
+Results: TypeAlias = dict[str, Any]  # what `benchmark --json` prints
 
-def median_milliseconds(work: Callable[[], Any], seconds: float) -> float:
+
+def median_milliseconds(work: Callable[[], object], seconds: float) -> float:
     """Runs `work` once to warm up, and then for about `seconds`, but at least three times."""
     work()
     times: list[float] = []
@@ -41,18 +43,18 @@ def median_milliseconds(work: Callable[[], Any], seconds: float) -> float:
     return 1000 * statistics.median(times)
 
 
-def step_milliseconds(rig: Rig, seconds: float) -> float:
+def step_milliseconds(harness: Harness, seconds: float) -> float:
     """The wall time of a step with its upload, in bursts of up to an iteration: the last step of each is slower."""
-    burst = min(64, max(1, round(1000 * seconds / 3 / median_milliseconds(lambda: rig.train(1), 0))))
-    return median_milliseconds(lambda: rig.train(burst), seconds) / burst
+    burst = min(64, max(1, round(1000 * seconds / 3 / median_milliseconds(lambda: harness.train(1), 0))))
+    return median_milliseconds(lambda: harness.train(burst), seconds) / burst
 
 
-def host_milliseconds(rig: Rig, steps: int) -> float:
+def host_milliseconds(harness: Harness, steps: int) -> float:
     """The processor time that the training thread spends on enqueueing a step."""
     began = time.thread_time()
-    rig.enqueue(steps)
+    harness.enqueue(steps)
     seconds = time.thread_time() - began
-    rig.network.finish()
+    harness.network.finish()
     return 1000 * seconds / steps
 
 
@@ -80,10 +82,12 @@ def _on_cores(count: int) -> Iterator[None]:
         os.sched_setaffinity(0, allowed)
 
 
-def loader_rate(supply: Supply, device: Device, shape: Shape, batch_size: int, threads: int, seconds: float) -> float:
+def loader_rate(
+    data: TrainingData, device: Device, topology: Topology, batch_size: int, threads: int, seconds: float
+) -> float:
     """Accepted positions a second, from the files to finished batches, with all of the work on `threads` cores."""
-    ring = pinned_ring(device, shape, batch_size, threads)
-    with _on_cores(threads), supply.loader(ring, threads, 0, Cursor()) as loader:
+    ring = pinned_ring(device, topology, batch_size, threads)
+    with _on_cores(threads), data.loader(ring, threads, 0, Cursor()) as loader:
 
         def take() -> None:
             for _ in range(8 * len(ring)):
@@ -94,65 +98,69 @@ def loader_rate(supply: Supply, device: Device, shape: Shape, batch_size: int, t
 
 
 class Benchmark:
-    def __init__(self, settings: Settings, warn: Callable[[str], None], seconds: float = 3) -> None:
+    def __init__(self, settings: Settings, seconds: float = 3) -> None:
         """`seconds` is about what each of the shorter measurements takes."""
         self._settings, self._seconds = settings, seconds
-        self._supply = supply = Supply(settings, DataSet(map(Path, paths(settings.data)), warn), None, warn)
-        self.shape = Shape(settings.accumulator_size or ENGINE_WIDTH)
-        self.model: Model = random_model(self.shape, settings.seed, settings.ft_init)
-        records = np.split(supply.draw("benchmark", BATCHES * settings.batch_size), BATCHES)
-        self.batches: list[Examples] = [make_examples(batch, Labelling(symmetries=True)) for batch in records]
+        self._data = data = TrainingData(settings, DataSet(map(Path, paths(settings.data))), None)
+        self.architecture = architecture_of(settings)
+        self.model: Model = random_model(self.architecture, settings.seed, settings.ft_init)
+        records = np.split(data.draw("benchmark", BATCHES * settings.batch_size), BATCHES)
+        self.batches = [make_examples(batch, self.architecture, Labelling(symmetries=True)) for batch in records]
 
     def _open(self, threads: int | None = None) -> Device:
         return open_device(self._settings.device, threads or self._settings.threads)[0]
 
     def _step(self, threads: int | None = None, trains_ft: bool = True) -> float:
         with self._open(threads) as device:
-            return step_milliseconds(Rig(device, self.model, self.batches, trains_ft), self._seconds)
+            return step_milliseconds(Harness(device, self.model, self.batches, trains_ft), self._seconds)
 
-    def _iteration(self, rig: Rig, validation: Validation) -> float:
+    def _iteration(self, harness: Harness, validation: Validation) -> float:
         """As the trainer runs it."""
-        device, settings = rig.network.device, self._settings
-        ring = pinned_ring(device, self.shape, settings.batch_size, device.loader_threads)
+        device, settings = harness.network.device, self._settings
+        ring = pinned_ring(device, self.architecture.topology, settings.batch_size, device.loader_threads)
         times: list[float] = []
-        with self._supply.loader(ring, device.loader_threads, 0, Cursor()) as loader:
+        with self._data.loader(ring, device.loader_threads, 0, Cursor()) as loader:
             while sum(times) < self._seconds:
                 began = time.perf_counter()
                 validation.begin()
                 for _ in range(settings.batches_per_iteration):
                     with loader.next_batch() as batch:
-                        rig.network.train(batch, settings.lr)
+                        harness.network.train(batch, settings.lr)
                 validation.result()
-                rig.network.finish()
+                harness.network.finish()
                 times.append(time.perf_counter() - began)
         return 1000 * statistics.median(times)
 
-    def _whole(self) -> dict[str, Any]:
+    def _whole(self) -> Results:
         with self._open() as device:
-            rig = Rig(device, self.model, self.batches)
-            validation = Validation(rig.network, self._supply.validation)
+            harness = Harness(device, self.model, self.batches)
+            validation = Validation(harness.network, self._data.validation)
 
             def validate() -> None:
                 validation.begin()
                 validation.result()
 
-            step = step_milliseconds(rig, self._seconds)
+            step = step_milliseconds(harness, self._seconds)
             return {
                 "device": f"{device.label}, {device.description}",
                 "step_ms": step,
-                "host_ms": host_milliseconds(rig, self._steps_in(self._seconds / 4, step)),
+                "host_ms": host_milliseconds(harness, self._steps_in(self._seconds / 4, step)),
                 "validation_ms": median_milliseconds(validate, self._seconds / 2),
-                "iteration_ms": self._iteration(rig, validation),
+                "iteration_ms": self._iteration(harness, validation),
             }
 
     @staticmethod
     def _steps_in(seconds: float, step_ms: float) -> int:
         return min(64, max(3, round(1000 * seconds / step_ms)))
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> Results:
         """Each part opens the device anew, so that only one network is in its memory at a time."""
         settings = self._settings
-        sizes = {"width": self.shape.width, "batch_size": settings.batch_size}
+        sizes: Results = {
+            "arch": self.architecture.name,
+            "width": self.architecture.width,
+            "batch_size": settings.batch_size,
+        }
         sizes |= {"iteration_size": settings.iteration_size, "validation_size": settings.validation_positions}
         results = sizes | self._whole() | {"frozen_step_ms": self._step(trains_ft=False)}
         with self._open() as device:
@@ -160,11 +168,11 @@ class Benchmark:
             results["kernels"] = [kernel._asdict() for kernel in times]
         with self._open() as device:
             results["copy_bytes_per_second"] = copy_bandwidth(device)
-            loading = self._supply, device, self.shape, settings.batch_size
+            loading = self._data, device, self.architecture.topology, settings.batch_size
             results["loader"] = [
                 {"threads": threads, "positions_per_second": loader_rate(*loading, threads, self._seconds / 2)}
                 for threads in sorted({1, settings.threads or usable_cores()})
             ]
-        if device.label == "cpu":
+        if device.is_host:
             results["one_thread_step_ms"] = self._step(threads=1)
         return results

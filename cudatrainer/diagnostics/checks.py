@@ -7,21 +7,21 @@ from typing import NamedTuple
 import numpy as np
 
 from cudatrainer.dataset.features import Examples
-from cudatrainer.device.base import Device
+from cudatrainer.device.base import Device, download
 from cudatrainer.diagnostics import reference
-from cudatrainer.diagnostics.reference import Array, relative_error
-from cudatrainer.diagnostics.rig import Rig, lively_model, random_examples
-from cudatrainer.evaluation import ResidentPositions
-from cudatrainer.model import Model, pack, pack_layer
-from cudatrainer.network import Network, Optimizer
-from cudatrainer.weights_storage import download
-from kernels.common import FT_SCALE, L1_OUTPUTS, L1_SUM_UNIT, SPECS, Layers, Shape
+from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
+from cudatrainer.diagnostics.reference import Array, relative_error, stacked
+from cudatrainer.nets.model import FloatTensors, Model, pack
+from cudatrainer.network import Network, OptimizerSettings
+from cudatrainer.training.scoring import ResidentPositions
+from kernels.limits import ACCUMULATOR_ONE, L1_OUTPUTS
+from kernels.units import units_of
 
 GRADIENT_LIMIT = 1e-3
 ROUNDING_LIMIT = 1e-5
 RATE = 1e-3
 WHOLE_STEPS = 3
-GRADIENT_KERNELS = Layers("sum_ft_gradient", "sum_l1_gradient", "backpropagate_head", "backpropagate_head")
+GRADIENT_KERNELS = "sum_ft_gradient", "sum_l1_gradient", "backpropagate_head", "backpropagate_head"  # by layer
 
 
 class Check(NamedTuple):
@@ -41,88 +41,101 @@ def _differing(found: Array, expected: Array) -> int:
 
 def _differing_state(first: Model, second: Model) -> int:
     """Bit for bit, so that even the sign of a zero counts."""
-    arrays = (zip(a.arrays, b.arrays, strict=True) for a, b in zip(first, second, strict=True))
-    return sum(_differing(a.view(np.uint32), b.view(np.uint32)) for layer in arrays for a, b in layer)
+    pairs = ((a[name], b[name]) for a, b in zip(first.floats, second.floats, strict=True) for name in a)
+    return sum(_differing(a.view(np.uint32), b.view(np.uint32)) for a, b in pairs)
 
 
 def _check_scoring(network: Network, model: Model, examples: Examples) -> Iterator[Check]:
     stream, count = network.fork(), len(examples.targets)
     positions = ResidentPositions.beside(network, examples, [count])
-    raw = positions.evaluate(stream, network.mirrors)
-    yield Check("score", "the engine's outputs", _differing(raw, reference.engine(pack(model), examples)), 0)
+    raw = positions.evaluate(stream, network.quantized)
+    yield Check("score_as_engine", "the engine's outputs", _differing(raw, reference.engine(pack(model), examples)), 0)
     logits = network.device.allocate(count, np.float32)
     positions.score_float(stream, network.weights, logits)
-    expected = reference.forward([layer.weights for layer in model], examples, quantized=False).logits
+    expected = reference.forward(model, examples, quantized=False).logits
     error = relative_error(download(stream, logits)[positions.order], expected)
     yield Check("sum_l1_float", "the unquantized outputs", error, ROUNDING_LIMIT)
 
 
-def _check_passes(rig: Rig, model: Model, examples: Examples, gradients: list[Array]) -> Iterator[Check]:
+def _check_passes(harness: Harness, model: Model, examples: Examples, gradients: FloatTensors) -> Iterator[Check]:
     """Also hands back the device's own gradients."""
-    expected = reference.forward([layer.weights for layer in model], examples)
+    topology = model.architecture.topology
+    expected = reference.forward(model, examples)
     backward = reference.backward(expected, examples)
-    loss, stream, work = rig.train(1, RATE).squared_error, rig.network.fork(), rig.network.work
-    gradients += rig.first_gradients()
+    loss, stream, work = harness.train(1, RATE).squared_error, harness.network.fork(), harness.network.work
+    gradients |= harness.first_gradients()
 
     # Each device orders the accumulators its own way. Their order is proven by the sums that follow.
-    clamped = np.rint(expected.accumulators.clip(0, 1) * FT_SCALE).astype(np.uint8)
+    clamped = np.rint(expected.accumulators.clip(0, 1) * ACCUMULATOR_ONE).astype(np.uint8)
     histograms = (
         np.bincount(values.ravel(), minlength=256) for values in (download(stream, work.accumulators), clamped)
     )
     yield Check("accumulate", "the accumulators' histogram", _differing(*histograms), 0)
-    sums, errors = (download(stream, b).reshape(-1, L1_OUTPUTS)[rig.places[0]] for b in (work.l1_sums, work.l1_errors))
-    l1 = expected.layers[1]
-    unbiased = reference.dense(expected.x, l1, examples.variants) - l1[examples.variants, -1]
-    yield Check("sum_l1", "L1's sums", relative_error(sums * L1_SUM_UNIT, unbiased), ROUNDING_LIMIT)
+    sums, deltas = (
+        download(stream, b).reshape(-1, L1_OUTPUTS)[harness.places[0]] for b in (work.l1_sums, work.l1_deltas)
+    )
+    l1_weights = expected.tensors[topology.dense_layers[0].weights.name]
+    unbiased = reference.weighted_sums(expected.inputs[0], l1_weights, examples.variants)
+    yield Check("sum_l1", "L1's sums", relative_error(sums * units_of(topology.dense).l1_sum, unbiased), ROUNDING_LIMIT)
     expected_loss = np.sum((expected.scores - examples.targets) ** 2)
     yield Check("backpropagate_head", "the loss", relative_error(loss, expected_loss), ROUNDING_LIMIT)
-    yield Check("backpropagate_head", "L1's errors", relative_error(errors, backward.l1_errors), GRADIENT_LIMIT)
-    for number in (3, 2, 1, 0):
-        error = relative_error(gradients[number], backward.gradients[number])
-        yield Check(GRADIENT_KERNELS[number], f"{SPECS[number].name}'s gradient", error, GRADIENT_LIMIT)
+    yield Check("backpropagate_head", "L1's deltas", relative_error(deltas, backward.l1_deltas), GRADIENT_LIMIT)
+    for layer, kernel in reversed(list(zip(topology.layers, GRADIENT_KERNELS, strict=True))):
+        # Tensor by tensor, or a wrong bias would hide among the many weights.
+        trained = (tensor.name for tensor in layer.tensors if backward.gradients[tensor.name].any())
+        error = max((relative_error(gradients[name], backward.gradients[name]) for name in trained), default=0.0)
+        yield Check(kernel, f"{layer.name}'s gradient", error, GRADIENT_LIMIT)
 
 
-def _check_optimizer(rig: Rig, model: Model, gradients: list[Array]) -> Iterator[Check]:
+def _check_optimizer(harness: Harness, model: Model, gradients: FloatTensors) -> Iterator[Check]:
     """The same gradients again, but into moments that are under way, so that no term of AdamW drops out."""
-    under_way = Layers(
-        *(
-            replace(layer, first_moments=np.roll(gradient, 1), second_moments=np.roll(gradient, 2) ** 2 + 1e-6, steps=9)
-            for layer, gradient in zip(model, gradients, strict=True)
-        )
+    topology = model.architecture.topology
+    before = replace(
+        model,
+        first_moments={name: np.roll(gradient, 1) for name, gradient in gradients.items()},
+        second_moments={name: np.roll(gradient, 2) ** 2 + np.float32(1e-6) for name, gradient in gradients.items()},
+        steps=dict.fromkeys(model.steps, 9),
     )
-    rig.network.load(under_way)
-    rig.train(1, RATE)
-    for number, (spec, before, snapshot) in enumerate(zip(SPECS, under_way, rig.network.snapshot(), strict=True)):
-        kernel, decay = ("update_dense", 0.0) if number else ("update_ft", Optimizer().ft_decay)
-        after, expected = snapshot.take_state(), reference.adamw(number, before, gradients[number], RATE, decay)
-        error = max(map(relative_error, after.arrays[1:], expected[1:]))
-        yield Check(kernel, f"{spec.name}'s moments", error, ROUNDING_LIMIT)
-        error = relative_error(after.weights - before.weights, expected[0] - before.weights)
-        yield Check(kernel, f"{spec.name}'s move", error, GRADIENT_LIMIT)
-        yield Check(kernel, f"{spec.name}'s mirror", _differing(snapshot.packed(), pack_layer(spec, after.weights)), 0)
+    harness.network.load(before)
+    harness.train(1, RATE)
+    snapshot = harness.network.snapshot()
+    quantized, after = snapshot.packed(), snapshot.take_model()
+    packed = pack(after)
+    for layer in topology.layers:
+        is_table = layer in topology.table_layers
+        kernel, decay = ("update_ft", OptimizerSettings().ft_decay) if is_table else ("update_dense", 0.0)
+        expected = [stacked(arrays, layer) for arrays in reference.adamw(before, layer, gradients, RATE, decay)]
+        found, old_weights = [stacked(arrays, layer) for arrays in after.floats], stacked(before.weights, layer)
+        error = max(map(relative_error, found[1:], expected[1:]))
+        yield Check(kernel, f"{layer.name}'s moments", error, ROUNDING_LIMIT)
+        # Where there is only decay, a move is a few of the last bits of its weight. So both must be float32.
+        error = relative_error(found[0] - old_weights, expected[0].astype(np.float32) - old_weights)
+        yield Check(kernel, f"{layer.name}'s move", error, GRADIENT_LIMIT)
+        error = _differing(stacked(quantized.tensors, layer), stacked(packed.tensors, layer))
+        yield Check(kernel, f"{layer.name}'s quantized copy", error, 0)
 
 
-def check_kernels(rig: Rig, model: Model, examples: Examples) -> Iterator[Check]:
-    """`examples` are the rig's first batch, and `model` has no moments yet."""
-    gradients: list[Array] = []
-    rig.network.load(model)
-    yield from _check_scoring(rig.network, model, examples)
-    yield from _check_passes(rig, model, examples, gradients)
-    yield from _check_optimizer(rig, model, gradients)
+def check_kernels(harness: Harness, model: Model, examples: Examples) -> Iterator[Check]:
+    """`examples` are the harness's first batch, and `model` has no moments yet."""
+    gradients: FloatTensors = {}
+    harness.network.load(model)
+    yield from _check_scoring(harness.network, model, examples)
+    yield from _check_passes(harness, model, examples, gradients)
+    yield from _check_optimizer(harness, model, gradients)
 
 
-def _whole_steps(rig: Rig, model: Model) -> tuple[float, Model]:
-    rig.network.load(model)
-    return rig.train(WHOLE_STEPS, RATE).squared_error, rig.network.read_model()
+def _whole_steps(harness: Harness, model: Model) -> tuple[float, Model]:
+    harness.network.load(model)
+    return harness.train(WHOLE_STEPS, RATE).squared_error, harness.network.read_model()
 
 
-def check_steps(rig: Rig, model: Model, batches: list[Examples], peer: Device) -> Iterator[Check]:
-    """Whole steps: twice on the rig, which holds `batches`, and once on another device."""
+def check_steps(harness: Harness, model: Model, batches: list[Examples], peer: Device) -> Iterator[Check]:
+    """Whole steps: twice on the harness, which holds `batches`, and once on another device."""
     name = f"{WHOLE_STEPS} steps"
-    loss, first = _whole_steps(rig, model)
-    yield Check(name, "a repeat", _differing_state(first, _whole_steps(rig, model)[1]), 0)
+    loss, first = _whole_steps(harness, model)
+    yield Check(name, "a repeat", _differing_state(first, _whole_steps(harness, model)[1]), 0)
     del first
-    peer_loss, _ = _whole_steps(Rig(peer, model, batches), model)
+    peer_loss, _ = _whole_steps(Harness(peer, model, batches), model)
     yield Check(name, f"the loss on {peer.label} ({peer.description})", relative_error(loss, peer_loss), GRADIENT_LIMIT)
 
 
@@ -131,14 +144,14 @@ def check_catch_up(device: Device, steps: int) -> Check:
 
     The batches are so small that rows are idle for one step, for many, and for all.
     """
-    shape = Shape(32, buckets=2, variants=1)
-    model, batches = lively_model(shape), [random_examples(shape, 4, seed) for seed in range(23)]
-    rig, results = Rig(device, model, batches), []
+    architecture = small_architecture(32, buckets=2, variants=1)
+    model, batches = lively_model(architecture), [random_examples(architecture, 4, seed) for seed in range(23)]
+    harness, results = Harness(device, model, batches), []
     for is_dense in (False, True):
-        rig.network.load(model)
+        harness.network.load(model)
         for step in range(steps):
-            rig.network.train(rig.batches[step % len(batches)], RATE / (1 + step % 5))
+            harness.network.train(harness.batches[step % len(batches)], RATE / (1 + step % 5))
             if is_dense or step == steps - 1:
-                rig.network.finish()
-        results.append(rig.network.read_model())
+                harness.network.finish()
+        results.append(harness.network.read_model())
     return Check(f"{steps} steps", "rows that catch up, against dense AdamW", _differing_state(*results), 0)

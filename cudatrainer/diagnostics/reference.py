@@ -1,22 +1,32 @@
-"""The network in plain float64 NumPy, written from the specification and sharing no code with the kernels."""
+"""The network in plain float64 NumPy. It reads the architecture, and shares no arithmetic with the kernels."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cudatrainer.dataset.features import Examples
-from cudatrainer.model import LayerState
+from cudatrainer.nets.model import Model, PackedNet
+from kernels.spec import Activation, Layer, Topology
 
-Array: TypeAlias = NDArray[Any]
-Arrays: TypeAlias = Sequence[Array]  # one for each layer
+Array: TypeAlias = np.ndarray
+Tensors: TypeAlias = Mapping[str, Array]
 
-A = 255 * 255 / 512
-WEIGHT_SCALES = (255, 64, 64, 262144 / A)
-BIAS_SCALES = (255, 64 * A, 64 * A, 262144)
-WEIGHT_CLIPS = (6, 127 / 64, 127 / 64, 32767 * A / 262144)
-BIAS_CLIPS = (6, 64, 64, 64)
+
+class Curve(NamedTuple):
+    value: Callable[[Array], Array]
+    slope: Callable[[Array], Array]  # at the input
+    as_engine: Callable[[Array, int], Array]  # on integers, in which the second argument stands for 1
+
+
+def gate(values: Array) -> Array:
+    return (values > 0) & (values < 1)
+
+
+CURVES = {
+    Activation.NONE: Curve(lambda z: z, np.ones_like, lambda z, one: z),
+    Activation.CRELU: Curve(lambda z: z.clip(0, 1), gate, lambda z, one: z.clip(0, one)),
+}
 
 
 def round_away(values: Array) -> Array:
@@ -24,138 +34,158 @@ def round_away(values: Array) -> Array:
     return np.sign(values) * np.floor(np.abs(values) + 0.5)
 
 
-def by_row(layer: Array, weights: float, biases: float) -> Array:
-    return np.array([weights] * (layer.shape[1] - 1) + [biases])[:, None]
+def folded(topology: Topology, weights: Tensors) -> dict[str, Array]:
+    """The tensors that the engine has, with the factorizer added to the rows of every bucket."""
+    tensors = {tensor.name: weights[tensor.name] for tensor in topology.packed_tensors}
+    ft = topology.table_layers[0]
+    if ft.factorizer and topology.ft.is_factorized:
+        by_bucket = weights[ft.weights.name].reshape(topology.ft.buckets, -1, topology.width)
+        tensors[ft.weights.name] = (by_bucket + weights[ft.factorizer.name]).reshape(ft.weights.shape)
+    return tensors
 
 
-def folded(weights: Arrays) -> list[Array]:
-    """The layers, with the factorizer added to FT's bucket rows."""
-    ft = weights[0][0]
-    buckets = ft[:-769].reshape(-1, 768, ft.shape[1]) + ft[-769:-1]
-    return [np.concatenate([buckets.reshape(-1, ft.shape[1]), ft[-1:]])[None], *weights[1:]]
-
-
-def integers(weights: Arrays) -> list[Array]:
+def integers(model: Model) -> dict[str, Array]:
     """The packed net. The files hold float32, so that is what is multiplied."""
-    return [
-        round_away(layer * by_row(layer, *scales).astype(np.float32))
-        for layer, *scales in zip(folded(weights), WEIGHT_SCALES, BIAS_SCALES, strict=True)
-    ]
+    topology = model.architecture.topology
+    tensors = folded(topology, model.weights)
+    return {t.name: round_away(tensors[t.name] * np.float32(t.quantization.scale)) for t in topology.packed_tensors}
 
 
-def accumulate(table: Array, features: Array) -> Array:
-    inputs = len(table) - 1
-    return np.array([[table[row[row < inputs]].sum(0) + table[-1] for row in pair] for pair in features])
+def _of_layer(tensors: Tensors, layer: Layer) -> list[Array]:
+    return [tensors[tensor.name] for tensor in layer.packed_tensors]
 
 
-def dense(inputs: Array, layer: Array, variants: Array) -> Array:
-    outputs = np.zeros((len(inputs), layer.shape[2]), np.result_type(inputs, layer))
-    for variant, weights in enumerate(layer):
-        outputs[variants == variant] = inputs[variants == variant] @ weights[:-1] + weights[-1]
-    return outputs
+def accumulate(weights: Array, biases: Array, features: Array) -> Array:
+    """[position][side][column]"""
+    table = weights[0]
+    return np.array([[table[row[row < len(table)]].sum(0) + biases[0, 0] for row in pair] for pair in features])
 
 
-class Activations(NamedTuple):
-    layers: list[Array]
+def weighted_sums(inputs: Array, weights: Array, variants: Array) -> Array:
+    """Of a dense layer, without its biases."""
+    sums = np.zeros((len(inputs), weights.shape[2]), np.result_type(inputs, weights))
+    for variant, own in enumerate(weights):
+        sums[variants == variant] = inputs[variants == variant] @ own
+    return sums
+
+
+class Forward(NamedTuple):
+    topology: Topology
+    tensors: Tensors  # as the pass saw them
     accumulators: Array
-    x: Array
-    h1: Array
-    h2: Array
-    logits: Array
-    scores: Array
+    inputs: list[Array]  # of each dense layer
+    sums: list[Array]  # of each dense layer, with its biases
+
+    @property
+    def logits(self) -> Array:
+        return self.sums[-1][:, 0]
+
+    @property
+    def scores(self) -> Array:
+        return 1 / (1 + np.exp(-self.logits))
 
 
-def forward(weights: Arrays, examples: Examples, quantized: bool = True) -> Activations:
+def forward(model: Model, examples: Examples, quantized: bool = True) -> Forward:
+    topology = model.architecture.topology
+    ft = topology.table_layers[0]
     if quantized:
-        whole = integers(weights)
-        scales = zip(whole, WEIGHT_SCALES, BIAS_SCALES, strict=True)
-        layers = [layer / by_row(layer, *scale) for layer, *scale in scales]
-        accumulators = accumulate(whole[0][0], examples.features) / 255  # whole sums keep the gates exact
+        whole = integers(model)
+        tensors = {t.name: whole[t.name] / t.quantization.scale for t in topology.packed_tensors}
+        weights, biases = _of_layer(whole, ft)  # whole sums keep the gates exact
+        accumulators = accumulate(weights, biases, examples.features) / topology.ft.weights.scale
     else:
-        layers = folded([layer.astype(np.float64) for layer in weights])
-        accumulators = accumulate(layers[0][0], examples.features)
+        tensors = folded(topology, {name: array.astype(np.float64) for name, array in model.weights.items()})
+        weights, biases = _of_layer(tensors, ft)
+        accumulators = accumulate(weights, biases, examples.features)
     first, second = np.split(accumulators.clip(0, 1), 2, axis=2)
-    x = (first * second).reshape(len(first), -1)
-    h1 = dense(x, layers[1], examples.variants).clip(0, 1)
-    h2 = dense(h1, layers[2], examples.variants).clip(0, 1)
-    logits = dense(h2, layers[3], examples.variants)[:, 0]
-    return Activations(layers, accumulators, x, h1, h2, logits, 1 / (1 + np.exp(-logits)))
+    values, inputs, sums = (first * second).reshape(len(first), -1), [], []
+    for dense, layer in zip(topology.dense, topology.dense_layers, strict=True):
+        weights, biases = _of_layer(tensors, layer)
+        inputs.append(values)
+        sums.append(weighted_sums(values, weights, examples.variants) + biases[examples.variants, 0])
+        values = CURVES[dense.activation].value(sums[-1])
+    return Forward(topology, tensors, accumulators, inputs, sums)
 
 
-def loss(weights: Arrays, examples: Examples, quantized: bool = True) -> float:
-    return float(np.sum((forward(weights, examples, quantized).scores - examples.targets) ** 2))
-
-
-def gate(values: Array) -> Array:
-    return (values > 0) & (values < 1)
-
-
-def dense_backward(inputs: Array, layer: Array, variants: Array, errors: Array) -> tuple[Array, Array]:
-    """The layer's gradient and its inputs' errors."""
-    gradient, input_errors = np.zeros(layer.shape), np.zeros(inputs.shape)
-    for variant, weights in enumerate(layer):
-        rows = variants == variant
-        gradient[variant] = np.vstack([inputs[rows].T @ errors[rows], errors[rows].sum(0)])
-        input_errors[rows] = errors[rows] @ weights[:-1].T
-    return gradient, input_errors
+def loss(model: Model, examples: Examples, quantized: bool = True) -> float:
+    return float(np.sum((forward(model, examples, quantized).scores - examples.targets) ** 2))
 
 
 class Backward(NamedTuple):
-    gradients: list[Array]  # of the summed squared error, shaped like the masters
-    l1_errors: Array
+    gradients: dict[str, Array]  # of the summed squared error, by tensor
+    l1_deltas: Array
 
 
-def backward(activations: Activations, examples: Examples) -> Backward:
-    layers, accumulators, x, h1, h2, _, scores = activations
-    errors = (2 * (scores - examples.targets) * scores * (1 - scores))[:, None]
-    l3, errors = dense_backward(h2, layers[3], examples.variants, errors)
-    l2, errors = dense_backward(h1, layers[2], examples.variants, errors * gate(h2))
-    l1_errors = errors * gate(h1)
-    l1, errors = dense_backward(x, layers[1], examples.variants, l1_errors)
+def backward(passed: Forward, examples: Examples) -> Backward:
+    topology, scores = passed.topology, passed.scores
+    gradients = {tensor.name: np.zeros(tensor.shape) for tensor in topology.tensors}
+    at_outputs = (2 * (scores - examples.targets) * scores * (1 - scores))[:, None]
+    layers = zip(topology.dense, topology.dense_layers, passed.inputs, passed.sums, strict=True)
+    for dense, layer, inputs, sums in reversed(list(layers)):
+        deltas, at_outputs = at_outputs * CURVES[dense.activation].slope(sums), np.zeros(inputs.shape)
+        weight_gradient, bias_gradient = _of_layer(gradients, layer)
+        for variant, weights in enumerate(passed.tensors[layer.weights.name]):
+            own = examples.variants == variant
+            weight_gradient[variant], bias_gradient[variant] = inputs[own].T @ deltas[own], deltas[own].sum(0)
+            at_outputs[own] = deltas[own] @ weights.T
 
-    first, second = np.split(accumulators.clip(0, 1), 2, axis=2)
-    errors = errors.reshape(first.shape)
-    errors = np.concatenate([errors * second, errors * first], axis=2) * gate(accumulators)
-    inputs = layers[0].shape[1] - 1
-    ft = np.zeros((inputs + 769, accumulators.shape[2]))
-    for row, error in zip(examples.features.reshape(-1, 32), errors.reshape(-1, ft.shape[1]), strict=True):
-        ft[row[row < inputs]] += error
-    ft[inputs:-1] = ft[:inputs].reshape(-1, 768, ft.shape[1]).sum(0)
-    ft[-1] = errors.sum((0, 1))
-    return Backward([ft[None], l1, l2, l3], l1_errors)
+    first, second = np.split(passed.accumulators.clip(0, 1), 2, axis=2)
+    at_products = at_outputs.reshape(first.shape)
+    at_columns = np.concatenate([at_products * second, at_products * first], axis=2) * gate(passed.accumulators)
+    ft = topology.table_layers[0]
+    weight_gradient, bias_gradient = _of_layer(gradients, ft)
+    for features, columns in zip(np.concatenate(examples.features), np.concatenate(at_columns), strict=True):
+        weight_gradient[0, features[features < topology.ft.rows]] += columns
+    bias_gradient[:] = at_columns.sum((0, 1))
+    if ft.factorizer and topology.ft.is_factorized:
+        gradients[ft.factorizer.name][0] = weight_gradient.reshape(topology.ft.buckets, -1, topology.width).sum(0)
+    return Backward(gradients, deltas)
 
 
 def adamw(
-    number: int,
-    state: LayerState,
-    gradient: Array,
+    model: Model,
+    layer: Layer,
+    gradients: Tensors,
     rate: float,
     decay: float = 0.0,
     betas: Sequence[float] = (0.9, 0.999),
-) -> tuple[Array, Array, Array]:
-    """One step of layer `number`. Returns its weights and both moments."""
-    weights, first, second = (array.astype(np.float64) for array in state.arrays)
-    t = state.steps + 1
-    first = betas[0] * first + (1 - betas[0]) * gradient
-    second = betas[1] * second + (1 - betas[1]) * gradient**2
-    move = first / (1 - betas[0] ** t) / (np.sqrt(second / (1 - betas[1] ** t)) + 1e-8)
-    clips = by_row(weights, WEIGHT_CLIPS[number], BIAS_CLIPS[number]).astype(np.float64)
-    if number == 0:
-        clips[-769:-1] = 0.99
-    weights = weights - rate * move - rate * by_row(weights, decay, 0) * weights
-    return weights.clip(-clips, clips), first, second
+) -> list[dict[str, Array]]:
+    """One step of a layer. Returns its weights and both moments. Biases do not decay."""
+    t, after = model.steps[layer.name] + 1, list[dict[str, Array]]([{}, {}, {}])
+    for tensor in layer.tensors:
+        weights, first, second = (arrays[tensor.name].astype(np.float64) for arrays in model.floats)
+        if tensor is not layer.factorizer or model.architecture.topology.ft.is_factorized:
+            first = betas[0] * first + (1 - betas[0]) * gradients[tensor.name]
+            second = betas[1] * second + (1 - betas[1]) * gradients[tensor.name] ** 2
+            move = first / (1 - betas[0] ** t) / (np.sqrt(second / (1 - betas[1] ** t)) + 1e-8)
+            weights = weights - rate * move - rate * (0 if tensor is layer.biases else decay) * weights
+            weights = weights.clip(-tensor.quantization.clip, tensor.quantization.clip)
+        for arrays, array in zip(after, (weights, first, second), strict=True):
+            arrays[tensor.name] = array
+    return after
 
 
-def engine(net: Arrays, examples: Examples) -> Array:
+def engine(net: PackedNet, examples: Examples) -> Array:
     """The engine's raw outputs."""
-    ft, l1, l2, l3 = (layer.astype(np.int64) for layer in net)
-    accumulators = accumulate(ft[0], examples.features).astype(np.int16).astype(np.int64)
-    first, second = np.split(accumulators.clip(0, 255), 2, axis=2)
-    x = (first * second >> 9).reshape(len(first), -1)
-    h1 = (dense(x, l1, examples.variants) >> 6).clip(0, 127)
-    h2 = (dense(h1, l2, examples.variants) >> 6).clip(0, 127)
-    return dense(h2, l3, examples.variants)[:, 0]
+    topology, tensors = net.architecture.topology, {name: array.astype(np.int64) for name, array in net.tensors.items()}
+    weights, biases = _of_layer(tensors, topology.table_layers[0])
+    accumulators = accumulate(weights, biases, examples.features).astype(np.int16).astype(np.int64)
+    one = round(topology.ft.weights.scale)
+    first, second = np.split(accumulators.clip(0, one), 2, axis=2)
+    values = (first * second // round(one**2 / topology.dense[0].input_scale)).reshape(len(first), -1)
+    for number, (dense, layer) in enumerate(zip(topology.dense, topology.dense_layers, strict=True), 1):
+        weights, biases = _of_layer(tensors, layer)
+        values = weighted_sums(values, weights, examples.variants) + biases[examples.variants, 0]
+        if number < len(topology.dense):
+            one = round(topology.dense[number].input_scale)
+            values = CURVES[dense.activation].as_engine(values // round(dense.weights.scale), one)
+    return values[:, 0]
 
 
-def relative_error(found: Any, expected: Any) -> float:
+def stacked(tensors: Tensors, layer: Layer) -> Array:
+    """All of a layer's values in one row, for comparing."""
+    return np.concatenate([tensors[tensor.name].ravel() for tensor in layer.tensors if tensor.name in tensors])
+
+
+def relative_error(found: Array | float, expected: Array | float) -> float:
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))

@@ -2,26 +2,21 @@
 
 import importlib
 import platform
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudatrainer.device.toolkit import (
-    OLDEST_MAJOR,
-    ToolkitError,
-    Version,
-    dotted,
-    driver_version,
-    extra_for,
-    find_toolkit,
-)
+from packaging.requirements import Requirement
+from packaging.version import Version
 
-# The module, from which version, and below which. A test keeps these in step with setup.cfg.
+from cudatrainer.device.driver import driver_version
+from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, extra_for, find_toolkit
+
+# By requirement, the module that tells its version. A test keeps these in step with setup.cfg.
 SUPPORTED = {
-    "numba": ("numba", (0, 68), (0, 69)),
-    "numba-cuda": ("numba_cuda", (0, 30, 4), (0, 31)),
-    "numpy": ("numpy", (2, 0), (2, 6)),
-    "cuda-core": ("cuda.core", (1, 0), (2,)),
+    "numba>=0.68,<0.69": "numba",
+    "numba-cuda>=0.30.4,<0.31": "numba_cuda",
+    "numpy>=2.0,<2.6": "numpy",
+    "cuda-core>=1.0,<2": "cuda.core",
 }
 MISSING = "does not import"
 
@@ -34,10 +29,9 @@ class Finding(NamedTuple):
 
 def imported_version(module: str) -> Version | None:
     try:
-        version = importlib.import_module(module).__version__
+        return Version(importlib.import_module(module).__version__)
     except ImportError:
         return None
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _cuda_findings() -> Iterator[Finding]:
@@ -48,8 +42,8 @@ def _cuda_findings() -> Iterator[Finding]:
     too_old = driver[0] < OLDEST_MAJOR
     yield Finding("NVIDIA driver", f"for CUDA {dotted(driver)}", "update it to version 525 or later" * too_old)
     bindings = imported_version("cuda.bindings")
-    remedy = "" if bindings and bindings[0] <= driver[0] else f"{extra_for(driver)} in a new environment"
-    yield Finding("cuda-bindings", dotted(bindings) if bindings else MISSING, remedy)
+    remedy = "" if bindings and bindings.major <= driver[0] else f"{extra_for(driver)} in a new environment"
+    yield Finding("cuda-bindings", str(bindings or MISSING), remedy)
     try:
         toolkit = find_toolkit()
     except ToolkitError as error:
@@ -61,10 +55,8 @@ def _cuda_findings() -> Iterator[Finding]:
 
 def findings() -> Iterator[Finding]:
     yield Finding("Python", platform.python_version())
-    for package, (module, first, beyond) in SUPPORTED.items():
-        version = imported_version(module)
-        remedy = f"pip install '{package}>={dotted(first)},<{dotted(beyond)}'"
-        yield Finding(
-            package, dotted(version) if version else MISSING, "" if version and first <= version < beyond else remedy
-        )
+    for text, module in SUPPORTED.items():
+        requirement, version = Requirement(text), imported_version(module)
+        is_supported = version is not None and requirement.specifier.contains(version, prereleases=True)
+        yield Finding(requirement.name, str(version or MISSING), "" if is_supported else f"pip install '{text}'")
     yield from _cuda_findings()

@@ -1,1 +1,1 @@
-"""The files that hold a network, and how they are written safely. docs/formats.md gives the layouts."""
+"""The files that hold a network. docs/formats.md gives the layouts."""

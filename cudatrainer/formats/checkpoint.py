@@ -1,20 +1,24 @@
 """Caissa's checkpoint, followed by a trailer that Caissa ignores."""
 
 import json
+import math
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
 from cudatrainer.errors import TrainerError, file_errors
-from cudatrainer.formats.atomic import atomic_write
-from cudatrainer.model import LayerState, Model
-from kernels.common import MAX_WIDTH, SPECS, TILE, Layers, Shape
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.model import FloatArray, Model
+from cudatrainer.nets.presets import PRESETS
+from cudatrainer.support.atomic import atomic_write
+from kernels.limits import MAX_WIDTH, WIDTH_UNIT
+from kernels.spec import Layer
 
 MAGIC = b"PKCC"  # 0x43434B50
 VERSION = 1
@@ -27,37 +31,69 @@ TRAILER_HEAD = struct.Struct("<8sII")  # magic, version, bytes of JSON
 TRAILER_FOOT = struct.Struct("<I8s")  # CRC-32 of all that comes before, magic
 MAX_TRAILER = 1 << 24
 
+Trailer: TypeAlias = dict[str, Any]  # JSON; runs/state.py gives it its meaning
+
 
 @dataclass
 class Checkpoint:
     model: Model
     positions: int
-    run: dict[str, Any] | None = None  # the trailer's content; None in a file from Caissa
+    run: Trailer | None = None  # None in a file from Caissa
 
 
 class Summary(NamedTuple):
     """What a checkpoint says of itself, before its checksum is verified."""
 
-    shape: Shape
+    architecture: Architecture
     positions: int
-    run: dict[str, Any] | None
+    run: Trailer | None
     checksum: int | None
-    foreign_bytes: int  # after L3, and not a trailer of ours
+    foreign_bytes: int  # after the last layer, and not a trailer of ours
 
 
 def check_finite(path: Path, model: Model, problem: str) -> None:
-    for spec, layer in zip(SPECS, model, strict=True):
-        extremes = [extreme for array in layer.arrays for extreme in (array.min(), array.max())]
-        if not np.isfinite(extremes).all() or layer.second_moments.min() < 0:
-            raise TrainerError(f"{path}: {problem}: {spec.name} holds NaN, infinite or impossible values")
+    for tensor in model.architecture.topology.tensors:
+        extremes = [extreme(arrays[tensor.name]) for arrays in model.floats for extreme in (np.min, np.max)]
+        if not np.isfinite(extremes).all() or model.second_moments[tensor.name].min() < 0:
+            raise TrainerError(f"{path}: {problem}: NaN, infinite or impossible values in the {tensor.name}")
+
+
+def presets_of_width(width: int) -> list[Architecture]:
+    is_possible = width % WIDTH_UNIT == 0 and 0 < width <= MAX_WIDTH
+    return [preset.with_width(width) for preset in PRESETS.values()] if is_possible else []
+
+
+def recorded_architecture(path: Path, fitting: Sequence[Architecture], run: Trailer | None) -> Architecture:
+    """Of the presets that fit a file's tensors, the one that its trailer names. Caissa's files name none."""
+    settings = (run or {}).get("settings")
+    settings = settings if isinstance(settings, dict) else {}
+    name = settings.get("arch", fitting[0].name)
+    for architecture in fitting:
+        if architecture.name == name:
+            return architecture.with_factorizer(settings.get("factorizer") is not False)
+    raise TrainerError(f"{path}: it says {name!r} and holds {fitting[0].name}: damaged, or from a newer cudatrainer")
+
+
+def _sizes(layer: Layer) -> tuple[int, int, int]:
+    """As a layer's header has them. Its last row, the biases, does not count as an input."""
+    variants, rows, outputs = layer.shape
+    return rows - 1, outputs, variants
+
+
+def _stretches(model: Model, layer: Layer) -> Iterator[FloatArray]:
+    """A layer's floats in the order of the file, as views."""
+    for arrays in model.floats:
+        for variant in range(layer.shape[0]):
+            yield from (arrays[tensor.name][variant] for tensor in layer.tensors)
 
 
 def _pieces(checkpoint: Checkpoint) -> Iterator[bytes | memoryview]:
-    yield HEADER.pack(MAGIC, VERSION, len(SPECS), 0, checkpoint.positions)
-    for layer in checkpoint.model:
-        variants, rows, outputs = layer.weights.shape
-        yield LAYER_HEADER.pack(rows - 1, outputs, variants, 0, layer.steps)
-        yield from (np.ascontiguousarray(array, "<f4").data for array in layer.arrays)
+    model = checkpoint.model
+    layers = model.architecture.topology.layers
+    yield HEADER.pack(MAGIC, VERSION, len(layers), 0, checkpoint.positions)
+    for layer in layers:
+        yield LAYER_HEADER.pack(*_sizes(layer), 0, model.steps[layer.name])
+        yield from (np.ascontiguousarray(stretch, "<f4").data for stretch in _stretches(model, layer))
     if checkpoint.run is not None:
         content = json.dumps(checkpoint.run, sort_keys=True).encode()
         yield TRAILER_HEAD.pack(TRAILER_MAGIC, TRAILER_VERSION, len(content)) + content
@@ -74,8 +110,8 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
             file.write(TRAILER_FOOT.pack(checksum, TRAILER_MAGIC))
 
 
-def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[Shape, int]:
-    """Checks every layer's header against the file's size, and leaves the file just after L3."""
+def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[list[Architecture], int]:
+    """The presets that every layer's header fits, and the positions. It leaves the file just after the last layer."""
     truncated = TrainerError(f"{path}: the checkpoint is truncated ({size} bytes)")
     head = file.read(HEADER.size + LAYER_HEADER.size)
     if not head.startswith(MAGIC[: len(head)]):
@@ -85,28 +121,31 @@ def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[Shape, int]:
     _, version, layers, _, positions = HEADER.unpack_from(head)
     if version != VERSION:
         raise TrainerError(f"{path}: unsupported checkpoint version {version}; version {VERSION} loads")
-    shape = Shape(LAYER_HEADER.unpack_from(head, HEADER.size)[1])
-    if layers != len(SPECS) or shape.width % TILE or not 0 < shape.width <= MAX_WIDTH:
-        raise TrainerError(f"{path}: damaged, or another network: {layers} layers, {shape.width} wide")
+    width = LAYER_HEADER.unpack_from(head, HEADER.size)[1]
+    fitting = [each for each in presets_of_width(width) if len(each.topology.layers) == layers]
+    if not fitting:
+        raise TrainerError(f"{path}: damaged, or another network: {layers} layers, {width} wide")
     file.seek(HEADER.size)
-    for spec, (variants, rows, outputs) in zip(SPECS, shape.layers, strict=True):
+    for number in range(layers):
         if len(head := file.read(LAYER_HEADER.size)) < LAYER_HEADER.size:
             raise truncated
-        if (found := LAYER_HEADER.unpack(head)[:3]) != (rows - 1, outputs, variants):
-            raise TrainerError(f"{path}: damaged, or another network: {spec.name} is {' x '.join(map(str, found))}")
-        if file.seek(3 * 4 * variants * rows * outputs, os.SEEK_CUR) > size:
+        layer, found = fitting[0].topology.layers[number], LAYER_HEADER.unpack(head)[:3]
+        fitting = [each for each in fitting if _sizes(each.topology.layers[number]) == found]
+        if not fitting:
+            raise TrainerError(f"{path}: damaged, or another network: {layer.name} is {' x '.join(map(str, found))}")
+        if file.seek(3 * 4 * math.prod(fitting[0].topology.layers[number].shape), os.SEEK_CUR) > size:
             raise truncated
-    return shape, positions
+    return fitting, positions
 
 
 def _read_summary(path: Path, file: BinaryIO) -> Summary:
     size = os.fstat(file.fileno()).st_size
-    shape, positions = _read_header(path, file, size)
+    fitting, positions = _read_header(path, file, size)
     following = size - file.tell()
     tail = file.read(min(following, MAX_TRAILER))
     # With a magic at both ends, no cut and no flipped bit can pass a trailer off as foreign bytes.
     if not tail or not (tail.startswith(TRAILER_MAGIC[: len(tail)]) or tail.endswith(TRAILER_MAGIC)):
-        return Summary(shape, positions, None, None, following)
+        return Summary(fitting[0], positions, None, None, following)
     try:
         magic, version, length = TRAILER_HEAD.unpack_from(tail)
         if magic == TRAILER_MAGIC and version != TRAILER_VERSION:
@@ -114,7 +153,7 @@ def _read_summary(path: Path, file: BinaryIO) -> Summary:
         checksum, end_magic = TRAILER_FOOT.unpack(tail[TRAILER_HEAD.size + length :])
         run = json.loads(tail[TRAILER_HEAD.size : TRAILER_HEAD.size + length])
         if magic == end_magic == TRAILER_MAGIC and isinstance(run, dict):
-            return Summary(shape, positions, run, checksum, 0)
+            return Summary(recorded_architecture(path, fitting, run), positions, run, checksum, 0)
     except (struct.error, ValueError, RecursionError):
         pass
     raise TrainerError(f"{path}: the checkpoint's trailer is truncated or damaged")
@@ -130,17 +169,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
         summary = _read_summary(path, file)
         file.seek(0)
         checksum = zlib.crc32(file.read(HEADER.size))
-        layers = []
-        for size in summary.shape.layers:
+        model = Model.untrained(summary.architecture, {})
+        for layer in summary.architecture.topology.layers:
             head = file.read(LAYER_HEADER.size)
-            checksum = zlib.crc32(head, checksum)
-            weights, firsts, seconds = (np.empty(size, "<f4") for _ in range(3))
-            for array in (weights, firsts, seconds):
-                file.readinto(array.data)
-                checksum = zlib.crc32(array.data, checksum)
-            layers.append(LayerState(weights, firsts, seconds, LAYER_HEADER.unpack(head)[4]))
+            model.steps[layer.name], checksum = LAYER_HEADER.unpack(head)[4], zlib.crc32(head, checksum)
+            for stretch in _stretches(model, layer):
+                file.readinto(stretch.data)
+                checksum = zlib.crc32(stretch.data, checksum)
         if summary.run is not None and zlib.crc32(file.read()[: -TRAILER_FOOT.size], checksum) != summary.checksum:
             raise TrainerError(f"{path}: the checkpoint is damaged: its checksum does not match")
-    model = Layers(*layers)
     check_finite(path, model, "the checkpoint is damaged")
     return Checkpoint(model, summary.positions, summary.run)

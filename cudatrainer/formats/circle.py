@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudatrainer.errors import TrainerError, file_errors
-from cudatrainer.model import Floats
+from cudatrainer.nets.model import FloatArray
 
 MAGIC = b"\xad\x01"
 SCHEMA = 1
@@ -22,8 +22,8 @@ MAX_SLOTS = 1 << 16
 class Circle(NamedTuple):
     """Flat tensors by slot. A slot without data is empty, and a file without optimizer state has no moments."""
 
-    weights: list[Floats]
-    moments: tuple[list[Floats], list[Floats]] | None
+    weights: list[FloatArray]
+    moments: tuple[list[FloatArray], list[FloatArray]] | None
     step: int
     epoch: int
 
@@ -41,7 +41,7 @@ def encode(circle: Circle) -> Iterator[bytes | memoryview]:
     yield FOOTER.pack(circle.step, circle.epoch)
 
 
-def _section(content: bytes, start: int, end: int, slots: int) -> list[Floats]:
+def _section(content: bytes, start: int, end: int, slots: int) -> list[FloatArray]:
     """No length is stored: a buffer runs up to the next higher offset, and offset 0 means no data."""
     if not HEADER.size <= start <= end - 4 * slots:
         raise ValueError("a section has no room for its table")

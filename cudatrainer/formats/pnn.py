@@ -1,89 +1,77 @@
-"""The packed net that the engine loads."""
+"""The packed net that the engine loads: a header, and then the architecture's layout."""
 
+import bisect
 import os
 import struct
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cudatrainer.errors import TrainerError, file_errors
-from cudatrainer.formats.atomic import atomic_write
-from cudatrainer.model import PackedNet
-from kernels.common import L1_OUTPUTS, L2_OUTPUTS, MAX_WIDTH, TILE, Layers, Shape
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.model import PackedNet
+from cudatrainer.nets.presets import CAISSA_15, PRESETS
+from cudatrainer.support.atomic import atomic_write
+from kernels.limits import MAX_WIDTH, WIDTH_UNIT
 
 MAGIC = b"NNSC"
-VERSION = 15
-HEADER = struct.Struct("<4sI56x")
-FORMAT_14_WIDTH = 1024
-INPUTS, VARIANTS = Shape().inputs, Shape().variants
+HEADER = struct.Struct("<4sI56x")  # magic, version
+FORMAT_14 = 14  # format 15 at one width
+FORMAT_14_ARCHITECTURE = CAISSA_15.with_width(1024)
+BY_VERSION = {preset.layout.version: preset for preset in PRESETS.values()}
 
 
-def _variant_layout(width: int) -> np.dtype[np.void]:
-    return np.dtype(
-        [
-            ("l1_weights", "i1", (width // 4, L1_OUTPUTS, 4)),
-            ("l1_biases", "<i4", (1, L1_OUTPUTS)),
-            ("l2_weights", "i1", (L1_OUTPUTS // 4, L2_OUTPUTS, 4)),
-            ("l2_biases", "<i4", (1, L2_OUTPUTS)),
-            ("l3_weights", "<i2", (L2_OUTPUTS, 1, 1)),
-            ("l3_biases", "<i4", (1, 1)),
-            ("padding", "u1", 60),
-        ]
-    )
+def file_size(architecture: Architecture) -> int:
+    return HEADER.size + sum(part.bytes for part in architecture.layout.parts(architecture.topology))
 
 
-def file_size(width: int) -> int:
-    return HEADER.size + 2 * (INPUTS + 1) * width + VARIANTS * _variant_layout(width).itemsize
-
-
-def write_net(path: Path, net: PackedNet, version: int = VERSION) -> None:
-    variants = np.zeros(VARIANTS, _variant_layout(net.ft.shape[2]))
-    for name, layer in zip(Layers._fields[1:], net[1:], strict=True):
-        field = variants[f"{name}_weights"]
-        _, runs, outputs, run = field.shape
-        limits = np.iinfo(field.dtype)
-        if layer[:, :-1].min() < limits.min or layer[:, :-1].max() > limits.max:
-            raise TrainerError(f"{path}: cannot pack {name.upper()}: its weights do not fit {field.dtype}")
-        field[:] = layer[:, :-1].reshape(VARIANTS, runs, run, outputs).swapaxes(2, 3)
-        variants[f"{name}_biases"] = layer[:, -1:]
+def write_net(path: Path, net: PackedNet, version: int | None = None) -> None:
+    """`version` replaces the architecture's own in the header."""
+    layout = net.architecture.layout
     with atomic_write(path) as file:
-        file.write(HEADER.pack(MAGIC, version))
-        file.write(np.ascontiguousarray(net.ft, "<i2").data)
-        file.write(variants.tobytes())
+        file.write(HEADER.pack(MAGIC, version or layout.version))
+        for part in layout.parts(net.architecture.topology):
+            integers = part.within(net[part.tensor.name])
+            stored = np.ascontiguousarray(integers, part.dtype)
+            if stored.dtype != integers.dtype and (stored != integers).any():
+                raise TrainerError(f"{path}: cannot pack the {part.tensor.name}: they do not fit {part.dtype}")
+            file.write(stored.data)
+            if part.padding:
+                file.write(bytes(part.padding))
 
 
-def _width(path: Path, header: bytes, size: int) -> int:
+def _architecture(path: Path, header: bytes, size: int) -> Architecture:
+    """The version names the preset. The header holds no width, so that follows from the size."""
     if not header.startswith(MAGIC[: len(header)]):
         raise TrainerError(f"{path}: not a packed net (.pnn)")
     if len(header) < HEADER.size:
         raise TrainerError(f"{path}: the net is truncated ({size} bytes)")
     version = HEADER.unpack(header)[1]
-    if version not in (14, VERSION):
-        raise TrainerError(f"{path}: unsupported net format version {version}; formats 14 and 15 load")
-    tiles, stray = divmod(size - file_size(0), file_size(TILE) - file_size(0))
-    width = tiles * TILE
-    if stray or not 0 < width <= MAX_WIDTH or (version == 14 and width != FORMAT_14_WIDTH):
+    if version == FORMAT_14:
+        found = FORMAT_14_ARCHITECTURE
+    elif preset := BY_VERSION.get(version):
+        widths = range(WIDTH_UNIT, MAX_WIDTH + 1, WIDTH_UNIT)
+        place = bisect.bisect_left(widths[:-1], size, key=lambda width: file_size(preset.with_width(width)))
+        found = preset.with_width(widths[place])
+    else:
+        known = ", ".join(map(str, [FORMAT_14, *BY_VERSION]))
+        raise TrainerError(f"{path}: unsupported net format version {version}; these load: {known}")
+    if file_size(found) != size:
         raise TrainerError(f"{path}: the net is truncated or damaged: format {version} has no net of {size} bytes")
-    return width
-
-
-def _dense_layer(variants: NDArray[np.void], name: str) -> NDArray[Any]:
-    biases = variants[f"{name}_biases"]
-    weights = variants[f"{name}_weights"].swapaxes(2, 3).reshape(VARIANTS, -1, biases.shape[2])
-    return np.concatenate([weights, biases], axis=1, dtype=np.int32)
+    return found
 
 
 def read_net(path: Path) -> PackedNet:
     with file_errors(path, "read the net"), open(path, "rb") as file:
-        width = _width(path, file.read(HEADER.size), os.fstat(file.fileno()).st_size)
-        ft = np.fromfile(file, "<i2", (INPUTS + 1) * width)
-        variants = np.fromfile(file, _variant_layout(width), VARIANTS)
-    # The header holds no width, so only the padding shows a net cut to the size of a narrower one.
-    if len(variants) < VARIANTS or variants["padding"].any():
-        raise TrainerError(f"{path}: the net is truncated or damaged: its padding is not zero")
-    return Layers(ft.reshape(1, INPUTS + 1, width), *(_dense_layer(variants, n) for n in Layers._fields[1:]))
+        architecture = _architecture(path, file.read(HEADER.size), os.fstat(file.fileno()).st_size)
+        net = PackedNet.zeros(architecture)
+        for part in architecture.layout.parts(architecture.topology):
+            content = file.read(part.bytes - part.padding)
+            # Only the padding shows a net that was cut to the size of a narrower one.
+            if len(content) + file.read(part.padding).count(0) != part.bytes:
+                raise TrainerError(f"{path}: the net is truncated or damaged: its padding is not zero")
+            part.within(net[part.tensor.name])[...] = np.frombuffer(content, part.dtype).reshape(part.shape)
+    return net
 
 
 def read_version(path: Path) -> int:

@@ -10,7 +10,7 @@ from cudatrainer.formats.checkpoint import read_summary
 from cudatrainer.runs.folder import milestone_of
 
 
-class Entry(NamedTuple):
+class ListedModel(NamedTuple):
     path: Path
     positions: int | None
     metric: str
@@ -21,18 +21,18 @@ def _natural_order(path: Path) -> list[str | float]:
     return [float(piece) if index % 2 else piece.lower() for index, piece in enumerate(pieces)]
 
 
-def _describe(path: Path) -> Entry:
+def _describe(path: Path) -> ListedModel:
     """A packed net says nothing of itself, so it takes the facts of the checkpoint that was saved with it."""
     checkpoint = path if path.suffix.lower() == ".ckpt" else path.with_suffix(".ckpt")
     with suppress(TrainerError, OSError, KeyError, TypeError, ValueError):
         is_latest = milestone_of(path) is None and not path.stem.endswith("-best")
         if is_latest and path.stat().st_mtime_ns > checkpoint.stat().st_mtime_ns:
-            return Entry(path, None, "")  # it is refreshed more often than its checkpoint
+            return ListedModel(path, None, "")  # it is refreshed more often than its checkpoint
         summary = read_summary(checkpoint)
         if summary.run is None or summary.run["metric"] is None:
-            return Entry(path, summary.positions, "")
-        return Entry(path, summary.positions, f"{summary.run['settings']['bestBy']} {summary.run['metric']:.6f}")
-    return Entry(path, milestone_of(path), "")
+            return ListedModel(path, summary.positions, "")
+        return ListedModel(path, summary.positions, f"{summary.run['settings']['bestBy']} {summary.run['metric']:.6f}")
+    return ListedModel(path, milestone_of(path), "")
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -41,7 +41,7 @@ def model_files(folder: Path) -> list[Path]:
     return sorted(paths, key=_natural_order)
 
 
-def list_models(folder: Path) -> list[Entry]:
+def list_models(folder: Path) -> list[ListedModel]:
     return list(map(_describe, model_files(folder)))
 
 

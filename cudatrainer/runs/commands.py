@@ -7,7 +7,7 @@ import hashlib
 from contextlib import suppress
 from typing import NamedTuple
 
-from cudatrainer.runs.state import RESUME_KEYWORDS, Identity
+from cudatrainer.runs.identity import RESUME_KEYWORDS, Identity
 
 
 class Command(NamedTuple):

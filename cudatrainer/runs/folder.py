@@ -9,9 +9,10 @@ from decimal import Decimal
 from pathlib import Path
 
 from cudatrainer.errors import TrainerError, file_errors
-from cudatrainer.formats.atomic import TEMPORARY_SUFFIX
 from cudatrainer.formats.checkpoint import Checkpoint, Summary, read_checkpoint, read_summary
-from cudatrainer.values import billions
+from cudatrainer.support.atomic import TEMPORARY_SUFFIX
+from cudatrainer.support.log import log
+from cudatrainer.support.values import billions
 
 MILESTONE = r"-([0-9]+(?:\.[0-9]+)?)B"
 CHECKPOINTS = rf"({MILESTONE}|-best)?\.ckpt"
@@ -73,11 +74,11 @@ class RunFolder:
         order = sorted(found, key=lambda p: (found[p].positions, p == best, p.stat().st_mtime_ns), reverse=True)
         return {path: found[path] for path in order}
 
-    def read_leading(self, warn: Callable[[str], None]) -> tuple[Path, Checkpoint] | None:
+    def read_leading(self) -> tuple[Path, Checkpoint] | None:
         """The first valid checkpoint in the order of `summaries`."""
 
         def passed_over(error: TrainerError) -> None:
-            warn(f"passing over {error}")
+            log.warning(f"passing over {error}")
 
         for path in self.summaries(passed_over):
             try:

@@ -4,11 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.atomic import atomic_link
 from cudatrainer.formats.checkpoint import read_summary
 from cudatrainer.runs.folder import MILESTONE, RunFolder, milestone_of
-from cudatrainer.runs.start import Start
+from cudatrainer.runs.start import Fresh, Replay, Start
 from cudatrainer.runs.state import RunState
+from cudatrainer.support.atomic import atomic_link
 
 
 def _also_name(source: Path, path: Path) -> None:
@@ -20,7 +20,7 @@ def _rival_metric(path: Path, state: RunState) -> float | None:
     """The metric of a checkpoint that was the best when it was saved, if it can be compared with the run's."""
     with suppress(TrainerError):
         rival = RunState.from_trailer(path, read_summary(path).run or {})
-        if rival.is_best and rival.contest == state.contest:
+        if rival.is_best and rival.metric_definition == state.metric_definition:
             return rival.metric
     return None
 
@@ -42,15 +42,15 @@ def _restore_best(folder: RunFolder, state: RunState) -> float | None:
 def repair(folder: RunFolder, start: Start) -> float | None:
     """Returns the metric of the folder's best snapshot. A replay may have a better one ahead of it."""
     folder.remove_unfinished()
-    folder.remove([path for path in start.replaces if path != start.own_source])
-    if not start.resumed:
+    if start.replaces:
+        folder.remove([path for path in start.replaces.files if path != start.own_source])
+    if isinstance(start, Fresh):
         return None
     latest = folder.file(".ckpt")
-    if start.ahead:
+    if isinstance(start, Replay):
         # The replay will replace the latest checkpoint with earlier ones.
-        path, positions = start.ahead
-        if path == latest and not any(map(path.samefile, folder.files(MILESTONE + r"\.ckpt"))):
-            atomic_link(path, folder.snapshot(positions, ".ckpt"))
+        if start.furthest == latest and not any(map(latest.samefile, folder.files(MILESTONE + r"\.ckpt"))):
+            atomic_link(latest, folder.snapshot(start.furthest_positions, ".ckpt"))
     elif start.own_source:
         _also_name(start.own_source, latest)
     return _restore_best(folder, start.state)

@@ -1,124 +1,124 @@
 """A run that is ready to train: its weights on a device, its data, and its state."""
 
-import math
 import weakref
 import zlib
 from contextlib import AbstractContextManager
 
-from cudatrainer.dataset.features import Labelling, make_examples
-from cudatrainer.dataset.fen import parse_fens
-from cudatrainer.dataset.loader import Loader, pinned_ring
+import numba
+
+from cudatrainer.board.fen import parse_fens
+from cudatrainer.dataset.features import make_examples
 from cudatrainer.dataset.sampler import Cursor
 from cudatrainer.device import open_device, usable_cores
-from cudatrainer.evaluation import ResidentPositions, Validation
+from cudatrainer.device.base import download
 from cudatrainer.formats.checkpoint import Checkpoint
-from cudatrainer.model import Model, eval_of, shape_of
-from cudatrainer.network import Network, Optimizer, already_complete
-from cudatrainer.ranks import Ranks
-from cudatrainer.ranks.agreement import require_alike
-from cudatrainer.ranks.exchange import SumExchange
-from cudatrainer.ranks.shards import join
+from cudatrainer.nets.evals import eval_of
+from cudatrainer.nets.model import Model
+from cudatrainer.nets.presets import PRESETS
+from cudatrainer.network import Network, OptimizerSettings, already_complete
+from cudatrainer.runs.agreement import require_alike
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.settings_file import write_settings_file
-from cudatrainer.runs.start import Start
+from cudatrainer.runs.start import Fresh, Start
 from cudatrainer.runs.tables import TEST_FENS
-from cudatrainer.supply import Supply
-from cudatrainer.weights_storage import Snapshot, download
-from kernels.common import ENGINE_WIDTH, Layers, Shape
-
-MEMORISING_PASSES = 4
+from cudatrainer.settings import architecture_of, frozen_variants_of
+from cudatrainer.support.log import log
+from cudatrainer.support.ranks import Ranks
+from cudatrainer.support.version import __version__
+from cudatrainer.training.data import TrainingData
+from cudatrainer.training.exchange import SumExchange
+from cudatrainer.training.loader import Loader, pinned_ring
+from cudatrainer.training.scoring import ResidentPositions
+from cudatrainer.training.shards import join
+from cudatrainer.training.validation import Validation
+from cudatrainer.weights_storage import Extent, Snapshot
 
 
 class Run:
     def __init__(self, start: Start, shard: Model, console: Console, ranks: Ranks) -> None:
         self.start, self.settings, self.state, self.positions = start, start.settings, start.state, start.positions
-        self._console, self._ranks = console, ranks
-        settings, shape = start.settings, shape_of(shard)
+        self.ranks, self.architecture = ranks, architecture_of(start.settings)  # the whole net's, not the shard's
+        settings = start.settings
         self._threads = settings.threads or ranks.cores or usable_cores()
         self.device, reason = open_device(settings.device, self._threads, ranks.local_rank)
         self.close = weakref.finalize(self, self.device.close)
-        require_alike(ranks, {"device": self.device.label.partition(":")[0]}, "kinds of device")
-        self.supply = Supply(settings, start.data, start.held_out, console.warn)
+        require_alike(ranks, {"device": "cpu" if self.device.is_host else "cuda"}, "kinds of device")
+        self.data = TrainingData(settings, start.data, start.held_out)
 
-        optimizer = Optimizer(
-            (settings.beta1, settings.beta2), settings.ft_decay, not settings.freeze_feature_transformer
+        optimizer = OptimizerSettings(
+            betas=(settings.beta1, settings.beta2),
+            ft_decay=settings.ft_decay,
+            trains_ft=not settings.freeze_feature_transformer,
+            frozen_variants=frozen_variants_of(settings),
         )
         exchange = SumExchange(ranks, self.device, settings.cuda_aware_mpi) if ranks.count > 1 else already_complete
-        self.network = Network(self.device, shape, settings.batch_size, optimizer, exchange)
-        self.validation = Validation(self.network, self.supply.validation)
-        self._tests = ResidentPositions.beside(self.network, make_examples(parse_fens(TEST_FENS), Labelling()))
-        self._ring = pinned_ring(self.device, shape, settings.batch_size, self.device.loader_threads)
+        self.network = Network(self.device, shard.architecture, settings.batch_size, optimizer, exchange)
+        self.validation = Validation(self.network, self.data.validation)
+        self._tests = ResidentPositions.beside(self.network, make_examples(parse_fens(TEST_FENS), self.architecture))
+        self._ring = pinned_ring(
+            self.device, shard.architecture.topology, settings.batch_size, self.device.loader_threads
+        )
         self.network.load(shard)
-        shape = Shape(shape.width * ranks.count)
-        self._may_memorise = start.data.records < math.prod(shape.layers.ft)
+        self._describe(console, reason)
 
+    def _describe(self, console: Console, reason: str) -> None:
+        start, settings, ranks = self.start, self.settings, self.ranks
         for rank, device in enumerate(ranks.collect(f"{self.device.label}, {self.device.description} ({reason})")):
             console.say(f"Device{f' of rank {rank}' * (ranks.count > 1)}: {device}")
-        console.say(f"Network: (32x768 -> {shape.width})x2 -> 16 -> 32 -> 1, {shape.variants} variants")
+        console.say(f"Network: {self.architecture}")
         console.say(f"Data: {start.data.records:,} positions in {len(start.data.files):,} files")
         if settings.iteration_size != settings.positions_per_iteration:
             console.say(
                 f"An iteration is rounded from {settings.positions_per_iteration} to {settings.iteration_size} "
                 f"positions: {settings.batches_per_iteration} whole batches of {settings.batch_size}"
             )
-        if shape.width != ENGINE_WIDTH:
-            console.warn(
-                f"the accumulator is {shape.width} wide; the engine loads this net only if it is compiled for that "
-                f"width instead of {ENGINE_WIDTH}"
+        width, engine_width = self.architecture.width, PRESETS[self.architecture.name].width
+        if width != engine_width:
+            log.warning(
+                f"the accumulator is {width} wide; the engine loads this net only if it is compiled for that "
+                f"width instead of {engine_width}"
             )
 
     def loader(self) -> AbstractContextManager[Loader]:
         cursor = Cursor(*self.state.cursor)
-        return self.supply.loader(self._ring, self.device.loader_threads, self.positions, cursor)
+        return self.data.loader(self._ring, self.device.loader_threads, self.positions, cursor)
 
-    def snapshot(self, masters: int) -> Layers[Snapshot] | None:
+    def snapshot(self, extent: Extent) -> Snapshot | None:
         """The whole network for the leader."""
-        shards = self._ranks.collect(self.network.snapshot(masters))
+        shards = self.ranks.collect(self.network.snapshot(extent))
         return join(shards) if shards else None
 
     def check_replicas(self) -> None:
         """The copies of the small layers drift apart if their devices round differently, or their data differs."""
-        if self._ranks.count > 1:
-            layers = (download(self.network.fork(), weights).data for weights in self.network.weights[2:])
+        if self.ranks.count > 1:
+            layers = (download(self.network.fork(), weights).data for weights in self.network.weights.dense[1:])
             checksum = "-".join(f"{zlib.crc32(layer):08x}" for layer in layers)
             require_alike(
-                self._ranks, {"checksum": checksum}, "copies of L2 and L3 (give all the same data and model of device)"
+                self.ranks, {"checksum": checksum}, "copies of L2 and L3 (give all the same data and model of device)"
             )
 
     def test_evals(self) -> list[int]:
-        return eval_of(self._tests.evaluate(self.network.fork(), self.network.mirrors)).tolist()
+        raw = self._tests.evaluate(self.network.fork(), self.network.quantized)
+        return eval_of(raw, self.architecture).tolist()
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.network.read_model(), self.positions, self.state.as_trailer())
 
     def write_settings(self, folder: RunFolder) -> None:
-        data, keep = self.start.data, self.supply.keep_by_piece_count
-        facts = {
+        data, keep = self.start.data, self.data.keep_by_piece_count
+        facts: dict[str, object] = {
+            "build": f"cudatrainer {__version__}, numba {numba.__version__}",
             "device": f"{self.device.label} ({self.device.description})",
             "threads": self._threads,
-            "ranks": self._ranks.count,
-            "startPositions": self.positions,
+            "ranks": self.ranks.count,
             "warmupIterations": self.state.warmup_iterations,
             "dataFiles": len(data.files),
             "dataBytes": sum(data.sizes),
             "dataFingerprint": self.state.fingerprints[0],
             "validationFingerprint": self.state.fingerprints[1],
-            "run": self.state.lineage,
+            "run": self.state.run_id,
         }
         if keep is not None:
             facts["pieceCountKeepProb"] = ",".join(f"{p:.6g}" for p in keep)
-        write_settings_file(folder, self.settings, self.start.resumed, facts)
-
-    def warn_if_memorising(self, passes: int) -> None:
-        """Large sets are also passed over many times, but they outnumber the weights."""
-        if self._may_memorise and passes >= MEMORISING_PASSES:
-            self._may_memorise = False
-            self._console.warn(
-                f"the data has only {self.start.data.records:,} positions and has been seen {passes} times: the net is "
-                "memorising it. Add data, and judge the net on --validationData"
-            )
-
-    def report_damage(self) -> None:
-        for path, count in self.supply.damage.by_file.items():
-            self._console.warn(f"{path}: skipped {count} invalid record{'s' * (count > 1)}")
+        write_settings_file(folder, self.settings, self.positions, isinstance(self.start, Fresh), facts)

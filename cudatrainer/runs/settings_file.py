@@ -8,17 +8,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-import numba
-
-from cudatrainer import __version__
-from cudatrainer.errors import TrainerError, file_errors
-from cudatrainer.formats.atomic import atomic_write
+from cudatrainer.errors import TrainerError
 from cudatrainer.runs.folder import SETTINGS_FILES, RunFolder
-from cudatrainer.runs.state import as_text
+from cudatrainer.runs.identity import as_text, differences
 from cudatrainer.settings import OPTIONS, Kind, Settings
-from cudatrainer.values import billions
+from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.text import printable, read_text
+from cudatrainer.support.values import billions
 
 # Caissa's keys come first, in its order.
 CAISSA_KEYS = (
@@ -37,33 +34,59 @@ def _resume_names(folder: RunFolder, positions: int) -> Iterator[Path]:
         yield folder.file(f"-settings-resume-{billions(positions)}-{number}.txt")
 
 
-def write_settings_file(folder: RunFolder, settings: Settings, resumed: bool, facts: dict[str, Any]) -> None:
-    """`facts` adds to the settings, or overrides them with what the run made of them."""
+def entries_of(settings: Settings) -> dict[str, object]:
+    """By the file's keys, which are the flags but for two of Caissa's."""
     entries = {option.flag: getattr(settings, name) for name, option in OPTIONS.items()}
-    entries |= {
-        "command": shlex.join(sys.argv),
-        "started": f"{datetime.now():%Y-%m-%d %H:%M:%S}",
-        "build": f"cudatrainer {__version__}, numba {numba.__version__}",
-        "outputSubnetDecay": 0,
-        "positionsPerIteration": settings.iteration_size,
-        "dataPath": settings.data,
-    } | facts
-    del entries["data"]
+    entries["dataPath"] = entries.pop("data")
+    entries["frozenVariantsMask"] = sum(1 << variant for variant in entries.pop("frozenVariants"))
+    return entries
+
+
+def write_settings_file(
+    folder: RunFolder, settings: Settings, positions: int, is_fresh: bool, facts: dict[str, object]
+) -> None:
+    """`facts` adds to the settings, or overrides them with what the run made of them."""
+    entries = (
+        entries_of(settings)
+        | {
+            "command": shlex.join(sys.argv),
+            "started": f"{datetime.now():%Y-%m-%d %H:%M:%S}",
+            "outputSubnetDecay": 0,
+            "positionsPerIteration": settings.iteration_size,
+            "startPositions": positions,
+        }
+        | facts
+    )
     keys = dict.fromkeys([*(key for key in CAISSA_KEYS.split() if key in entries), *entries])
     text = "".join(f"{key}={' '.join(as_text(entries[key]).splitlines())}\n" for key in keys)
-    first = [] if resumed else [folder.file("-settings.txt")]
-    names = itertools.chain(first, _resume_names(folder, facts["startPositions"]))
+    first = [folder.file("-settings.txt")] if is_fresh else []
+    names = itertools.chain(first, _resume_names(folder, positions))
     with atomic_write(next(path for path in names if not path.exists())) as file:
-        file.write(text.encode(errors="surrogateescape"))
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def _unquoted(text: str) -> str:
+    """A spreadsheet quotes a line or a value that holds a comma."""
+    text = " ".join(text.split())
+    return text[1:-1].replace('""', '"') if len(text) > 1 and text[0] == text[-1] == '"' else text
+
+
+def read_settings_file(path: Path) -> dict[str, str]:
+    """Ours or Caissa's, also after a trip through an editor or a spreadsheet."""
+    entries = {}
+    for line in read_text(path).split("\n"):
+        key, equals, value = _unquoted(line).partition("=")
+        if equals and not key.startswith(("#", ";")):
+            entries[printable(key.strip())] = printable(_unquoted(value))
+    return entries
 
 
 def read_settings_files(folder: RunFolder) -> list[dict[str, str]]:
-    """Oldest first."""
+    """Oldest first. They only help to recognise a run, so one that is damaged is passed over."""
     records = []
     for path in sorted(folder.files(SETTINGS_FILES), key=lambda path: path.lstat().st_mtime_ns):
-        with file_errors(path, "read"):
-            lines = path.read_text("utf-8-sig", errors="replace").splitlines()
-        records.append({key: value for key, _, value in (line.partition("=") for line in lines)})
+        with suppress(TrainerError):
+            records.append(read_settings_file(path))
     return records
 
 
@@ -72,6 +95,11 @@ def departures(settings: Settings, checkpoint: Path) -> list[str]:
     found = []
     with suppress(TrainerError, IndexError):
         recorded = read_settings_files(RunFolder(checkpoint.parent))[-1]
+        if (mask := recorded.get("frozenVariantsMask", "")).isdecimal() and len(mask) < 20:
+            frozen = tuple(variant for variant in range(int(mask).bit_length()) if (int(mask) >> variant) & 1)
+            found += differences(
+                {"frozenVariants": as_text(frozen)}, {"frozenVariants": as_text(settings.frozen_variants)}
+            )
         for name, option in OPTIONS.items():
             with suppress(KeyError, ValueError, TypeError):
                 old, new = option.parse(recorded[option.flag]), getattr(settings, name)

@@ -1,250 +1,79 @@
-"""Decides what a command means for a folder: begin a run, continue one, or refuse. It writes nothing.
+"""The three ways in which a command can start. `planner.py` chooses."""
 
-docs/checkpoints.md gives the rules.
-"""
-
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 from cudatrainer.dataset.files import DataSet
-from cudatrainer.dataset.sampler import WINDOW_RECORDS
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.checkpoint import Checkpoint, read_summary
-from cudatrainer.formats.exchange import layout_of, read_any
-from cudatrainer.formats.pnn import read_net
-from cudatrainer.initialization import random_model, revive_dead_neurons
-from cudatrainer.model import Model, shape_of, unpack
-from cudatrainer.runs.commands import Command
-from cudatrainer.runs.console import Console
-from cudatrainer.runs.folder import CHECKPOINTS, RunFolder
-from cudatrainer.runs.settings_file import departures, read_settings_files
-from cudatrainer.runs.state import Identity, RunState, anchored, as_text, differences, digest, identity
-from cudatrainer.schedule import WARMUP_ITERATIONS
-from cudatrainer.settings import OPTIONS, Kind, Settings
-from cudatrainer.values import paths
-from kernels.common import ENGINE_WIDTH, Shape
+from cudatrainer.runs.state import RunState
+from cudatrainer.settings import Settings
 
 
-@dataclass
-class Start:
-    settings: Settings  # complete, with the width and what the checkpoint supplied
+class Replacement(NamedTuple):
+    """Files of another run that are in the way."""
+
+    files: list[Path]
+    refusal: str  # what to say without --overwrite
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Start:
+    settings: Settings  # complete, with what the net or the checkpoint supplied
     data: DataSet
     held_out: DataSet | None
     state: RunState
-    positions: int = 0
-    resumed: bool = False
-    own_source: Path | None = None  # the file that the weights came from, if it is among the folder's outputs
-    is_saved: bool = False  # that file holds exactly this state
-    ahead: tuple[Path, int] | None = None  # a later checkpoint of this very run, which is being replayed
-    replaces: list[Path] = field(default_factory=list)  # another run's files
-    conflict: str = ""  # why, if there are any
+    positions: int
+    own_source: Path | None  # the file that the weights came from, if it is among the folder's outputs
+    replaces: Replacement | None = None
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether the folder's latest checkpoint will hold this very state even if nothing is written."""
+        return False
+
+    @property
+    def tables_hold_until(self) -> int:
+        """The positions up to which the tables' rows are this run's, or -1. Later rows are made again."""
+        return self.positions or -1
 
     def check_overwrite(self) -> None:
-        if self.replaces and not self.settings.overwrite:
-            raise TrainerError(self.conflict)
+        if self.replaces and self.replaces.files and not self.settings.overwrite:
+            raise TrainerError(self.replaces.refusal)
 
 
-class Planner:
-    def __init__(self, folder: RunFolder, console: Console) -> None:
-        self._folder, self._console = folder, console
-        self._leading = folder.read_leading(console.warn)
-        self._leading_state = self._state_of(*self._leading) if self._leading else None
-        self._data_sets: dict[tuple[str, ...], DataSet] = {}
+@dataclass(frozen=True, kw_only=True)
+class Fresh(_Start):
+    """A new run: from random weights, from --net, or with --restartSchedule."""
 
-    def plan(self, settings: Settings) -> tuple[Start, Model]:
-        if settings.restart_schedule and not settings.resume:
-            raise TrainerError("--restartSchedule needs --resume")
-        if settings.resume and not settings.restart_schedule:
-            return self._plan_resume(settings)
-        if settings.net and settings.resume:
-            raise TrainerError("--net and --resume both give the weights; use one of them")
-        if not (settings.net or settings.resume or settings.accumulator_size):
-            settings = settings.changed(accumulator_size=ENGINE_WIDTH)
-        command, state = Command.of(identity(settings, self._fingerprints(settings))), self._leading_state
-        if not state or (not command.is_among(state.commands) and differences(state.identity(), command.by_path)):
-            return self._begin(settings, command)
-        source = settings.net or settings.resume
-        if source and command.by_content not in state.commands and not self._folder.own_name(Path(source)):
-            self._console.warn(f"{source} has changed since this run began from it, and is not loaded again")
-        # Such a command states its whole recipe, defaults included.
-        recipe = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.kind == Kind.RECIPE}
-        assert self._leading
-        return self._repeat(settings.changed(**recipe), *self._leading)
+    positions: int = 0
 
-    def _plan_resume(self, settings: Settings) -> tuple[Start, Model]:
-        """`auto` needs no remembering: it always means the latest."""
-        if settings.resume == "auto":
-            return self.resume(settings, *self._read_source(settings), None)
-        command, latest = self._resume_command(settings), self._folder.file(".ckpt")
-        if self._leading and self._leading_state and command.is_among(self._leading_state.commands):
-            return self._repeat(settings, *self._leading)
-        replayed = None
-        with suppress(TrainerError):  # the command's replay may not have caught up with the leading checkpoint yet
-            if command.is_among((read_summary(latest).run or {}).get("commands", [])):
-                replayed = read_any(latest)
-        if replayed:
-            return self._repeat(settings, latest, replayed)
-        return self.resume(settings, *self._read_source(settings), command)
 
-    @staticmethod
-    def _state_of(path: Path, checkpoint: Checkpoint) -> RunState | None:
-        return None if checkpoint.run is None else RunState.from_trailer(path, checkpoint.run)
+@dataclass(frozen=True, kw_only=True)
+class Resume(_Start):
+    """A run goes on from a checkpoint, perhaps with another recipe or in another folder."""
 
-    def _data_set(self, folders: tuple[str, ...]) -> DataSet:
-        if folders not in self._data_sets:
-            self._data_sets[folders] = DataSet(map(Path, folders), self._console.warn)
-        return self._data_sets[folders]
+    changes_recipe: bool
 
-    def _data(self, settings: Settings) -> tuple[DataSet, DataSet | None]:
-        held_out = paths(settings.validation_data)
-        return self._data_set(paths(settings.data)), self._data_set(held_out) if held_out else None
+    @property
+    def is_saved(self) -> bool:
+        return self.own_source is not None and not self.changes_recipe
 
-    def _fingerprints(self, settings: Settings) -> list[str]:
-        return [data.fingerprint if data else "" for data in self._data(settings)]
+    def as_replay(self, furthest: Path, furthest_positions: int) -> "Replay":
+        common = {each.name: getattr(self, each.name) for each in fields(_Start)}
+        return Replay(**common, furthest=furthest, furthest_positions=furthest_positions)
 
-    def _resume_command(self, settings: Settings) -> Command:
-        """What tells one plain resume from another."""
-        absolute, options = anchored(settings), {}
-        for name in settings.given():
-            value = getattr(absolute, name)
-            if name in ("data", "validation_data") and value:
-                value = self._data_set(paths(getattr(settings, name))).fingerprint
-            if OPTIONS[name].kind != Kind.PROCESS:
-                options[OPTIONS[name].flag] = as_text(value)
-        return Command.of(options)
 
-    def _read_source(self, settings: Settings) -> tuple[Path, Checkpoint]:
-        if settings.resume == "auto":
-            if not self._leading:
-                hint = self._folder.hint_at_strangers() or "omit it to begin a run"
-                raise TrainerError(f"--resume auto: {self._folder.path} has no valid checkpoint of its own; {hint}")
-            return self._leading
-        path = self._folder.file("-best.ckpt") if settings.resume == "best" else Path(str(settings.resume))
-        if settings.resume == "best" and not path.exists():
-            raise TrainerError(f"--resume best: there is no {path}; it is first written at --checkpointInterval")
-        layout = layout_of(path)
-        if layout == "pnn":
-            raise TrainerError(f"{path}: a packed net is no checkpoint; start from it with --net")
-        if layout == "caissa" and (foreign := read_summary(path).foreign_bytes):
-            self._console.warn(f"{path}: ignoring {foreign} unknown bytes after the last layer")
-        return path, self._leading[1] if self._leading and path.samefile(self._leading[0]) else read_any(path)
+@dataclass(frozen=True, kw_only=True)
+class Replay(_Start):
+    """A run goes back to an earlier checkpoint with the same recipe. It will repeat what lies ahead, so that stays."""
 
-    def _with_width(self, settings: Settings, model: Model, source: Path) -> Settings:
-        width = shape_of(model).width
-        if settings.accumulator_size not in (None, width):
-            raise TrainerError(f"--accumulatorSize {settings.accumulator_size}: {source} is {width} wide")
-        return settings.changed(accumulator_size=width)
+    furthest: Path
+    furthest_positions: int
 
-    def _revive(self, model: Model, seed: int) -> None:
-        l1, l2 = revive_dead_neurons(model, seed)
-        self._console.say(f"Revived {l1} dead neurons in L1 and {l2} in L2")
+    @property
+    def tables_hold_until(self) -> int:
+        return self.furthest_positions
 
-    def _claim_folder(self, start: Start, command: Identity) -> None:
-        """Marks every output as another run's, unless they are this run's from before its first checkpoint."""
-        folder, records = self._folder, read_settings_files(self._folder)
-        is_same_run = any(record.get("run") == start.state.lineage for record in records)
-        if is_same_run and not self._leading and (start.resumed or not folder.files(CHECKPOINTS)):
-            return
-        old = self._leading_state.identity() if self._leading_state else records[-1] if records else {}
-        if is_same_run and not self._leading:
-            found = "this run, but none of its checkpoints is valid"
-        else:
-            found = f"a different run ({'; '.join(differences(old, command)) or 'begun by another command'})"
-        continuing = ", --resume auto to continue that run" if self._leading else ""
-        start.replaces = folder.files()
-        start.conflict = f"{folder.path} holds {found}. Use another --name{continuing}, or --overwrite to replace it"
 
-    def _begin(self, settings: Settings, command: Command) -> tuple[Start, Model]:
-        source = Path(settings.net) if settings.net else None
-        if source:
-            model = unpack(read_net(source))
-        elif settings.resume:
-            source, checkpoint = self._read_source(settings)
-            model = checkpoint.model
-        else:
-            model = random_model(Shape(settings.accumulator_size or ENGINE_WIDTH), settings.seed, settings.ft_init)
-        state = RunState(digest(command.by_content))
-        command.add_to(state.commands)
-        start = Start(settings, *self._data(settings), state)
-        if source:
-            start.settings = self._with_width(settings, model, source)
-            start.own_source, state.warmup_iterations = self._folder.own_name(source), WARMUP_ITERATIONS
-        state.record(start.settings, self._fingerprints(settings))
-        self._claim_folder(start, command.by_path)
-        start.check_overwrite()
-        if source:
-            self._console.say(f"Beginning a new run from {source}, with {WARMUP_ITERATIONS} iterations of warm-up")
-        elif hint := self._folder.hint_at_strangers():
-            self._console.warn(f"beginning from random weights; {hint}")
-        if settings.revive_dead_neurons:
-            self._revive(model, settings.seed)
-        return start, model
-
-    def _repeat(self, settings: Settings, source: Path, checkpoint: Checkpoint) -> tuple[Start, Model]:
-        self._console.say("This command has run here before: continuing from the latest checkpoint")
-        return self.resume(settings, source, checkpoint, None, repeated=True)
-
-    def resume(
-        self, asked: Settings, source: Path, checkpoint: Checkpoint, command: Command | None, repeated: bool = False
-    ) -> tuple[Start, Model]:
-        """A plain resume: the checkpoint supplies the recipe that `asked` does not give."""
-        state, model = self._state_of(source, checkpoint), checkpoint.model
-        recorded = state.recorded_settings() if state else Settings()
-        if asked.net and not repeated and anchored(asked).net != recorded.net:
-            raise TrainerError("--net and --resume both give the weights; use one of them")
-        revives = asked.revive_dead_neurons and not recorded.revive_dead_neurons
-        given = {name: value for name, value in asked.given().items() if OPTIONS[name].kind != Kind.START}
-        settings = recorded.changed(**given, revive_dead_neurons=revives or recorded.revive_dead_neurons)
-        settings = self._with_width(settings, model, source)
-        fingerprints = self._fingerprints(settings)
-        now = identity(settings, fingerprints)
-        changes = differences(state.identity(), now) if state else ["its recipe is not recorded"]
-
-        self._console.say(f"Resuming from {source} at {checkpoint.positions:,} positions")
-        if state is None:
-            # The sampler's place is unknown. Guessing it at least avoids starting on the same data every time.
-            cursor = [2 * checkpoint.positions // WINDOW_RECORDS, 0]
-            state = RunState("", cursor=cursor)
-            self._console.say("The checkpoint has no trailer, so the recipe comes from the flags and defaults")
-            if unlike := departures(settings, source):
-                self._console.warn(f"the recipe differs from the settings file beside {source}: {'; '.join(unlike)}")
-        elif changes:
-            self._console.say(f"Changing {'; '.join(changes)}")
-            if (settings.best_by, fingerprints[1]) != state.contest:
-                state.is_best = False
-                state.best_metric, state.interval_total, state.interval_iterations = None, 0.0, 0
-        if revives:
-            self._revive(model, settings.seed)
-
-        lineage, own_source = state.lineage, self._folder.own_name(source)
-        if changes:
-            state.lineage = digest(lineage, checkpoint.positions, now)
-        state.record(settings, fingerprints)
-        shown = settings.changed(resume=source, net=None, restart_schedule=False)
-        start = Start(shown, *self._data(settings), state, checkpoint.positions, True, own_source)
-        start.is_saved = bool(own_source) and not changes
-        shares_lineage = self._leading_state is not None and self._leading_state.lineage == lineage
-        if not own_source and not shares_lineage:
-            state.commands = []
-            self._claim_folder(start, now)
-        elif self._leading and self._leading[1].positions > start.positions:
-            self._rewind(start, [] if shares_lineage and not changes else changes or ["its recipe changed later"])
-        if command:
-            command.add_to(state.commands)
-        return start, model
-
-    def _rewind(self, start: Start, changes: list[str]) -> None:
-        """Going back is a replay, unless the recipe differs: then what came later is another run's."""
-        assert self._leading
-        path, positions = self._leading[0], self._leading[1].positions
-        if not changes:
-            start.ahead = path, positions
-            return
-        later = [p for p, summary in self._folder.summaries().items() if summary.positions > start.positions]
-        start.replaces = [p.with_suffix(extension) for p in later for extension in (".pnn", ".ckpt")]
-        start.conflict = (
-            f"{self._folder.path} has trained on to {positions:,} positions, and this would be a different run from "
-            f"{start.positions:,} on ({'; '.join(changes)}). Use another --name, --resume auto to continue that run, "
-            "or --overwrite to replace its later files"
-        )
+Start: TypeAlias = Fresh | Resume | Replay

@@ -1,43 +1,39 @@
 """The three tab-separated tables of a run."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from cudatrainer.errors import file_errors
-from cudatrainer.formats.atomic import atomic_write
 from cudatrainer.runs.folder import RunFolder
+from cudatrainer.support.atomic import atomic_write
+from cudatrainer.training.iteration import Iteration, Listener
 
 TEST_FENS = Path(__file__).with_name("test-positions.txt").read_text().splitlines()
+FIRST_RECORDED_ITERATION = 2  # of a process, as in Caissa
 
-
-class ProgressRow(NamedTuple):
-    iteration: int
-    positions: int
-    elapsed_s: float
-    learning_rate: float
-    score_weight: float  # the column `lambda`
-    train_rmse: float
-    val_rmse: float
-    val_float_subset_rmse: float
-    val_pnn_subset_rmse: float
-    train_ms: float
-    gpu_ms: float
-    loader_ms: float
-    validation_ms: float
-
-    def cells(self) -> list[str]:
-        formats = ("d", "d", ".3f", ".9g", ".9g", ".8f", ".8f", ".8f", ".8f", ".3f", ".3f", ".3f", ".3f")
-        return [format(value, spec) for value, spec in zip(self, formats, strict=True)]
-
-
-PROGRESS_COLUMNS = [name.replace("score_weight", "lambda") for name in ProgressRow._fields]
+PROGRESS_CELLS: dict[str, Callable[[Iteration], str]] = {
+    "iteration": lambda done: f"{done.number}",
+    "positions": lambda done: f"{done.positions}",
+    "elapsed_s": lambda done: f"{done.elapsed_s:.3f}",
+    "learning_rate": lambda done: f"{done.learning_rate:.9g}",
+    "lambda": lambda done: f"{done.score_weight:.9g}",
+    "train_rmse": lambda done: f"{done.train_rmse:.8f}",
+    "val_rmse": lambda done: f"{done.validation.packed:.8f}",
+    "val_float_subset_rmse": lambda done: f"{done.validation.float_subset:.8f}",
+    "val_pnn_subset_rmse": lambda done: f"{done.validation.packed_subset:.8f}",
+    "train_ms": lambda done: f"{done.train_ms:.3f}",
+    "gpu_ms": lambda done: f"{done.device_ms:.3f}",
+    "loader_ms": lambda done: f"{done.loader_ms:.3f}",
+    "validation_ms": lambda done: f"{done.validation.milliseconds:.3f}",
+}
+PROGRESS_COLUMNS = list(PROGRESS_CELLS)
 WEIGHTS_COLUMNS = ["positions", "layer", *(f"{p}_{s}" for p in "wb" for s in ("min", "max", "avg", "std"))]
 TEST_COLUMNS = ["positions", "index", "eval", "fen"]
 
 
-class Table:
+class TsvFile:
     """Rows in ascending `positions`. Rows that are already there are not written again."""
 
     def __init__(self, path: Path, columns: Sequence[str], keep_until: int) -> None:
@@ -75,14 +71,23 @@ class Table:
 
 
 class Tables(NamedTuple):
-    progress: Table
-    weights: Table
-    test_positions: Table
+    progress: TsvFile
+    weights: TsvFile
+    test_positions: TsvFile
 
     @classmethod
     def open(cls, folder: RunFolder, keep_until: int) -> "Tables":
         return cls(
-            Table(folder.file("-progress.tsv"), PROGRESS_COLUMNS, keep_until),
-            Table(folder.file("-weights.tsv"), WEIGHTS_COLUMNS, keep_until),
-            Table(folder.file("-test-positions.tsv"), TEST_COLUMNS, keep_until),
+            TsvFile(folder.file("-progress.tsv"), PROGRESS_COLUMNS, keep_until),
+            TsvFile(folder.file("-weights.tsv"), WEIGHTS_COLUMNS, keep_until),
+            TsvFile(folder.file("-test-positions.tsv"), TEST_COLUMNS, keep_until),
         )
+
+
+class ProgressTable(Listener):
+    def __init__(self, table: TsvFile) -> None:
+        self._table = table
+
+    def after(self, iteration: Iteration) -> None:
+        if iteration.number >= FIRST_RECORDED_ITERATION:
+            self._table.append(iteration.positions, [[cell(iteration) for cell in PROGRESS_CELLS.values()]])

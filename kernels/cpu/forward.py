@@ -1,33 +1,18 @@
 """The forward pass on the CPU. Accumulators are stored as [tile][slot][2][pair in tile]."""
 
-import numpy as np
+from collections.abc import Callable
 
-from kernels.common import (
-    BUCKET_ROWS,
-    FT_SCALE,
-    GROUP,
-    HIDDEN_MAX,
-    HIDDEN_SHIFT,
-    L1_OUTPUTS,
-    L2_OUTPUTS,
-    L2_SIZE,
-    L2_WEIGHTS,
-    L3_SIZE,
-    MAX_PIECES,
-    PRODUCT_SHIFT,
-    TILE,
-    TILE_PAIRS,
-    Batch,
-    Buffer,
-    Layers,
-    Stream,
-    ceil_div,
-)
+import numpy as np
+from numba.core.dispatcher import Dispatcher
+
+from kernels.buffers import GROUP, TILE, TILE_PAIRS, Batch, Buffer, LayerBuffers
+from kernels.cpu.operations import vector_formula
 from kernels.cpu.simd import (
     HAS_AVX512,
     Memory,
     Vec,
     advance,
+    broadcast_each,
     clamp,
     convert,
     dot_pairs,
@@ -40,13 +25,16 @@ from kernels.cpu.simd import (
     reinterpret,
     repeat,
     scratch,
-    spread,
     store,
     store_past_cache,
     total,
     zeros,
 )
-from kernels.cpu.tasks import claimed, kernel
+from kernels.cpu.tasks import claimed, kernel, kernel_factory
+from kernels.formulas import ACTIVATIONS
+from kernels.launchers import LaunchStream
+from kernels.limits import ACCUMULATOR_ONE, L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, Hidden, ceil_div
 
 TILE_SPAN = 16
 FEW_SLOTS = 200  # use so few of a bucket's rows that it pays to prefetch only those
@@ -54,9 +42,9 @@ BLOCK_ROWS = 8 if HAS_AVX512 else 4  # eight registers of sums hide the latency 
 BLOCK = BLOCK_ROWS * L1_OUTPUTS
 GROUP_INPUTS = GROUP * TILE
 GROUP_SUMS = GROUP * L1_OUTPUTS
-TILE_WEIGHTS = TILE_PAIRS * L1_OUTPUTS  # of one half
+TILE_WEIGHTS = TILE_PAIRS * L1_OUTPUTS  # of one matrix
 PRODUCT_WORDS = TILE_PAIRS // 2  # a slot's products in one tile, as words of two int16
-GROUP_WORDS = GROUP * PRODUCT_WORDS
+GROUP_PRODUCT_WORDS = GROUP * PRODUCT_WORDS
 # A product is a uint16 and `dot_pairs` takes int16, so products are stored less this, and the sums make up for it.
 PRODUCT_OFFSET = 1 << 15
 
@@ -101,13 +89,17 @@ def _accumulate(
     segments: Memory,
     chunks: Memory,
     features: Memory,
-    mirror: Memory,
+    quantized: Memory,
     out: Memory,
     slots: int,
     tiles: int,
     pad: int,
 ) -> None:
-    """A task is one segment in a few tiles. While it works from its bucket's rows in one, it prefetches the next's."""
+    """Sums the rows of each perspective's features.
+
+    A task is one segment in a few tiles. One bucket's rows of one tile are 48 KB, so they stay in the cache while all
+    the segment's slots gather from them. Meanwhile the task prefetches the same rows of its next tile.
+    """
     for task in claimed(tasks):
         segment, first_tile, end_tile = tile_span(task, tiles)
         _, first_chunk, chunk_count = read_entry(segments, segment)
@@ -117,7 +109,7 @@ def _accumulate(
         end = peek(chunks, 4 * last_chunk) + peek(chunks, 4 * last_chunk + 1)
         first_row, rows_a_slot = peek(segments, 4 * segment + 3) * BUCKET_ROWS, BUCKET_ROWS // (end - first) + 1
         for tile in range(first_tile, end_tile):
-            table, row = advance(mirror, tile * (pad + 1) * TILE), 0
+            table, row = advance(quantized, tile * (pad + 1) * TILE), 0
             next_table = advance(table, (pad + 1) * TILE)
             for slot in range(first, end):
                 own_features = advance(features, slot * MAX_PIECES)
@@ -127,14 +119,15 @@ def _accumulate(
                     for _ in range(rows_a_slot):
                         prefetch(next_table, (first_row + row) * TILE)
                         row += 1
-                clamped = convert(clamp(_sum_rows(table, own_features, pad), 0, FT_SCALE), np.uint8)
+                clamped = convert(clamp(_sum_rows(table, own_features, pad), 0, ACCUMULATOR_ONE), np.uint8)
                 store_past_cache(out, (tile * slots + slot) * TILE, clamped)
 
 
-def accumulate(stream: Stream, batch: Batch, ft_mirror: Buffer, accumulators: Buffer) -> None:
-    shape, lists = batch.shape, (batch.segments, batch.chunks, batch.features)
-    tasks, sizes = batch.counts.segments * ceil_div(shape.tiles, TILE_SPAN), (shape.tiles, shape.padding)
-    stream.launch(_accumulate, tasks, *lists, ft_mirror, accumulators, 2 * batch.counts.positions, *sizes)
+def accumulate(stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer) -> None:
+    topology, lists = batch.topology, (batch.segments, batch.chunks, batch.features)
+    tiles = topology.width // TILE
+    tasks, sizes = batch.counts.segments * ceil_div(tiles, TILE_SPAN), (tiles, topology.ft.padding)
+    stream.launch(_accumulate, tasks, *lists, ft_quantized, accumulators, 2 * batch.counts.positions, *sizes)
 
 
 @inline
@@ -159,7 +152,7 @@ def dot_block(left: Memory, row_stride: int, step: int, right: Memory, depth: in
     sums = repeat(offset_sums, BLOCK_ROWS)
     for k in range(depth):
         row = repeat(load(right, k * L1_OUTPUTS, L1_OUTPUTS), BLOCK_ROWS)
-        sums += dot_pairs(spread(left, k * step, row_stride, BLOCK_ROWS, L1_OUTPUTS), row)
+        sums += dot_pairs(broadcast_each(left, k * step, row_stride, BLOCK_ROWS, L1_OUTPUTS), row)
     return sums
 
 
@@ -169,14 +162,14 @@ def multiply_block(left: Memory, at: int, row_stride: int, right: Memory, depth:
     sums = zeros(np.float32, BLOCK)
     for k in range(depth):
         row = repeat(load(right, k * L1_OUTPUTS, L1_OUTPUTS), BLOCK_ROWS)
-        sums = fma(spread(left, at + k, row_stride, BLOCK_ROWS, L1_OUTPUTS), row, sums)
+        sums = fma(broadcast_each(left, at + k, row_stride, BLOCK_ROWS, L1_OUTPUTS), row, sums)
     return sums
 
 
 @inline
-def l1_tile(half: int, tile: int, width: int) -> int:
-    """Where the [pair][output] weights begin that one half has in one tile."""
-    return (half // 2 * (width + 1) + half % 2 * (width // 2) + tile * TILE_PAIRS) * L1_OUTPUTS
+def l1_tile(matrix: int, tile: int, width: int) -> int:
+    """Where the [pair][output] weights begin that one matrix has in one tile."""
+    return (matrix // 2 * (width + 1) + matrix % 2 * (width // 2) + tile * TILE_PAIRS) * L1_OUTPUTS
 
 
 @inline
@@ -200,7 +193,7 @@ def fill_with_zeros(memory: Memory, first: int, count: int) -> None:
 @inline
 def _add_tile(sums: Memory, accumulators: Memory, count: int, next_tile: int, l1: Memory, shift: int) -> None:
     """Adds one tile's share, which is exact, to the L1 sums of `count` slots."""
-    weights, products = scratch(np.int32, TILE_WEIGHTS), scratch(np.int32, GROUP_WORDS)
+    weights, products = scratch(np.int32, TILE_WEIGHTS), scratch(np.int32, GROUP_PRODUCT_WORDS)
     offset_sums = _pack_l1_tile(weights, l1)
     for slot in range(count + -count % BLOCK_ROWS):
         shorts = offset_products(accumulators, min(slot, count - 1), shift)
@@ -218,10 +211,10 @@ def _add_tile(sums: Memory, accumulators: Memory, count: int, next_tile: int, l1
 @kernel
 def _sum_l1(
     tasks: Memory,
-    half_starts: Memory,
+    matrix_starts: Memory,
     perspectives: Memory,
     accumulators: Memory,
-    mirror: Memory,
+    quantized: Memory,
     out: Memory,
     side: int,
     variants: int,
@@ -229,16 +222,16 @@ def _sum_l1(
     shift: int,
 ) -> None:
     """A task is the slots of one bucket, variant and side. They share their weights, and lie side by side in a tile."""
-    sums, tile_size = scratch(out, GROUP_SUMS), peek(half_starts, half_starts.size - 1) * TILE
+    sums, tile_size = scratch(out, GROUP_SUMS), peek(matrix_starts, matrix_starts.size - 1) * TILE
     for task in claimed(tasks):
-        half, end = 2 * (task % variants) + side, peek(half_starts, 2 * task + side + 1)
-        for first in range(peek(half_starts, 2 * task + side), end, GROUP):
+        matrix, end = 2 * (task % variants) + side, peek(matrix_starts, 2 * task + side + 1)
+        for first in range(peek(matrix_starts, 2 * task + side), end, GROUP):
             count = min(GROUP, end - first)
             fill_with_zeros(sums, 0, GROUP_SUMS)
             for tile in range(width // TILE):
                 in_tile, weights = (
                     advance(accumulators, tile * tile_size + first * TILE),
-                    advance(mirror, l1_tile(half, tile, width)),
+                    advance(quantized, l1_tile(matrix, tile, width)),
                 )
                 _add_tile(sums, in_tile, count, tile_size, weights, shift)
             for k in range(count):
@@ -246,11 +239,19 @@ def _sum_l1(
                 store(out, at, load(out, at, L1_OUTPUTS) + own if side else own)
 
 
-def sum_l1(stream: Stream, batch: Batch, accumulators: Buffer, mirror: Buffer, sums: Buffer) -> None:
-    shape, shift = batch.shape, PRODUCT_SHIFT if sums.dtype == np.int32 else 0
-    buffers = batch.half_starts, batch.perspectives, accumulators, mirror, sums
+def _launch_sum_l1(stream: LaunchStream, batch: Batch, shift: int, *buffers: Buffer) -> None:
+    topology, lists = batch.topology, (batch.matrix_starts, batch.perspectives)
+    tasks, sizes = topology.ft.buckets * topology.variants, (topology.variants, topology.width)
     for side in range(2):  # the second adds to what the first has written
-        stream.launch(_sum_l1, shape.buckets * shape.variants, *buffers, side, shape.variants, shape.width, shift)
+        stream.launch(_sum_l1, tasks, *lists, *buffers, side, *sizes, shift)
+
+
+def sum_l1(stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer) -> None:
+    _launch_sum_l1(stream, batch, 0, accumulators, quantized, sums)
+
+
+def sum_l1_as_engine(stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer) -> None:
+    _launch_sum_l1(stream, batch, batch.topology.product_shift, accumulators, quantized, sums)
 
 
 @inline
@@ -273,32 +274,41 @@ def l1_biases(l1: Memory, variant: int, width: int) -> Vec:
     return load(l1, (variant * (width + 1) + width) * L1_OUTPUTS, L1_OUTPUTS)
 
 
-@kernel
-def _score_packed(
-    tasks: Memory, groups: Memory, sums: Memory, l1: Memory, l2: Memory, l3: Memory, raw: Memory, width: int
-) -> None:
-    for group in claimed(tasks):
-        variant, first, count = read_entry(groups, group)
-        for position in range(first, first + count):
-            z1 = load(sums, position * L1_OUTPUTS, L1_OUTPUTS) + l1_biases(l1, variant, width)
-            z2 = _l2_sums(clamp(z1 >> HIDDEN_SHIFT, 0, HIDDEN_MAX), l2, variant)
-            raw[position] = _l3_sum(clamp(z2 >> HIDDEN_SHIFT, 0, HIDDEN_MAX), l3, variant)
+def _engine_activation(hidden: Hidden) -> Callable[[Vec], Vec]:
+    activate, shift, one = vector_formula(ACTIVATIONS[hidden.activation].as_engine), hidden.shift, hidden.one
+    return inline(lambda sums: activate(sums >> shift, one))
 
 
-@kernel
-def _score_float(
-    tasks: Memory, groups: Memory, sums: Memory, l1: Memory, l2: Memory, l3: Memory, logits: Memory, width: int
-) -> None:
-    for group in claimed(tasks):
-        variant, first, count = read_entry(groups, group)
-        for position in range(first, first + count):
-            z1 = load(sums, position * L1_OUTPUTS, L1_OUTPUTS) + l1_biases(l1, variant, width)
-            logits[position] = _l3_sum(clamp(_l2_sums(clamp(z1, 0, 1), l2, variant), 0, 1), l3, variant)
+def _float_activation(hidden: Hidden) -> Callable[[Vec], Vec]:
+    return vector_formula(ACTIVATIONS[hidden.activation].forward)
 
 
-def score(stream: Stream, batch: Batch, sums: Buffer, layers: Layers[Buffer], outputs: Buffer) -> None:
-    chosen = _score_packed if sums.dtype == np.int32 else _score_float
-    stream.launch(chosen, batch.counts.groups, batch.groups, sums, *layers[1:], outputs, batch.shape.width)
+@kernel_factory
+def _score_kernel(as_engine: bool, hidden: tuple[Hidden, ...]) -> Dispatcher:
+    activate_l1, activate_l2 = map(_engine_activation if as_engine else _float_activation, hidden)
+
+    @kernel
+    def _score(
+        tasks: Memory, groups: Memory, sums: Memory, l1: Memory, l2: Memory, l3: Memory, out: Memory, width: int
+    ) -> None:
+        for group in claimed(tasks):
+            variant, first, count = read_entry(groups, group)
+            for position in range(first, first + count):
+                z1 = load(sums, position * L1_OUTPUTS, L1_OUTPUTS) + l1_biases(l1, variant, width)
+                z2 = _l2_sums(activate_l1(z1), l2, variant)
+                out[position] = _l3_sum(activate_l2(z2), l3, variant)
+
+    return _score
+
+
+def score_as_engine(stream: LaunchStream, batch: Batch, sums: Buffer, quantized: LayerBuffers, raw: Buffer) -> None:
+    chosen = _score_kernel(True, batch.topology.hidden)
+    stream.launch(chosen, batch.counts.groups, batch.groups, sums, *quantized.dense, raw, batch.topology.width)
+
+
+def score_float(stream: LaunchStream, batch: Batch, sums: Buffer, weights: LayerBuffers, logits: Buffer) -> None:
+    chosen = _score_kernel(False, batch.topology.hidden)
+    stream.launch(chosen, batch.counts.groups, batch.groups, sums, *weights.dense, logits, batch.topology.width)
 
 
 @inline
@@ -323,6 +333,7 @@ def _sum_l1_float(
     out: Memory,
     width: int,
     inputs: int,
+    is_factorized: bool,
 ) -> None:
     products, sums = scratch(np.float32, GROUP_INPUTS), scratch(np.float32, GROUP_SUMS)
     fill_with_zeros(products, 0, GROUP_INPUTS)
@@ -337,8 +348,10 @@ def _sum_l1_float(
                     feature = peek(features, peek(slots, 2 * first + k) * MAX_PIECES + entry)
                     if feature >= inputs:
                         break
-                    shared = load(ft, (table + inputs + feature % BUCKET_ROWS) * TILE, TILE)
-                    accumulator += load(ft, (table + feature) * TILE, TILE) + shared
+                    row = load(ft, (table + feature) * TILE, TILE)
+                    if is_factorized:
+                        row += load(ft, (table + inputs + feature % BUCKET_ROWS) * TILE, TILE)
+                    accumulator += row
                 active = clamp(accumulator, 0, 1)
                 store(products, k * TILE_PAIRS, part(active, 0, TILE_PAIRS) * part(active, TILE_PAIRS, TILE_PAIRS))
             _add_float_tile(sums, products, count, l1, variant, tile, width)
@@ -346,6 +359,7 @@ def _sum_l1_float(
             store(out, (first + k) * L1_OUTPUTS, load(sums, k * L1_OUTPUTS, L1_OUTPUTS))
 
 
-def sum_l1_float(stream: Stream, batch: Batch, weights: Layers[Buffer], sums: Buffer) -> None:
-    lists, sizes = (batch.groups, batch.slots, batch.features), (batch.shape.width, batch.shape.inputs)
-    stream.launch(_sum_l1_float, batch.counts.groups, *lists, weights.ft, weights.l1, sums, *sizes)
+def sum_l1_float(stream: LaunchStream, batch: Batch, weights: LayerBuffers, sums: Buffer) -> None:
+    topology, lists = batch.topology, (batch.groups, batch.slots, batch.features)
+    sizes = topology.width, topology.ft.rows, topology.ft.is_factorized
+    stream.launch(_sum_l1_float, batch.counts.groups, *lists, weights.ft, weights.dense[0], sums, *sizes)

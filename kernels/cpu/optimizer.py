@@ -1,80 +1,61 @@
 """AdamW on the CPU. FT's gradient is summed here too, so that it never travels to main memory and back."""
 
+from typing import TypeAlias
+
 import numpy as np
 
-from kernels.common import (
-    ADAM_EPSILON,
-    BUCKET_ROWS,
-    FACTORIZER_CLIP,
-    FT,
-    FT_SCALE,
-    JUST_UNDER_HALF,
-    L1,
-    OWN_KING_ROWS,
-    TILE,
-    AdamStep,
-    Batch,
-    Buffer,
-    FtStep,
-    LayerSpec,
-    Parameters,
-    PlannedBatch,
-    Stream,
-    Workspace,
-    ceil_div,
-)
-from kernels.cpu.backward import MAX_VARIANTS, SLAB, TILE_L1_WORDS, add_bucket, transpose_l1_tile
+from kernels import formulas
+from kernels.buffers import TILE, Batch, Buffer, FtStep, Parameters, PlannedBatch, Workspace
+from kernels.cpu.backward import SLAB, TILE_L1_WORDS, ChunkLists, SlotInputs, add_bucket, transpose_l1_tile
 from kernels.cpu.forward import fill_with_zeros
+from kernels.cpu.operations import vector_formula
 from kernels.cpu.simd import (
     Memory,
     Vec,
     advance,
-    clamp,
     convert,
     copysign,
-    fma,
     inline,
     load,
-    magnitude,
     peek,
     prefetch,
     scratch,
-    sqrt,
     store,
     store_past_cache,
-    where,
     zeros,
 )
 from kernels.cpu.tasks import claimed, count_arrival, kernel
+from kernels.formulas import JUST_UNDER_HALF, AdamStep
+from kernels.launchers import LaunchStream
+from kernels.limits import ACCUMULATOR_ONE
+from kernels.spec import BUCKET_ROWS, OWN_KING_ROWS, Layer, ceil_div
+from kernels.units import DenseLimits, FtClips
 
-WEIGHT_CLIP, BIAS_CLIP = FT.weight_clip, FT.bias_clip
-# The moments of an unused row decay for ever, and a CPU is many times slower on denormal numbers.
-NEGLIGIBLE = 1e-30
 SHARES = 4  # tasks a tile, each with a share of the buckets
 AHEAD = 8  # rows
 DENSE_SPAN = 2048
 
+Arrays: TypeAlias = tuple[Memory, Memory, Memory]  # a layer's weights, and their two moments
+State: TypeAlias = tuple[Vec, Vec, Vec]  # the same of one row in one tile
 
-@inline
-def _adamw(weight: Vec, first: Vec, second: Vec, gradient: Vec, step: AdamStep, decay: float, clip: float) -> tuple:
-    first = fma(first, step.beta1, gradient * step.gain1)
-    second = fma(second, step.beta2, gradient * gradient * step.gain2)
-    first = where(magnitude(first) > NEGLIGIBLE, first, 0)
-    second = where(second > NEGLIGIBLE, second, 0)
-    move = first * step.rate / (sqrt(second * step.unbias2) + ADAM_EPSILON)
-    return clamp(weight - fma(weight, decay, move), -clip, clip), first, second
+adamw = vector_formula(formulas.adamw)
 
 
 @inline
-def _step_row(layer: tuple, at: int, gradient: Vec, step: AdamStep, decay: float, clip: float) -> Vec:
-    weights, firsts, seconds = layer
-    weight, first, second = _adamw(
-        load(weights, at, TILE), load(firsts, at, TILE), load(seconds, at, TILE), gradient, step, decay, clip
-    )
-    store(weights, at, weight)
-    store(firsts, at, first)
-    store(seconds, at, second)
-    return weight
+def _load_state(layer: Arrays, at: int) -> State:
+    return load(layer[0], at, TILE), load(layer[1], at, TILE), load(layer[2], at, TILE)
+
+
+@inline
+def _store_state(layer: Arrays, at: int, state: State) -> None:
+    store(layer[0], at, state[0])
+    store(layer[1], at, state[1])
+    store(layer[2], at, state[2])
+
+
+@inline
+def _step(state: State, gradient: Vec, step: AdamStep, decay: float, clip: float) -> State:
+    return adamw(state[0], state[1], state[2], gradient, step, decay, clip)
 
 
 @inline
@@ -84,20 +65,13 @@ def _quantize(weight: Vec, scale: float) -> Vec:
 
 
 @inline
-def _catch_up_and_step(layer: tuple, at: int, gradient: Vec, step: AdamStep, missed: Memory, count: int) -> None:
-    """`missed` are the constants of the `count` steps before this one, which the row takes without a gradient."""
-    weight, first, second = load(layer[0], at, TILE), load(layer[1], at, TILE), load(layer[2], at, TILE)
-    for k in range(count):
-        earlier = AdamStep(
-            step.beta1, step.beta2, step.gain1, step.gain2, missed[4 * k], missed[4 * k + 1], missed[4 * k + 2]
-        )
-        weight, first, second = _adamw(
-            weight, first, second, zeros(np.float32, TILE), earlier, earlier.decay, WEIGHT_CLIP
-        )
-    weight, first, second = _adamw(weight, first, second, gradient, step, step.decay, WEIGHT_CLIP)
-    store(layer[0], at, weight)
-    store(layer[1], at, first)
-    store(layer[2], at, second)
+def _catch_up(state: State, steps: Memory, first_turn: int, end: int, step: AdamStep, clip: float) -> State:
+    """Takes the steps from `first_turn` to before `end`, in which the row had no gradient."""
+    for turn in range(first_turn, end):
+        rate, unbias2, decay = peek(steps, 4 * turn), peek(steps, 4 * turn + 1), peek(steps, 4 * turn + 2)
+        earlier = AdamStep(step.beta1, step.beta2, step.gain1, step.gain2, rate, unbias2, decay)
+        state = _step(state, zeros(np.float32, TILE), earlier, decay, clip)
+    return state
 
 
 @inline
@@ -115,7 +89,7 @@ def _prefetch_row(array: Memory, at: int) -> None:
 
 @inline
 def _step_bucket(
-    layer: tuple, slab: Memory, share: Memory, due: Memory, steps: Memory, step: AdamStep, turn: int
+    layer: Arrays, slab: Memory, share: Memory, due: Memory, steps: Memory, step: AdamStep, turn: int, clip: float
 ) -> None:
     """Steps a bucket's due rows in one tile. It moves their gradient from `slab` to a share of the factorizer's."""
     for rank in range(BUCKET_ROWS):
@@ -124,26 +98,29 @@ def _step_bucket(
             break
         for array in layer:
             _prefetch_row(array, later)
-        gradient, missed = load(slab, at, TILE), turns - 1
+        gradient = load(slab, at, TILE)
         store(slab, at, zeros(np.float32, TILE))
         store(share, at, load(share, at, TILE) + gradient)
-        _catch_up_and_step(layer, at, gradient, step, advance(steps, 4 * (turn - missed)), missed)
+        state = _catch_up(_load_state(layer, at), steps, turn + 1 - turns, turn, step, clip)
+        _store_state(layer, at, _step(state, gradient, step, step.decay, clip))
 
 
 @inline
-def _mirror_bucket(mirror: Memory, weights: Memory, factorizer: Memory, due: Memory) -> None:
+def _quantize_bucket(quantized: Memory, weights: Memory, factorizer: Memory, due: Memory, is_factorized: bool) -> None:
     for rank in range(BUCKET_ROWS):
         at, turns, later = _due_row(due, rank)
         if turns == 0:
             break
         _prefetch_row(weights, later)
-        weight = load(weights, at, TILE) + load(factorizer, at, TILE)
-        store_past_cache(mirror, at, convert(_quantize(weight, FT_SCALE), np.int16))
+        weight = load(weights, at, TILE)
+        if is_factorized:
+            weight += load(factorizer, at, TILE)
+        store_past_cache(quantized, at, convert(_quantize(weight, ACCUMULATOR_ONE), np.int16))
 
 
 @inline
-def _finish_tile(layer: tuple, mirror: Memory, shares: Memory, due: Memory, step: AdamStep) -> None:
-    """Steps the factorizer and the biases, and rewrites the mirror of every due row."""
+def _finish_tile(layer: Arrays, quantized: Memory, shares: Memory, due: Memory, step: AdamStep, clips: FtClips) -> None:
+    """Steps the factorizer and the biases, and rewrites the quantized copy of every due row."""
     inputs, bias_gradient = due.size, zeros(np.float32, TILE)
     for row in range(BUCKET_ROWS):
         gradient = load(shares, row * TILE, TILE)
@@ -151,29 +128,34 @@ def _finish_tile(layer: tuple, mirror: Memory, shares: Memory, due: Memory, step
             gradient += load(shares, share * SLAB + row * TILE, TILE)
         if OWN_KING_ROWS <= row < OWN_KING_ROWS + 64:  # every perspective has exactly one of these
             bias_gradient += gradient
-        _step_row(layer, (inputs + row) * TILE, gradient, step, step.decay, FACTORIZER_CLIP)
-    biases = _step_row(layer, (inputs + BUCKET_ROWS) * TILE, bias_gradient, step, 0.0, BIAS_CLIP)
-    store(mirror, inputs * TILE, convert(_quantize(biases, FT_SCALE), np.int16))
+        if clips.is_factorized:
+            at = (inputs + row) * TILE
+            _store_state(layer, at, _step(_load_state(layer, at), gradient, step, step.decay, clips.factorizer))
+    at = (inputs + BUCKET_ROWS) * TILE
+    biases = _step(_load_state(layer, at), bias_gradient, step, np.float32(0), clips.biases)
+    _store_state(layer, at, biases)
+    store(quantized, inputs * TILE, convert(_quantize(biases[0], ACCUMULATOR_ONE), np.int16))
 
     factorizer = advance(layer[0], inputs * TILE)
     for first in range(0, inputs, BUCKET_ROWS):
-        _mirror_bucket(advance(mirror, first * TILE), advance(layer[0], first * TILE), factorizer, advance(due, first))
+        rows = advance(layer[0], first * TILE)
+        _quantize_bucket(advance(quantized, first * TILE), rows, factorizer, advance(due, first), clips.is_factorized)
 
 
 @inline
-def _advance_all(layer: tuple, at: int) -> tuple:
+def _advance_all(layer: Arrays, at: int) -> Arrays:
     return advance(layer[0], at), advance(layer[1], at), advance(layer[2], at)
 
 
 @kernel
 def _update_ft(
     tasks: Memory,
-    lists: tuple,
-    by_slot: tuple,
+    lists: ChunkLists,
+    by_slot: SlotInputs,
     accumulators: Memory,
     l1: Memory,
-    layer: tuple,
-    mirror: Memory,
+    layer: Arrays,
+    quantized: Memory,
     shares: Memory,
     arrivals: Memory,
     due: Memory,
@@ -181,10 +163,14 @@ def _update_ft(
     step: AdamStep,
     turn: int,
     slot_count: int,
+    clips: FtClips,
 ) -> None:
-    """A task is a quarter of the buckets in one tile. Whoever ends a tile's last task goes on to its factorizer.
+    """Sums FT's gradient, steps the due rows, the factorizer and the biases, and rewrites their quantized copy.
 
-    A bucket's gradient stays in the L2 cache until it is used, and the tile's weights in L3 until they are mirrored.
+    A task owns a quarter of the buckets in one tile. It sums one bucket's gradient into a slab, which stays in the
+    second-level cache, steps that bucket's rows at once, and adds the slab to its share of the factorizer's gradient.
+    Whoever ends a tile's last task adds the four shares in a fixed order, steps the factorizer, and quantizes the
+    tile's rows while they are still in the last-level cache.
     """
     tiles, buckets = arrivals.size, due.size // BUCKET_ROWS
     l1_weights, slab = scratch(np.int32, TILE_L1_WORDS), scratch(np.float32, SLAB)
@@ -199,22 +185,28 @@ def _update_ft(
             if (bucket + bucket // SHARES) % SHARES == task % SHARES:
                 add_bucket(slab, bucket, lists, l1_weights, advance(accumulators, tile * slot_count * TILE), by_slot)
                 rows, due_rows = _advance_all(tile_layer, bucket * SLAB), advance(due, bucket * BUCKET_ROWS)
-                _step_bucket(rows, slab, own_share, due_rows, steps, step, turn)
+                _step_bucket(rows, slab, own_share, due_rows, steps, step, turn, clips.weights)
         if count_arrival(arrivals, tile) == SHARES:
-            tile_mirror = advance(mirror, tile * (mirror.size // tiles))
-            _finish_tile(tile_layer, tile_mirror, advance(shares, tile * SHARES * SLAB), due, step)
+            tile_quantized = advance(quantized, tile * (quantized.size // tiles))
+            _finish_tile(tile_layer, tile_quantized, advance(shares, tile * SHARES * SLAB), due, step, clips)
 
 
 def update_ft(
-    stream: Stream, batch: PlannedBatch, layer: Parameters, l1_mirror: Buffer, work: Workspace, step: FtStep
+    stream: LaunchStream,
+    batch: PlannedBatch,
+    parameters: Parameters,
+    l1_quantized: Buffer,
+    work: Workspace,
+    step: FtStep,
 ) -> None:
-    tiles, counts, schedule = batch.shape.tiles, batch.counts, work.schedule
-    assert batch.shape.variants <= MAX_VARIANTS
+    tiles, counts, schedule = batch.topology.width // TILE, batch.counts, work.schedule
     lists = batch.segments[: 4 * counts.segments], batch.chunks, batch.plans
-    sources = lists, (batch.halves, work.slot_shorts, work.slot_units), work.accumulators, l1_mirror
-    targets = layer[:3], layer.mirror, work.gradients.ft, np.zeros(tiles, np.int32)
+    sources = lists, (batch.matrices, work.slot_shorts, work.slot_units), work.accumulators, l1_quantized
+    targets = parameters.floats, parameters.quantized, work.gradients.ft, np.zeros(tiles, np.int32)
     timing = schedule.due, schedule.steps, *step
-    stream.launch(_update_ft, tiles * SHARES, *sources, *targets, *timing, 2 * counts.positions)
+    stream.launch(
+        _update_ft, tiles * SHARES, *sources, *targets, *timing, 2 * counts.positions, FtClips.of(batch.topology.ft)
+    )
 
 
 @kernel
@@ -225,9 +217,9 @@ def _update_dense(
     weights: Memory,
     firsts: Memory,
     seconds: Memory,
-    mirror: Memory,
+    quantized: Memory,
     step: AdamStep,
-    limits: tuple,
+    limits: DenseLimits,
     outputs: int,
 ) -> None:
     variants = variant_parts.size - 1
@@ -242,19 +234,31 @@ def _update_dense(
                 gradients[k] += peek(parts, part * size + start + k)
         for k in range(count):
             at, is_bias = variant * size + start + k, start + k >= size - outputs
-            scale, clip, decay = (limits[1], limits[3], 0.0) if is_bias else (limits[0], limits[2], float(step.decay))
+            scale, clip = (
+                (limits.bias_scale, limits.bias_clip) if is_bias else (limits.weight_scale, limits.weight_clip)
+            )
+            decay = np.float32(0) if is_bias else step.decay
             old = load(weights, at, 1), load(firsts, at, 1), load(seconds, at, 1)
-            weight, first, second = _adamw(old[0], old[1], old[2], load(gradients, k, 1), step, decay, clip)
+            weight, first, second = _step(old, load(gradients, k, 1), step, decay, clip)
             store(weights, at, weight)
             store(firsts, at, first)
             store(seconds, at, second)
-            store(mirror, at, _quantize(weight, scale))
+            store(quantized, at, _quantize(weight, scale))
 
 
 def update_dense(
-    stream: Stream, batch: Batch, spec: LayerSpec, layer: Parameters, parts: Buffer, step: AdamStep
+    stream: LaunchStream,
+    batch: Batch,
+    layer: Layer,
+    variants: range,
+    parameters: Parameters,
+    parts: Buffer,
+    step: AdamStep,
 ) -> None:
-    variants, rows, outputs = batch.shape.of(spec)
-    tasks, limits = variants * ceil_div(rows * outputs, DENSE_SPAN), tuple(map(float, spec[1:]))
-    variant_parts = np.arange(variants + 1, dtype=np.uint32) if spec == L1 else batch.variant_groups
-    stream.launch(_update_dense, tasks, variant_parts, parts, *layer, step, limits, outputs)
+    _, rows, outputs = layer.shape
+    # `sum_l1_gradient` leaves a part for each variant, and the head one for each group.
+    is_l1 = layer is batch.topology.dense_layers[0]
+    variant_parts = np.arange(variants.stop + 1, dtype=np.uint32) if is_l1 else batch.variant_groups
+    buffers = variant_parts[variants.start : variants.stop + 1], parts, *parameters.of_variants(layer, variants)
+    tasks = len(variants) * ceil_div(rows * outputs, DENSE_SPAN)
+    stream.launch(_update_dense, tasks, *buffers, step, DenseLimits.of(layer), outputs)

@@ -7,20 +7,13 @@ ascending, filled up to an even length with CHUNK.
 
 import numpy as np
 
-from kernels.common import (
-    BUCKET_ROWS,
-    CHUNK,
-    MAX_PIECES,
-    PLAN_WORDS,
-    AdamStep,
-    FtStep,
-    PlannedBatch,
-    RowSchedule,
-    Stream,
-)
+from kernels.buffers import CHUNK, PLAN_WORDS, FtStep, PlannedBatch, RowSchedule
 from kernels.cpu.forward import fill_with_zeros, read_entry
 from kernels.cpu.simd import Memory, advance, convert, inline, load, peek, scratch, store, total, where, zeros
 from kernels.cpu.tasks import claimed, kernel
+from kernels.formulas import AdamStep
+from kernels.launchers import LaunchStream
+from kernels.spec import BUCKET_ROWS, MAX_PIECES
 
 CHUNK_ENTRIES = CHUNK * MAX_PIECES
 LENGTH_CLASSES = CHUNK // 2 + 1
@@ -96,10 +89,10 @@ def _plan_segments(
                 next_byte[row] += 1
 
 
-def prepare_ft_gradient(stream: Stream, batch: PlannedBatch) -> None:
+def prepare_ft_gradient(stream: LaunchStream, batch: PlannedBatch) -> None:
     inputs = batch.segments, batch.chunks, batch.features
     outputs = batch.plans, batch.plans.view(np.uint8), batch.row_entries
-    stream.launch(_plan_segments, batch.counts.segments, *inputs, *outputs, batch.shape.padding)
+    stream.launch(_plan_segments, batch.counts.segments, *inputs, *outputs, batch.topology.ft.padding)
 
 
 @inline
@@ -141,7 +134,7 @@ def _schedule_rows(
 
 
 def schedule_rows(
-    stream: Stream, batch: PlannedBatch, following: PlannedBatch | None, schedule: RowSchedule, step: FtStep
+    stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, schedule: RowSchedule, step: FtStep
 ) -> None:
     usage = *batch.usage, *(following or batch).usage
     stream.launch(_schedule_rows, 1, *usage, *schedule, *step, following is None)

@@ -5,16 +5,21 @@ A `dtype` argument is a NumPy scalar type, or a vector or memory whose element t
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import binding, ir
 from numba import njit, types
 from numba.core import cgutils, config
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-Vec: TypeAlias = Any
+Vec: TypeAlias = Any  # a Vector; it exists only in compiled code
 Memory: TypeAlias = Any  # a flat array, or a pointer from `scratch`
+Values: TypeAlias = Sequence[ir.Value]
+Generated: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]  # a call's types, and what emits its code
 
 I32 = ir.IntType(32)
 HAS_AVX512 = "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
@@ -25,7 +30,7 @@ primitive = intrinsic(prefer_literal=True)
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any, lanes: int) -> None:
+    def __init__(self, dtype: types.Type, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
         super().__init__(f"Vector({dtype}, {lanes})")
 
@@ -36,16 +41,18 @@ class Vector(types.Type):
 
 @register_model(Vector)
 class VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: DataModelManager, vector: Vector) -> None:
         element = manager.lookup(vector.dtype).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
-def _as_vector(context: Any, builder: Any, value: Any, given: Any, vector: Vector) -> Any:
+def _as_vector(
+    context: BaseContext, builder: ir.IRBuilder, value: ir.Value, given: types.Type, vector: Vector
+) -> ir.Value:
     if isinstance(given, Vector):
         return value
     empty = context.get_value_type(vector)(ir.Undefined)
@@ -53,7 +60,7 @@ def _as_vector(context: Any, builder: Any, value: Any, given: Any, vector: Vecto
     return _shuffle(builder, first, empty, [0] * vector.lanes)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _address(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
     """The element that the first two arguments, a Memory and an index, refer to."""
     memory, base = signature.args[0], arguments[0]
     if isinstance(memory, types.Array):
@@ -61,24 +68,26 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.gep(base, [context.cast(builder, arguments[1], signature.args[1], types.intp)])
 
 
-def _call(builder: Any, name: str, *operands: Any) -> Any:
+def _call(builder: ir.IRBuilder, name: str, *operands: ir.Value) -> ir.Value:
     vector = operands[0].type
     suffix = f"v{vector.count}{vector.element.intrinsic_name}"
     prototype = ir.FunctionType(vector, [operand.type for operand in operands])
     return builder.call(cgutils.get_or_insert_function(builder.module, prototype, f"{name}.{suffix}"), operands)
 
 
-def _lanewise(function: Any, arity: int, emit: Callable[..., Any], compares: bool = False) -> None:
+def _lanewise(
+    function: Callable[..., object], arity: int, emit: Callable[..., ir.Value], compares: bool = False
+) -> None:
     """Teaches numba `function` on vectors. `emit(builder, vector type, *operands)` generates the code."""
 
-    def result(*operands: Any) -> Vector | None:
+    def result(*operands: types.Type) -> Vector | None:
         vectors = {operand for operand in operands if isinstance(operand, Vector)}
         if len(vectors) != 1:
             return None
         vector = vectors.pop()
         return Vector(types.boolean, vector.lanes) if compares else vector
 
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         vector = next(given for given in signature.args if isinstance(given, Vector))
         pairs = zip(arguments, signature.args, strict=True)
         return emit(builder, vector, *(_as_vector(context, builder, *pair, vector) for pair in pairs))
@@ -89,12 +98,12 @@ def _lanewise(function: Any, arity: int, emit: Callable[..., Any], compares: boo
         lower_builtin(function, *(types.Number if scalars >> k & 1 else Vector for k in range(arity)))(lower)
 
 
-def _arithmetic(on_floats: str, on_integers: str) -> Callable[..., Any]:
+def _arithmetic(on_floats: str, on_integers: str) -> Callable[..., ir.Value]:
     return lambda builder, vector, a, b: getattr(builder, on_floats if vector.is_float else on_integers)(a, b)
 
 
-def _comparison(relation: str) -> Callable[..., Any]:
-    def emit(builder: Any, vector: Vector, a: Any, b: Any) -> Any:
+def _comparison(relation: str) -> Callable[..., ir.Value]:
+    def emit(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
         if vector.is_float:
             return builder.fcmp_ordered(relation, a, b)
         return (builder.icmp_signed if vector.dtype.signed else builder.icmp_unsigned)(relation, a, b)
@@ -102,7 +111,7 @@ def _comparison(relation: str) -> Callable[..., Any]:
     return emit
 
 
-def clamp(vector: Vec, low: Any, high: Any) -> Vec:
+def clamp(vector: Vec, low: float, high: float) -> Vec:
     """Compiled code only."""
 
 
@@ -130,18 +139,18 @@ def dot_pairs(a: Vec, b: Vec) -> Vec:
     """Each int32 lane holds two int16. This is their dot product, lane by lane. Compiled code only."""
 
 
-def _dot_pairs(builder: Any, vector: Vector, a: Any, b: Any) -> Any:
+def _dot_pairs(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
     """LLVM turns exactly this pattern into vpmaddwd, or with the addition after it into VNNI's vpdpwssd."""
     shorts, words = (ir.VectorType(ir.IntType(bits), 2 * vector.lanes) for bits in (16, 32))
     products = builder.mul(*(builder.sext(builder.bitcast(operand, shorts), words) for operand in (a, b)))
     return builder.add(*(_shuffle(builder, products, products, list(range(k, words.count, 2))) for k in (0, 1)))
 
 
-def _larger(builder: Any, vector: Vector, a: Any, b: Any) -> Any:
+def _larger(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(_comparison(">")(builder, vector, a, b), a, b)
 
 
-def _clamp(builder: Any, vector: Vector, value: Any, low: Any, high: Any) -> Any:
+def _clamp(builder: ir.IRBuilder, vector: Vector, value: ir.Value, low: ir.Value, high: ir.Value) -> ir.Value:
     value = _larger(builder, vector, value, low)
     return builder.select(_comparison("<")(builder, vector, value, high), value, high)
 
@@ -170,8 +179,8 @@ _lanewise(copysign, 2, lambda builder, _, a, b: _call(builder, "llvm.copysign", 
 
 
 @primitive
-def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def where(_: object, mask: types.Type, chosen: types.Type, otherwise: types.Type) -> Generated:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         fallback = _as_vector(context, builder, arguments[2], otherwise, chosen)
         return builder.select(arguments[0], arguments[1], fallback)
 
@@ -179,16 +188,16 @@ def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
 
 
 @primitive
-def zeros(_: Any, dtype: Any, lanes: Any) -> Any:
+def zeros(_: object, dtype: types.Type, lanes: types.Type) -> Generated:
     vector = Vector(dtype.dtype, lanes.literal_value)
     return vector(dtype, lanes), lambda context, *_: context.get_value_type(vector)(None)
 
 
 @primitive
-def load(_: Any, memory: Any, index: Any, lanes: Any) -> Any:
+def load(_: object, memory: types.Type, index: types.Type, lanes: types.Type) -> Generated:
     vector = Vector(memory.dtype, lanes.literal_value)
 
-    def generate(context: Any, builder: Any, *call: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, *call: Signature | Values) -> ir.Value:
         address = builder.bitcast(_address(context, builder, *call), context.get_value_type(vector).as_pointer())
         return builder.load(address, align=1)
 
@@ -196,8 +205,8 @@ def load(_: Any, memory: Any, index: Any, lanes: Any) -> Any:
 
 
 @primitive
-def store(_: Any, memory: Any, index: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+def store(_: object, memory: types.Type, index: types.Type, vector: Vector) -> Generated | None:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
         address = _address(context, builder, signature, arguments)
         builder.store(arguments[2], builder.bitcast(address, arguments[2].type.as_pointer()), align=1)
 
@@ -205,10 +214,10 @@ def store(_: Any, memory: Any, index: Any, vector: Any) -> Any:
 
 
 @primitive
-def store_past_cache(_: Any, memory: Any, index: Any, vector: Any) -> Any:
+def store_past_cache(_: object, memory: types.Type, index: types.Type, vector: Vector) -> Generated | None:
     """Spares the read of a line that is overwritten whole and not needed soon. The place is aligned to 32 bytes."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
         address = _address(context, builder, signature, arguments)
         stored = builder.store(arguments[2], builder.bitcast(address, arguments[2].type.as_pointer()), align=32)
         stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
@@ -217,33 +226,33 @@ def store_past_cache(_: Any, memory: Any, index: Any, vector: Any) -> Any:
 
 
 @primitive
-def peek(_: Any, memory: Any, index: Any) -> Any:
+def peek(_: object, memory: types.Type, index: types.Type) -> Generated:
     """memory[index], without the test for a negative index. Integers come as int64, which mixes safely."""
     result = types.int64 if isinstance(memory.dtype, types.Integer) else memory.dtype
 
-    def generate(context: Any, builder: Any, *call: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, *call: Signature | Values) -> ir.Value:
         return context.cast(builder, builder.load(_address(context, builder, *call)), memory.dtype, result)
 
     return result(memory, index), generate
 
 
 @primitive
-def advance(_: Any, memory: Any, index: Any) -> Any:
+def advance(_: object, memory: types.Type, index: types.Type) -> Generated:
     """A pointer to memory[index]."""
     return types.CPointer(memory.dtype)(memory, index), _address
 
 
 @primitive
-def as_bytes(_: Any, pointer: Any) -> Any:
+def as_bytes(_: object, pointer: types.Type) -> Generated:
     result = types.CPointer(types.uint8)
     return result(pointer), lambda context, builder, _, given: builder.bitcast(given[0], context.get_value_type(result))
 
 
 @primitive
-def prefetch(_: Any, memory: Any, index: Any) -> Any:
+def prefetch(_: object, memory: types.Type, index: types.Type) -> Generated:
     """Asks for a cache line. The index may lie outside the memory."""
 
-    def generate(context: Any, builder: Any, *call: Any) -> None:
+    def generate(context: BaseContext, builder: ir.IRBuilder, *call: Signature | Values) -> None:
         address = builder.bitcast(_address(context, builder, *call), cgutils.voidptr_t)
         prototype = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
@@ -253,10 +262,10 @@ def prefetch(_: Any, memory: Any, index: Any) -> Any:
 
 
 @primitive
-def scratch(_: Any, dtype: Any, count: Any) -> Any:
+def scratch(_: object, dtype: types.Type, count: types.Type) -> Generated:
     """Uninitialised memory on the caller's stack, aligned to a cache line."""
 
-    def generate(context: Any, builder: Any, *_: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, *_: object) -> ir.Value:
         memory = cgutils.alloca_once(builder, context.get_data_type(dtype.dtype), size=count.literal_value)
         memory.align = 64
         return memory
@@ -265,7 +274,7 @@ def scratch(_: Any, dtype: Any, count: Any) -> Any:
 
 
 @primitive
-def convert(_: Any, vector: Any, dtype: Any) -> Any:
+def convert(_: object, vector: Vector, dtype: types.Type) -> Generated:
     """Converts each lane as C would: floats are truncated, and narrowed integers wrap."""
     source, target = vector.dtype, dtype.dtype
     result = Vector(target, vector.lanes)
@@ -280,25 +289,25 @@ def convert(_: Any, vector: Any, dtype: Any) -> Any:
     else:
         instruction = "sext" if source.signed else "zext"
 
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
         return getattr(builder, instruction)(arguments[0], context.get_value_type(result))
 
     return result(vector, dtype), generate
 
 
 @primitive
-def reinterpret(_: Any, vector: Any, dtype: Any) -> Any:
+def reinterpret(_: object, vector: Vector, dtype: types.Type) -> Generated:
     """The same bits as lanes of another type."""
     result = Vector(dtype.dtype, vector.lanes * vector.dtype.bitwidth // dtype.dtype.bitwidth)
 
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
         return builder.bitcast(arguments[0], context.get_value_type(result))
 
     return result(vector, dtype), generate
 
 
 @primitive
-def interleave(_: Any, even: Any, odd: Any) -> Any:
+def interleave(_: object, even: Vector, odd: Vector) -> Generated:
     """even[0], odd[0], even[1], odd[1] and so on."""
     chosen = [lane + side * even.lanes for lane in range(even.lanes) for side in range(2)]
     signature = Vector(even.dtype, len(chosen))(even, even)
@@ -306,11 +315,11 @@ def interleave(_: Any, even: Any, odd: Any) -> Any:
 
 
 @primitive
-def rounded(_: Any, vector: Any) -> Any:
+def rounded(_: object, vector: Vector) -> Generated:
     """Floats of magnitude below 2**22 as the nearest int32. Adding 1.5 * 2**23 leaves that in the low bits."""
     result = Vector(types.int32, vector.lanes)
 
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
         integers, shift = context.get_value_type(result), arguments[0].type([1.5 * 2**23] * vector.lanes)
         return builder.sub(*(builder.bitcast(v, integers) for v in (builder.fadd(arguments[0], shift), shift)))
 
@@ -318,7 +327,7 @@ def rounded(_: Any, vector: Any) -> Any:
 
 
 @primitive
-def part(_: Any, vector: Any, first: Any, lanes: Any) -> Any:
+def part(_: object, vector: Vector, first: types.Type, lanes: types.Type) -> Generated:
     """vector[first : first + lanes]"""
     chosen = list(range(first.literal_value, first.literal_value + lanes.literal_value))
     signature = Vector(vector.dtype, len(chosen))(vector, first, lanes)
@@ -326,7 +335,7 @@ def part(_: Any, vector: Any, first: Any, lanes: Any) -> Any:
 
 
 @primitive
-def repeat(_: Any, vector: Any, times: Any) -> Any:
+def repeat(_: object, vector: Vector, times: types.Type) -> Generated:
     """The whole vector, `times` times over."""
     chosen = list(range(vector.lanes)) * times.literal_value
     signature = Vector(vector.dtype, len(chosen))(vector, times)
@@ -334,11 +343,13 @@ def repeat(_: Any, vector: Any, times: Any) -> Any:
 
 
 @primitive
-def spread(_: Any, memory: Any, index: Any, stride: Any, count: Any, lanes: Any) -> Any:
+def broadcast_each(
+    _: object, memory: types.Type, index: types.Type, stride: types.Type, count: types.Type, lanes: types.Type
+) -> Generated:
     """`count` elements (a power of two), `stride` apart, each of them filling `lanes` lanes."""
     piece = Vector(memory.dtype, lanes.literal_value)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         address = _address(context, builder, signature, arguments)
         pieces = []
         for _ in range(count.literal_value):
@@ -353,10 +364,10 @@ def spread(_: Any, memory: Any, index: Any, stride: Any, count: Any, lanes: Any)
     return result(memory, index, stride, count, lanes), generate
 
 
-def _reduction(vector: Vector, combine: Callable[..., Any]) -> Any:
+def _reduction(vector: Vector, combine: Callable[..., ir.Value]) -> Generated:
     """Combines the lanes (a power of two) as a fixed tree."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         value = arguments[0]
         while (half := value.type.count // 2) > 0:
             halves = (_shuffle(builder, value, value, list(range(k, k + half))) for k in (0, half))
@@ -367,10 +378,10 @@ def _reduction(vector: Vector, combine: Callable[..., Any]) -> Any:
 
 
 @primitive
-def total(_: Any, vector: Any) -> Any:
+def total(_: object, vector: Vector) -> Generated:
     return _reduction(vector, _arithmetic("fadd", "add"))
 
 
 @primitive
-def largest(_: Any, vector: Any) -> Any:
+def largest(_: object, vector: Vector) -> Generated:
     return _reduction(vector, _larger)

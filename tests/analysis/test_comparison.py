@@ -132,7 +132,7 @@ def test_runs_with_little_to_compare(tmp_path):
 def test_bad_requests(runs, copy):
     table = copy / "base-weights.tsv"
     before = table.read_bytes()
-    assert_refused(command("compareRuns", runs / "base", copy, "--tsv", table), "replace an input")
+    assert_refused(command("compareRuns", runs / "base", copy, "--tsv", table), "replace the input")
     assert table.read_bytes() == before
     assert_refused(command("compareRuns", runs / "base", copy, "--tsv", copy / "no" / "x.tsv"), "missing")
     assert_refused(command("compareRuns", copy), "two runs")

@@ -3,11 +3,12 @@ import pytest
 
 from cudatrainer.analysis.activations import CHUNK, transform
 from cudatrainer.analysis.diagnosis import Census, accumulator_bounds, error_section
-from cudatrainer.dataset.features import Labelling, make_examples
-from cudatrainer.dataset.fen import parse_fens
+from cudatrainer.board.fen import parse_fens
+from cudatrainer.dataset.features import make_examples
 from cudatrainer.diagnostics import reference
 from cudatrainer.formats.pnn import write_net
-from cudatrainer.model import score_of
+from cudatrainer.nets.evals import score_of
+from cudatrainer.nets.presets import CAISSA_15
 from tests.analysis.folders import section
 from tests.formula_net import formula_net
 from tests.support import SAMPLE, assert_refused, command, read_table, sample_examples
@@ -20,8 +21,8 @@ def inspect(net, folder, *arguments):
 
 def test_the_census_matches_the_reference():
     net, examples = formula_net(64), sample_examples(CHUNK + 77)
-    net.ft[0, -1, 5] = 32700  # wraps in some positions
-    sums = reference.accumulate(net.ft[0].astype(np.int64), examples.features)
+    net["FT biases"][0, 0, 5] = 32700  # wraps in some positions
+    sums = reference.accumulate(net["FT weights"].astype(np.int64), net["FT biases"], examples.features)
     first, second = np.split(sums.astype(np.int16).clip(0, 255).astype(np.int64), 2, axis=2)
     products = first * second >> 9
     np.testing.assert_array_equal(np.concatenate([chunk.products for chunk in transform(net, examples)]), products)
@@ -30,8 +31,9 @@ def test_the_census_matches_the_reference():
     assert census.reach == (sums.min(), sums.max())
     assert census.live_groups == products.reshape(-1, 4).any(axis=1).sum()
     values = products.reshape(len(products), -1)
-    for layer, found in zip((net.l1, net.l2), census.hidden, strict=True):
-        values = (reference.dense(values, layer, examples.variants) >> 6).clip(0, 127)
+    for layer, found in zip(("L1", "L2"), census.hidden, strict=True):
+        values = reference.weighted_sums(values, net[f"{layer} weights"], examples.variants)
+        values = (values + net[f"{layer} biases"][examples.variants, 0] >> 6).clip(0, 127)
         np.testing.assert_array_equal(found.highest, [values[examples.variants == v].max(axis=0) for v in range(8)])
     low, high = accumulator_bounds(net)
     assert low <= sums.min() and sums.max() <= high
@@ -39,16 +41,16 @@ def test_the_census_matches_the_reference():
 
 def test_planted_faults_are_found(tmp_path):
     net = formula_net(64)
-    net.l1[2, :-1, 3], net.l1[2, -1, 3] = 0, -5  # never fires
-    net.l3[7, 9] = 0  # silences a neuron of L2
-    net.l2[0, :4, :8] = -127
-    net.ft[0, :, 0], net.ft[0, -1, 0] = 0, -1
-    net.ft[0, -1, 1] = 1530
+    net["L1 weights"][2, :, 3], net["L1 biases"][2, 0, 3] = 0, -5  # never fires
+    net["L3 weights"][7, 9] = 0  # silences a neuron of L2
+    net["L2 weights"][0, :4, :8] = -127
+    net["FT weights"][0, :, 0], net["FT biases"][0, 0, 0] = 0, -1
+    net["FT biases"][0, 0, 1] = 1530
     outcome = inspect(net, tmp_path, "--data", SAMPLE, "--maxPositions", 3000)
     assert (outcome.status, outcome.err) == (0, "")
     weights = {row[0]: row[1:] for row in section(outcome.out, "Weights")}
     assert weights["L2 weights"][:5] == ["4,096", "-1.9844", "+0.7812", "1.984", f"{32 / 4096:.2%}"]
-    assert weights["L1 weights"][5] == f"{np.mean(net.l1[:, :-1] == 0):.2%}"
+    assert weights["L1 weights"][5] == f"{np.mean(net['L1 weights'] == 0):.2%}"
     assert weights["FT biases"][4] == f"{1 / 64:.2%}"
     assert section(outcome.out, "Dead") == [
         ["L1", "1 of 128", "0 0 1 0 0 0 0 0"],
@@ -62,7 +64,7 @@ def test_planted_faults_are_found(tmp_path):
 
 def test_an_overflow_is_reported(tmp_path):
     net = formula_net(32)
-    net.ft[0, :, 3] = 1100
+    net["FT weights"][0, :, 3] = net["FT biases"][0, 0, 3] = 1100
     outcome = inspect(net, tmp_path, "--data", SAMPLE, "--maxPositions", 3000)
     assert "overflows" in outcome.err
     assert [row[2:] for row in section(outcome.out, "The int16")] == [["+36300", "-3533"]] * 2
@@ -71,8 +73,8 @@ def test_an_overflow_is_reported(tmp_path):
 def test_errors_by_variant():
     examples = sample_examples(500)
     raw = reference.engine(formula_net(32), examples)
-    rows = error_section(raw, examples, 8).rows
-    errors = (score_of(raw) - examples.targets)[examples.variants == 3]
+    rows = error_section(raw, examples, CAISSA_15).rows
+    errors = (score_of(raw, CAISSA_15) - examples.targets)[examples.variants == 3]
     assert rows[4] == ["3", "14-17", str(len(errors)), f"{np.linalg.norm(errors) / len(errors) ** 0.5:.6f}"]
 
 
@@ -93,12 +95,12 @@ def test_a_board_shows_the_weight_that_a_position_uses():
     from cudatrainer.analysis.boards import board_weights, boards_figure, possible_squares
 
     net = formula_net(32)
-    net.ft[:] = 0
-    net.ft[0, make_examples(parse_fens(["k7/8/8/2r5/8/8/7P/6K1 w"]), Labelling()).features[0, 0, :4], 7] = 255
+    net["FT weights"][:] = 0
+    net["FT weights"][0, make_examples(parse_fens(["k7/8/8/2r5/8/8/7P/6K1 w"]), CAISSA_15).features[0, 0, :4], 7] = 255
     # The king on g1 mirrors the files: a pawn on a2, the king on b1, their rook on f5 and their king on h8.
     assert np.argwhere(board_weights(net, 1)[7] == 1).tolist() == [[0, 1, 0], [5, 0, 1], [9, 4, 5], [11, 7, 7]]
     assert "neuron 7" in [text.get_text() for text in boards_figure(net, "net", 1, None).axes[0].texts[:9]]
-    possible = np.concatenate([possible_squares(bucket).ravel() for bucket in range(32)])
+    possible = np.concatenate([possible_squares(squares).ravel() for squares in CAISSA_15.topology.ft.king_squares])
     features = sample_examples(20000).features
     assert possible[features[features < len(possible)]].all()
 
@@ -116,6 +118,6 @@ def test_bad_requests(tmp_path):
     net = formula_net(32)
     assert_refused(inspect(net, tmp_path, "--bucket", 0), "--out")
     assert_refused(inspect(net, tmp_path, "--bucket", 32), "0 to 31")
-    assert_refused(inspect(net, tmp_path, "--out", tmp_path / "net.pnn"), "replace an input")
+    assert_refused(inspect(net, tmp_path, "--out", tmp_path / "net.pnn"), "replace the input")
     assert_refused(inspect(net, tmp_path, "--data", tmp_path), "no .dat or .bin")
     assert_refused(command("inspectNet", "--net", SAMPLE / "README.md"), "not a checkpoint")

@@ -1,15 +1,16 @@
 import itertools
 import re
+from dataclasses import replace
 
 import numpy as np
 
-from cudatrainer.analysis import permutation
 from cudatrainer.analysis.activations import CHUNK
 from cudatrainer.analysis.diagnosis import Census
-from cudatrainer.analysis.permutation import Activity, find_orders, greedy_order, improve_by_swaps, permuted
+from cudatrainer.analysis.permutation import Activity, find_orders, greedy_order, improve_by_swaps
 from cudatrainer.analysis.positions import draw_positions
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.formats.pnn import read_net, read_version, write_net
+from cudatrainer.nets.reshaping import take_neurons
 from tests.formula_net import formula_net
 from tests.support import GOLDEN, SAMPLE, assert_refused, command, read_table, sample_examples, sample_records
 
@@ -50,7 +51,7 @@ def test_a_permuted_net_gives_every_golden_output(tmp_path):
 def test_the_share_is_what_the_permuted_net_has():
     net, examples = formula_net(64), sample_examples(CHUNK + 13)
     order = np.random.default_rng(0).permutation(32)
-    live = Census(permuted(net, order), examples).live_groups
+    live = Census(take_neurons(net, order), examples).live_groups
     assert Activity.of(net, examples).live_share(order) == live / (2 * (CHUNK + 13) * 8)
 
 
@@ -79,19 +80,22 @@ def test_no_swap_improves_the_result():
     assert again.live_share(find_orders(again)["swapped"]) <= best
 
 
-def test_positions_are_distinct_and_valid(tmp_path):
+def test_positions_are_distinct_and_valid(tmp_path, warnings):
     records = np.tile(sample_records(50), (100, 1))
     records[7] = -1
     records.tofile(tmp_path / "repeats.dat")
-    warnings = []
-    drawn = draw_positions(DataSet([tmp_path], warnings.append), 1000, warnings.append)
+    drawn = draw_positions(DataSet([tmp_path]), 1000)
     assert sorted(drawn.tolist()) == sorted(sample_records(50).tolist())
     assert len(warnings) == 1 and "record 7" in warnings[0]
 
 
 def test_a_wrong_result_is_not_saved(tmp_path, monkeypatch):
     write_net(tmp_path / "net.pnn", formula_net(64))
-    monkeypatch.setattr(permutation, "permuted", lambda net, order: permuted(net, order)._replace(l1=net.l1))
+
+    def without_l1(net, order):
+        return replace(net, tensors=take_neurons(net, order).tensors | {"L1 weights": net["L1 weights"]})
+
+    monkeypatch.setattr("cudatrainer.cli.permute_net.take_neurons", without_l1)
     assert_refused(permute(tmp_path / "net.pnn", "--maxPositions", 500, SAMPLE), "not saved")
     assert [path.name for path in tmp_path.iterdir()] == ["net.pnn"]
 
@@ -108,7 +112,7 @@ def test_bad_requests(tmp_path):
     sample_records(3).tofile(few)
     (tmp_path / "link.pnn").symlink_to(net)
     for out in (net, tmp_path / "link.pnn", few):
-        assert_refused(permute(net, "--out", out, tmp_path), "replace an input")
+        assert_refused(permute(net, "--out", out, tmp_path), "replace the input")
     assert_refused(permute(net, few), "only 3 distinct")
     assert_refused(permute(net, "--maxPositions", 0, SAMPLE), "--maxPositions")
     assert_refused(permute(net), "DATA")

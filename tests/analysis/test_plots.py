@@ -59,7 +59,7 @@ def test_names_and_commands_stay_text(tmp_path):
 def test_a_run_keeps_its_colour_where_another_has_no_curve(runs, tmp_path):
     from cudatrainer.analysis.plots import colour_of, whole_figure
 
-    histories = read_histories([caissa_run(tmp_path / "young", range(2, 9)), runs / "base"], pytest.fail)
+    histories = read_histories([caissa_run(tmp_path / "young", range(2, 9)), runs / "base"])
     errors, _, weights, *_ = whole_figure(make_groups(histories, ["errors", "weights"]), ["young", "base"]).axes
     assert [line.get_color() for line in errors.lines] == [colour_of(0), colour_of(1)]
     assert {line.get_color() for line in weights.lines} == {colour_of(1)}

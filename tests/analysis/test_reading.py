@@ -1,10 +1,12 @@
 import math
 import os
+from unittest import mock
 
 import pytest
 
 from cudatrainer.analysis.cells import parse_number
 from cudatrainer.analysis.history import read_histories
+from cudatrainer.support.log import log
 from tests.analysis.folders import ITERATION, caissa_run, rewrite, set_cell
 from tests.support import assert_refused, command
 
@@ -12,7 +14,8 @@ AGREEMENT = "10 of progress, 12 of weights, 60 of test-positions"
 
 
 def read(*folders):
-    return read_histories(folders, pytest.fail)
+    with mock.patch.object(log, "warning", pytest.fail):
+        return read_histories(folders)
 
 
 def text_of(rows, delimiter="\t", end="\n"):
@@ -71,19 +74,17 @@ def test_positions_that_excel_rounded_are_restored(tmp_path):
     assert_refused(command("compareRuns", six, three), "three-progress.tsv, line 2", "all its digits")
 
 
-def test_a_row_that_a_crash_tore_is_skipped_with_a_warning(copy):
+def test_a_row_that_a_crash_tore_is_skipped_with_a_warning(copy, warnings):
     rewrite(copy / "base-progress.tsv", lambda rows: [*rows[:3], rows[3][:4] + rows[4], *rows[5:]])
-    warnings = []
-    (run,) = read_histories([copy], warnings.append)
+    (run,) = read_histories([copy])
     assert run.progress.positions.tolist()[:3] == [3072, 4096, 7168]
     assert len(warnings) == 1 and "line 4" in warnings[0]
 
 
 @pytest.mark.parametrize(("text", "warning_count"), [("#REF!", 1), ("#NAME?", 1), ("#N/A", 1), ("# checked", 0)])
-def test_a_spreadsheet_error_does_not_pass_for_a_comment(copy, text, warning_count):
+def test_a_spreadsheet_error_does_not_pass_for_a_comment(copy, warnings, text, warning_count):
     set_cell(copy / "base-weights.tsv", 1, "positions", text)
-    warnings = []
-    (run,) = read_histories([copy], warnings.append)
+    (run,) = read_histories([copy])
     assert run.tables["weights"].keys[0] == (4096, "L1")
     assert ["line 2" in warning for warning in warnings] == [True] * warning_count
 

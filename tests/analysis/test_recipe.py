@@ -1,4 +1,4 @@
-from cudatrainer.config import read_config
+from cudatrainer.cli.config import read_config
 from cudatrainer.settings import Settings
 from tests.analysis.folders import section
 from tests.support import ROOT, SAMPLE, command, train

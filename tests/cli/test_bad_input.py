@@ -7,9 +7,9 @@ import shutil
 import numpy as np
 import pytest
 
-from cudatrainer.dataset import loader
-from cudatrainer.dataset.records import as_fields
+from cudatrainer.board.records import as_fields
 from cudatrainer.errors import TrainerError
+from cudatrainer.training import loader
 from tests.dataset.positions import KEPT, records_of
 from tests.support import (
     GOLDEN,
@@ -60,6 +60,9 @@ def trained(tmp_path_factory):
         ("device", "gpu"),
         ("positionsPerIteration", "2X"),
         ("bestBy", "loss"),
+        ("arch", "caissa-16"),
+        ("factorizer", "maybe"),
+        *(("frozenVariants", value) for value in ("16", "1;2", "0-3", "-1")),
         ("noSuchFlag", 1),
         ("iter", 1),
     ],
@@ -120,8 +123,8 @@ def test_damaged_nets_and_checkpoints(refused, trained, tmp_path, flag, name):
     refused(path, "No such file", **{flag: path})
     path.write_bytes(content[:100000])
     refused(path, "truncated", **{flag: path})
-    path.write_bytes(content[:4] + b"\x11" + content[5:])
-    refused(path, "unsupported", "version 17", **{flag: path})
+    path.write_bytes(content[:4] + b"\x12" + content[5:])
+    refused(path, "unsupported", "version 18", **{flag: path})
 
 
 def test_too_little_memory(refused, monkeypatch):

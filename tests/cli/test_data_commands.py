@@ -9,13 +9,13 @@ import pytest
 
 pytest.importorskip("chess", reason="python-chess is not installed; the extra pgn has it")
 
-from cudatrainer.dataset import progress
+from cudatrainer.board.records import RECORD, as_fields
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
 from cudatrainer.dataset.importers.catalogue import FORMATS
-from cudatrainer.dataset.records import RECORD, as_fields
 from cudatrainer.dataset.statistics import DistinctCounter
 from cudatrainer.errors import TrainerError
+from cudatrainer.support import progress
 from tests.dataset.importers.converting import attempt, convert, dump
 from tests.dataset.importers.games import plies_of, random_games
 from tests.dataset.importers.writers import WRITERS
@@ -147,14 +147,14 @@ def test_the_trainer_names_a_foreign_format_and_a_command_that_works(tmp_path, m
     outcome = command(*train_arguments("run", data="my data"))
     assert_refused(outcome, f"this is {FORMATS[name].title}")
     assert command(*shlex.split(outcome.err.split("bin/utils ")[1])).status == 0
-    assert DataSet([tmp_path / "set-converted.dat"], pytest.fail).records > 100
+    assert DataSet([tmp_path / "set-converted.dat"]).records > 100
 
 
 @pytest.mark.parametrize(("file", "name", "words"), [("a.pgn.gz", "pgn", "PGN"), ("a.dat.gz", "caissa", "compressed")])
 def test_a_folder_with_only_foreign_files_is_explained(tmp_path, file, name, words):
     saved(tmp_path / file, gzip.compress(WRITERS[name](GAMES)))
     with pytest.raises(TrainerError, match=f"this is {words}.*convertData --out .* {tmp_path}$"):
-        DataSet([tmp_path], pytest.fail)
+        DataSet([tmp_path])
 
 
 def test_shuffle_data_merges_beyond_its_memory(tmp_path):

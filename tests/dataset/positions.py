@@ -1,7 +1,7 @@
 """Records made to order."""
 
-from cudatrainer.dataset.fen import parse_fens
-from cudatrainer.dataset.records import as_fields
+from cudatrainer.board.fen import parse_fens
+from cudatrainer.board.records import as_fields
 
 # 22 pieces, a clock of 0 and a late move: no skip rule touches it.
 KEPT = "r3k2r/ppp2ppp/2n1b3/8/8/2N1B3/PPP2PPP/R3K2R w - - 0 30"

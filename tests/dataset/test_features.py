@@ -1,18 +1,25 @@
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from cudatrainer.dataset.features import PADDING, Labelling, make_examples
-from cudatrainer.dataset.fen import format_fen, parse_fens
-from cudatrainer.dataset.records import BLACK_WINS, DRAW, RECORD, UNKNOWN, WHITE_WINS, as_words, find_faults
+from cudatrainer.board.fen import format_fen, parse_fens
+from cudatrainer.board.records import BLACK_WINS, DRAW, RECORD, UNKNOWN, WHITE_WINS, as_words, find_faults
+from cudatrainer.dataset.features import Labelling, make_examples
+from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
+from cudatrainer.dataset.variants import variant_draw
+from cudatrainer.nets.presets import CAISSA_15, CAISSA_17
 from tests.dataset.positions import KEPT, records_of
 from tests.support import GOLDEN, golden_evals, read_table
 
 
 def lists_of(examples):
-    return [tuple(tuple(sorted(side[side != PADDING].tolist())) for side in pair) for pair in examples.features]
+    return [
+        tuple(tuple(sorted(side[side != CAISSA_15.topology.ft.padding].tolist())) for side in pair)
+        for pair in examples.features
+    ]
 
 
 def test_records_decode_to_the_golden_table():
@@ -47,15 +54,17 @@ WEIGHT = 0.7 * math.exp(-30 / 120)
 def test_targets_are_for_the_side_to_move(result, tablebase, target):
     for side, expected in (("w", target), ("b", 1 - target)):
         records = records_of(KEPT.replace(" w ", f" {side} "), score=200, result=result, tablebase=tablebase)
-        assert make_examples(records, Labelling(score_weight=0.7)).targets[0] == pytest.approx(expected, abs=1e-6)
+        assert make_examples(records, CAISSA_15, Labelling(score_weight=0.7)).targets[0] == pytest.approx(
+            expected, abs=1e-6
+        )
 
 
 def test_positions_without_pawns_take_four_symmetries_evenly():
     images = ["7k/8/8/8/8/1r6/8/KN6", "KN6/8/1r6/8/8/8/8/7k", "7k/8/8/8/8/8/N1r5/K7", "k7/8/8/8/8/8/5r1N/7K"]
-    found = Counter(lists_of(make_examples(records_of(images[0] + " w", 4000), Labelling(symmetries=True))))
-    expected = Counter(1000 * lists_of(make_examples(parse_fens(f"{fen} w" for fen in images), Labelling())))
+    found = Counter(lists_of(make_examples(records_of(images[0] + " w", 4000), CAISSA_15, Labelling(symmetries=True))))
+    expected = Counter(1000 * lists_of(make_examples(parse_fens(f"{fen} w" for fen in images), CAISSA_15, Labelling())))
     assert dict(found) == pytest.approx(dict(expected), abs=100)
-    assert len(set(lists_of(make_examples(records_of(KEPT, 100), Labelling(symmetries=True))))) == 1
+    assert len(set(lists_of(make_examples(records_of(KEPT, 100), CAISSA_15, Labelling(symmetries=True))))) == 1
 
 
 @pytest.mark.parametrize(
@@ -68,5 +77,30 @@ def test_positions_without_pawns_take_four_symmetries_evenly():
     ],
 )
 def test_bucket_leak_takes_the_variant_of_one_piece_more_or_fewer(fen, shares):
-    variants = make_examples(records_of(fen, 20000), Labelling(bucket_leak=0.4)).variants
+    variants = make_examples(records_of(fen, 20000), CAISSA_15, Labelling(bucket_leak=0.4)).variants
+    assert {v: n / 20000 for v, n in Counter(variants.tolist()).items()} == pytest.approx(shares, abs=0.01)
+
+
+def test_format_17_splits_each_variant_by_whether_there_is_a_queen():
+    rows, examples = golden_evals(CAISSA_17)
+    expected = [2 * int(row["variant"]) + ("q" in row["fen"].split()[0].lower()) for row in rows]
+    assert examples.variants.tolist() == expected and {0, 1} == {variant % 2 for variant in expected}
+
+
+def test_an_unmirrored_king_map_leaves_the_files_as_they_are():
+    architecture = replace(CAISSA_15, pieces=replace(CAISSA_15.pieces, king_map=(0,) * 6 + (1,) * 58))
+    us, them = make_examples(parse_fens(["k7/8/8/8/8/8/7P/6K1 w"]), architecture).features[0, :, :3].tolist()
+    assert sorted(us) == [768 + 15, 768 + 5 * 64 + 6, 768 + 11 * 64 + 56]
+    assert sorted(them) == [5 * 64 + 0, 6 * 64 + 55, 11 * 64 + 62]
+
+
+@pytest.mark.parametrize(
+    ("frozen", "shares"),
+    [((), {9: 0.2, 11: 0.8}), ((8, 10), {9: 0.2, 11: 0.8}), ((9,), {11: 0.8}), ((11,), {9: 0.2}), ((9, 11), {})],
+)
+def test_a_leak_keeps_the_queen_bit_and_what_lands_on_a_frozen_variant_is_dropped(frozen, shares):
+    records = records_of(KEPT.replace("2n1b3", "2n1q3"), 20000)
+    rules = SkipRules.of()._replace(keep_by_material=variant_draw(CAISSA_17.variant_table, 0.4, frozen).keep_chances)
+    kept = filter_and_shuffle(records, rules, 1)[0]
+    variants = make_examples(kept, CAISSA_17, Labelling(bucket_leak=0.4, key=2, frozen_variants=frozen)).variants
     assert {v: n / 20000 for v, n in Counter(variants.tolist()).items()} == pytest.approx(shares, abs=0.01)

@@ -3,11 +3,11 @@ import math
 import numpy as np
 import pytest
 
+from cudatrainer.board.records import BLACK_WINS, DRAW, WHITE_WINS
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filters import TARGET_SHARES, SkipRules, filter_and_shuffle
-from cudatrainer.dataset.records import BLACK_WINS, DRAW, WHITE_WINS
 from cudatrainer.settings import Settings
-from cudatrainer.supply import Supply
+from cudatrainer.training.data import TrainingData
 from tests.dataset.positions import KEPT, records_of
 from tests.support import SAMPLE
 
@@ -56,8 +56,8 @@ def test_each_rule_skips_its_share(fen, fields, rules, skipped):
 
 
 def test_piece_count_target_reaches_its_shares():
-    supply = Supply(Settings(piece_count_target=True, validation_positions=1), DataSet([SAMPLE], print), None, print)
-    pieces = np.bitwise_count(supply.draw("test", 200000)[:, 0].view(np.uint64))
+    data = TrainingData(Settings(piece_count_target=True, validation_positions=1), DataSet([SAMPLE]), None)
+    pieces = np.bitwise_count(data.draw("test", 200000)[:, 0].view(np.uint64))
     shares = np.bincount(pieces // 2, minlength=17) / len(pieces)
     np.testing.assert_allclose(shares, TARGET_SHARES / TARGET_SHARES.sum(), atol=0.003)
-    assert supply.keep_by_piece_count.max() == supply.keep_by_piece_count[0] == 1
+    assert data.keep_by_piece_count.max() == data.keep_by_piece_count[0] == 1

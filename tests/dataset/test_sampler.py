@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from cudatrainer.board.records import as_fields
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filters import SkipRules
-from cudatrainer.dataset.records import as_fields
 from cudatrainer.dataset.sampler import WINDOW_RECORDS, DamageReport, Sampler, permute
 from tests.dataset.positions import records_of
 
@@ -18,11 +18,11 @@ def data(tmp_path_factory):
     records = records_of(count=TOTAL, score=numbers % 1000, fullmove=numbers // 1000)
     for index, part in enumerate(np.split(records, np.cumsum(SIZES)[:-1])):
         part.tofile(folder / f"{index}.dat")
-    return DataSet([folder], pytest.fail)
+    return DataSet([folder])
 
 
 def sampler_of(data, key=1, **options):
-    return Sampler(data, SkipRules.of(), key, DamageReport(pytest.fail), **options)
+    return Sampler(data, SkipRules.of(), key, DamageReport(), **options)
 
 
 def take(sampler, count):

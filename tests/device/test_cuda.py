@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from packaging.version import Version
 
 from cudatrainer import device
 from cudatrainer.device import toolkit
@@ -55,12 +56,14 @@ def test_a_full_width_run_matches_the_cpu(tmp_path):
 def test_self_test(device_name):
     outcome = command("selfTest", "--device", device_name, "--accumulatorSize", 32, "--batchSize", 300)
     assert outcome.status == 0 and "FAILED" not in outcome.out and "MISMATCH" not in outcome.out
-    assert outcome.out.endswith("All 25 checks passed\n")
+    passed = [line for line in outcome.out.splitlines() if line.startswith("ok ")]
+    assert {"accumulate", "sum_ft_gradient", "update_ft", "update_dense"} <= {line.split()[1] for line in passed}
+    assert str(len(passed)) in outcome.out.splitlines()[-1]
 
 
 def remedies(monkeypatch, driver, libraries, **modules):
-    found = {"numba": (0, 68, 1), "numba_cuda": (0, 30, 4), "numpy": (2, 5, 2), "cuda.core": (1, 3), **modules}
-    monkeypatch.setattr(versions, "imported_version", lambda module: found.get(module, (13, 5)))
+    found = {"numba": "0.68.1", "numba_cuda": "0.30.4", "numpy": "2.5.2", "cuda.core": "1.3", **modules}
+    monkeypatch.setattr(versions, "imported_version", lambda module: Version(found.get(module, "13.5")))
     monkeypatch.setattr(versions, "driver_version", lambda: driver)
     monkeypatch.setattr(versions, "find_toolkit", lambda: libraries)
     return {finding.name: finding.remedy for finding in versions.findings() if finding.remedy}
@@ -69,7 +72,7 @@ def remedies(monkeypatch, driver, libraries, **modules):
 def test_self_test_gives_a_remedy_for_each_mismatch(monkeypatch):
     fitting = Toolkit(nvvm=(13, 0, 88), nvjitlink=(13, 5), nvrtc=(13, 0), links=True)
     assert remedies(monkeypatch, (13, 0), fitting) == {}
-    assert remedies(monkeypatch, (13, 0), fitting, numpy=(1, 26)) == {"numpy": "pip install 'numpy>=2.0,<2.6'"}
+    assert remedies(monkeypatch, (13, 0), fitting, numpy="1.26") == {"numpy": "pip install 'numpy>=2.0,<2.6'"}
     too_new = remedies(monkeypatch, (12, 4), fitting)
     assert list(too_new) == ["cuda-bindings", "NVVM", "nvJitLink", "NVRTC"] and all(
         "cu12" in r for r in too_new.values()
@@ -87,7 +90,9 @@ def test_a_linker_that_refuses_the_compilers_ptx_is_noticed(monkeypatch):
 
 @pytest.mark.emulator
 def test_closing_one_device_leaves_the_other_current(monkeypatch):
-    from cudatrainer.device.cuda import CudaDevice, check, driver
+    from cuda.bindings import driver
+
+    from cudatrainer.device.cuda import CudaDevice, check
 
     monkeypatch.setenv("EMULATOR_DEVICES", "2")
     with CudaDevice(0, 1) as first, CudaDevice(1, 1) as second:

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from numba import cuda
 
+from cudatrainer.device.base import download
 from cudatrainer.device.cuda import CudaDevice, CudaError
-from cudatrainer.weights_storage import download
-from kernels.definition import U32, U32s, kernel, u32
+from kernels.cuda_types import U32, U32s, u32
+from kernels.definition import kernel
 from kernels.intrinsics import load4, shuffle_xor
 from tests.support import ROOT
 

@@ -8,8 +8,7 @@ import pytest
 from benchmarks.counts import count_launches
 from cudatrainer.device.cuda import CudaDevice, CudaError, CudaEvent, CudaStream
 from cudatrainer.diagnostics.checks import check_kernels
-from cudatrainer.diagnostics.rig import Rig, lively_model, random_examples
-from kernels.common import Shape
+from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
 from tests.support import command, train_arguments
 
 pytestmark = pytest.mark.emulator
@@ -41,12 +40,12 @@ def test_removing_any_event_wait_is_caught(monkeypatch, take_faults, tmp_path):
 
 
 def test_removing_any_barrier_is_caught(monkeypatch, take_faults):
-    shape = Shape(1568, buckets=2, variants=1)  # wide enough for L1's second panel
+    shape = small_architecture(1568, buckets=2, variants=1)  # wide enough for L1's second panel
     model, examples = lively_model(shape), random_examples(shape, 40)
 
     def run_every_kernel():
         with CudaDevice(0, 1) as device, suppress(CudaError):
-            list(check_kernels(Rig(device, model, [examples]), model, examples))
+            list(check_kernels(Harness(device, model, [examples]), model, examples))
 
     launches = count_launches(run_every_kernel)
     assert take_faults() == ""

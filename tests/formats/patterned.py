@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cudatrainer.model import LayerState
-from kernels.common import Layers, Shape
+from cudatrainer.nets.model import Model
+from cudatrainer.nets.presets import CAISSA_15
+from cudatrainer.weights_storage import LayerLayout
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -16,8 +17,13 @@ def patterned_model():
     def pattern(size, period):
         return (np.arange(math.prod(size)) % period / np.float32(256)).astype(np.float32).reshape(size)
 
-    layers = enumerate(Shape(32).layers)
-    return Layers(*(LayerState(pattern(s, 37) - 0.0625, -pattern(s, 11), pattern(s, 13), 7 + n) for n, s in layers))
+    model = Model.untrained(CAISSA_15.with_width(32), {})
+    for number, layer in enumerate(model.architecture.topology.layers):
+        stacks = pattern(layer.shape, 37) - 0.0625, -pattern(layer.shape, 11), pattern(layer.shape, 13)
+        for arrays, stack in zip(model.floats, stacks, strict=True):
+            arrays |= LayerLayout(layer, None).unstack_floats(stack)
+        model.steps[layer.name] = 7 + number
+    return model
 
 
 def unpack_fixtures(folder):

@@ -10,7 +10,7 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import read_any
 from cudatrainer.formats.pnn import file_size, read_net, write_net
 from tests.formula_net import formula_net
-from tests.support import assert_refused, command
+from tests.support import assert_refused, caissa, command
 
 EDGE = 64
 
@@ -78,7 +78,7 @@ def test_flips_without_a_checksum_neither_crash_nor_allocate_wildly(files, name)
 
 def test_a_net_cut_to_the_size_of_a_narrower_one_shows_in_its_padding(tmp_path):
     write_net(tmp_path / "cut.pnn", formula_net(64))
-    os.truncate(tmp_path / "cut.pnn", file_size(32))
+    os.truncate(tmp_path / "cut.pnn", file_size(caissa(32)))
     with pytest.raises(TrainerError, match="padding"):
         read_net(tmp_path / "cut.pnn")
 

@@ -3,6 +3,7 @@
 import json
 import struct
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,10 +11,10 @@ import pytest
 from cudatrainer.formats import circle
 from cudatrainer.formats.exchange import read_any
 from cudatrainer.formats.pnn import read_net, write_net
-from cudatrainer.model import pack, unpack
+from cudatrainer.nets.model import Model, pack, unpack
 from tests.formats.patterned import patterned_model
 from tests.formula_net import formula_net
-from tests.support import SHARED, assert_refused, command, train
+from tests.support import SHARED, assert_refused, assert_same_model, assert_same_tensors, caissa, command, train
 
 ONERT_EXAMPLE = bytes.fromhex(
     "AD010100 28000000 3C000000 50000000 02000000"
@@ -42,23 +43,23 @@ def convert(source, target, layout):
 def test_stored_checkpoints_open_whole_and_train_on(files, name):
     checkpoint = read_any(files / name)
     assert checkpoint.positions == 3072
-    for found, expected in zip(checkpoint.model, patterned_model(), strict=True):
-        np.testing.assert_array_equal(found.arrays, expected.arrays)
-        assert found.steps == expected.steps
+    assert_same_model(checkpoint.model, patterned_model())
     train(files / "run", resume=files / name, iterations=1)
     run = read_any(files / "run/run.ckpt").run
     assert (run["settings"]["bucketLeak"], run["iterations"]) == ((0, 1) if name == "caissa-1.ckpt" else (0.25, 4))
 
 
 def test_the_stored_net_opens_whole(files):
-    for found, expected in zip(read_net(files / "net-15.pnn"), pack(patterned_model()), strict=True):
-        np.testing.assert_array_equal(found, expected)
+    assert_same_tensors(read_net(files / "net-15.pnn").tensors, pack(patterned_model()).tensors)
 
 
 def test_the_checkpoint_is_caissas_with_a_trailer_after_it(files):
     expected = struct.pack("<IIIIQ", 0x43434B50, 1, 4, 0, 3072)
-    for layer, sizes in zip(patterned_model(), [(25344, 32, 1), (32, 16, 8), (16, 32, 8), (32, 1, 8)], strict=True):
-        expected += struct.pack("<IIIIQ", *sizes, 0, layer.steps) + b"".join(map(np.ndarray.tobytes, layer.arrays))
+    model, all_sizes = patterned_model(), [(25344, 32, 1), (32, 16, 8), (16, 32, 8), (32, 1, 8)]
+    for layer, sizes in zip(model.architecture.topology.layers, all_sizes, strict=True):
+        expected += struct.pack("<IIIIQ", *sizes, 0, model.steps[layer.name])
+        for arrays in model.floats:
+            expected += np.concatenate([arrays[tensor.name] for tensor in layer.tensors], axis=1).tobytes()
     assert convert(files / "caissa-1.ckpt", files / "plain", "caissa") == expected
     content = convert(files / "trailer-1.ckpt", files / "ours", "caissa")
     text = content[len(expected) + 16 : -12]
@@ -72,8 +73,7 @@ def test_format_14_loads_and_a_net_survives_being_unpacked(tmp_path):
     write_net(tmp_path / "new.pnn", net)
     content = (tmp_path / "new.pnn").read_bytes()
     (tmp_path / "old.pnn").write_bytes(content[:4] + b"\x0e\0\0\0" + b"ignored!" * 7 + content[64:])
-    for found, expected in zip(pack(unpack(read_net(tmp_path / "old.pnn"))), net, strict=True):
-        np.testing.assert_array_equal(found, expected)
+    assert_same_tensors(pack(unpack(read_net(tmp_path / "old.pnn"))).tensors, net.tensors)
     assert "format 14" in command("inspectCheckpoint", tmp_path / "old.pnn").out
 
 
@@ -82,7 +82,7 @@ def test_a_round_trip_through_circle_loses_nothing(files):
     assert convert(files / "there", files / "back", "caissa") == (files / "trailer-1.ckpt").read_bytes()
     assert convert(files / "there", files / "net", "pnn") == (files / "net-15.pnn").read_bytes()
     assert_refused(command("convertCheckpoint", files / "back", files / "back", "--to", "pnn"), "replace the input")
-    assert_refused(command("convertCheckpoint", files / "back", files, "--to", "circle"), "Is a directory")
+    assert_refused(command("convertCheckpoint", files / "back", files, "--to", "circle"), files, "folder")
 
 
 @pytest.mark.parametrize("moments", ["adam", "none, as onert says it", "none, as onert-micro says it"])
@@ -92,10 +92,9 @@ def test_a_circle_file_alone_imports(files, moments):
     (files / "alone").write_bytes(content[:4] + bytes(4) + content[8:] if "micro" in moments else content)
     checkpoint = read_any(files / "alone")
     assert (checkpoint.positions, checkpoint.run) == (3 * 2097152, None)
-    for layer, expected in zip(checkpoint.model, patterned_model(), strict=True):
-        np.testing.assert_array_equal(layer.weights, expected.weights)
-        np.testing.assert_array_equal(layer.arrays[1:], np.multiply(expected.arrays[1:], moments == "adam"))
-        assert layer.steps == (8 if moments == "adam" else 0)
+    stored = patterned_model()
+    expected = replace(stored, steps=dict.fromkeys(stored.steps, 8))
+    assert_same_model(checkpoint.model, expected if moments == "adam" else Model.untrained(caissa(32), stored.weights))
 
 
 def test_the_circle_writer_reproduces_onerts_example():

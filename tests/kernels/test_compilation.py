@@ -1,23 +1,44 @@
 """Every CUDA kernel, compiled to a cubin without a driver."""
 
 import functools
+import itertools
 import re
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from cudatrainer.device import cuda_compiler
-from kernels import backward, forward, optimizer, plans
-from kernels.definition import Kernel
+from cudatrainer.device.cuda import CudaDevice
+from cudatrainer.diagnostics.harness import Harness, random_examples
+from cudatrainer.nets.model import Model
+from cudatrainer.nets.presets import PRESETS
+from cudatrainer.training.validation import Validation
+from tests.support import ROOT
 
 pytestmark = pytest.mark.long
 
-MODULES = forward, backward, optimizer, plans
-KERNELS = [
-    *(value for module in MODULES for value in vars(module).values() if type(value) is Kernel),
-    *map(forward._sum_l1_kernel, (False, True)),
-    *map(forward._score_kernel, (False, True)),
-]
+
+def launched_kernels():
+    """Those that a step and a validation of any preset would launch. The launchers run, and the kernels do not."""
+    device, stream = mock.MagicMock(launchers=CudaDevice.launchers), mock.Mock()
+    device.allocate = device.allocate_pinned = np.zeros
+    device.stream.return_value = stream
+    for preset, factorizer in itertools.product(PRESETS.values(), (True, False)):
+        architecture = preset.with_width(32).with_factorizer(factorizer)
+        examples = random_examples(architecture, 2)
+        harness = Harness(device, Model.untrained(architecture, {}), [examples])
+        harness.enqueue(2)
+        Validation(harness.network, examples).begin()
+    return list(dict.fromkeys(call.args[0] for call in stream.launch.call_args_list))
+
+
+KERNELS = launched_kernels()
+
+
+def test_every_kernel_in_the_source_is_among_them():
+    sources = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
+    assert set(re.findall(r"@kernel\(.*\n\s*def (\w+)", sources)) == {kernel.function.__name__ for kernel in KERNELS}
 
 
 @functools.cache

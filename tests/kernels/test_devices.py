@@ -1,6 +1,7 @@
 """The kernels of each device, through the code that training uses."""
 
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,13 +9,16 @@ import pytest
 from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.checks import GRADIENT_LIMIT, check_catch_up, check_kernels, check_steps
-from cudatrainer.diagnostics.rig import Rig, lively_model, random_examples
-from cudatrainer.evaluation import Evaluator
+from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
+from cudatrainer.diagnostics.reference import CURVES, Curve, gate, stacked
 from cudatrainer.formats.pnn import write_net
-from cudatrainer.model import LayerState, pack, quantize
-from kernels.common import Layers, Shape
+from cudatrainer.nets.model import Model, pack, quantize
+from cudatrainer.nets.presets import CAISSA_15
+from cudatrainer.training.scoring import Evaluator
+from kernels.formulas import ACTIVATIONS, INTEGER_ZERO, ONE, TWO, ZERO, ActivationFormulas, clamp, square_root, where
+from kernels.spec import Activation, Dense, Quantization
 from tests.formula_net import SHA256, formula_net
-from tests.support import GOLDEN, command, golden_evals, sample_examples
+from tests.support import GOLDEN, caissa, command, golden_evals, sample_examples
 
 
 def failures(checks):
@@ -24,30 +28,59 @@ def failures(checks):
 
 
 @pytest.mark.parametrize(
-    ("shape", "positions"),
+    ("architecture", "positions"),
     [
-        (Shape(32), 1),
-        (Shape(96), 129),
-        (Shape(64, buckets=3, variants=16), 700),
-        (Shape(32, buckets=1, variants=1), 5000),  # every spill slab, and segments of several chunks
-        (Shape(1568, buckets=1, variants=2), 150),  # more than one panel of L1
+        (caissa(32), 1),
+        (caissa(96), 129),
+        (small_architecture(64, buckets=3, variants=16), 700),
+        (small_architecture(32, buckets=1, variants=1), 5000),  # every spill slab, and segments of several chunks
+        (small_architecture(1568, buckets=1, variants=2), 150),  # more than one panel of L1
     ],
-    ids=str,
+    ids=lambda value: str(value).partition(",")[0],
 )
-def test_kernels_match_the_reference(device, shape, positions):
-    model, examples = lively_model(shape), random_examples(shape, positions)
-    assert failures(check_kernels(Rig(device, model, [examples]), model, examples)) == []
+def test_kernels_match_the_reference(device, architecture, positions):
+    model, examples = lively_model(architecture), random_examples(architecture, positions)
+    assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
+
+
+def test_other_scales_and_another_activation_need_only_their_formulas(device, monkeypatch):
+    """This follows docs/design.md, "A new activation". The net also has an unmirrored map and its factorizer off."""
+
+    def screlu(value):
+        return clamp(value, ZERO, ONE) * clamp(value, ZERO, ONE)
+
+    def screlu_backward(delta, output):
+        return where((output > ZERO) & (output < ONE), delta * square_root(output) * TWO, ZERO)
+
+    def screlu_as_engine(value, one):
+        return clamp(value, INTEGER_ZERO, one) * clamp(value, INTEGER_ZERO, one) >> 6
+
+    monkeypatch.setitem(ACTIVATIONS, Activation.SCRELU, ActivationFormulas(screlu, screlu_backward, screlu_as_engine))
+    curve = Curve(lambda z: z.clip(0, 1) ** 2, lambda z: 2 * z * gate(z), lambda z, one: z.clip(0, one) ** 2 // 64)
+    monkeypatch.setitem(CURVES, Activation.SCRELU, curve)
+    unit, pieces = 255 * 255 / 1024, CAISSA_15.pieces
+    architecture = replace(
+        caissa(32),
+        pieces=replace(pieces, king_map=(0, 1) * 32, weights=replace(pieces.weights, clip=0.5)),
+        dense=(
+            Dense("L1", 16, Activation.CRELU, Quantization("int8", 32, 3), Quantization("int32", 32 * unit, 8)),
+            Dense("L2", 32, Activation.SCRELU, Quantization("int16", 128, 2), Quantization("int32", 128 * unit, 4)),
+            Dense("L3", 1, Activation.NONE, Quantization("int16", 1000, 3), Quantization("int32", 1000 * unit, 2)),
+        ),
+    ).with_factorizer(False)
+    model, examples = lively_model(architecture), sample_examples(300, architecture=architecture)
+    assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
 
 def test_kernels_match_the_reference_at_full_width_on_real_positions(device):
-    model, examples = lively_model(Shape()), sample_examples(1000, bucket_leak=0.5)
-    assert failures(check_kernels(Rig(device, model, [examples]), model, examples)) == []
+    model, examples = lively_model(CAISSA_15), sample_examples(1000, bucket_leak=0.5)
+    assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
 
 def test_steps_repeat_and_match_the_cpu(device):
-    model, batches = lively_model(Shape(64)), [sample_examples(600), random_examples(Shape(64), 600)]
+    model, batches = lively_model(caissa(64)), [sample_examples(600), random_examples(caissa(64), 600)]
     with CpuDevice(threads=3) as peer:
-        assert failures(check_steps(Rig(device, model, batches), model, batches, peer)) == []
+        assert failures(check_steps(Harness(device, model, batches), model, batches, peer)) == []
 
 
 def test_idle_rows_catch_up_with_the_bits_of_dense_adamw(device):
@@ -55,73 +88,77 @@ def test_idle_rows_catch_up_with_the_bits_of_dense_adamw(device):
 
 
 def test_idle_rows_wait_until_the_iteration_ends(device):
-    shape = Shape(32, buckets=2, variants=1)
-    batches = [random_examples(shape, 4, seed) for seed in (1, 2)]
-    rig = Rig(device, model := lively_model(shape), batches)
-    rig.enqueue(2)
-    moved = (rig.network.read_model().ft.weights != model.ft.weights).any(axis=2)[0, : shape.inputs]
-    assert np.flatnonzero(moved).tolist() == np.union1d(*(batch.features for batch in batches))[:-1].tolist()
-    rig.network.finish()
-    assert (rig.network.read_model().ft.weights != model.ft.weights).any(axis=2).all()
+    architecture = small_architecture(32, buckets=2, variants=1)
+    batches = [random_examples(architecture, 4, seed) for seed in (1, 2)]
+    harness = Harness(device, model := lively_model(architecture), batches)
+    harness.enqueue(2)
+
+    def moved():
+        return (harness.network.read_model().weights["FT weights"] != model.weights["FT weights"]).any(axis=2)[0]
+
+    assert np.flatnonzero(moved()).tolist() == np.union1d(*(batch.features for batch in batches))[:-1].tolist()
+    harness.network.finish()
+    assert moved().all()
 
 
 def test_the_longest_lists_and_the_most_rows_fit_a_plan(device):
     """Every slot of a bucket has 32 pieces, spread so evenly that every row is used and most lists need filling up."""
-    shape, count = Shape(32, buckets=1, variants=1), 500
+    architecture, count = small_architecture(32, buckets=1, variants=1), 500
     others = np.setdiff1d(np.arange(768), 320 + np.arange(64))
     features = np.dstack([np.full((count, 2, 1), 320), np.resize(others, (count, 2, 31))]).astype(np.uint16)
-    model, examples = lively_model(shape), random_examples(shape, count)._replace(features=features)
-    assert failures(check_kernels(Rig(device, model, [examples]), model, examples)) == []
+    model, examples = lively_model(architecture), random_examples(architecture, count)._replace(features=features)
+    assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
 
 def gradients_and_expected(device, model, examples):
-    rig = Rig(device, model, [examples])
-    rig.train(1)
-    expected = reference.backward(reference.forward([layer.weights for layer in model], examples), examples)
-    return rig.first_gradients(), expected.gradients
+    harness = Harness(device, model, [examples])
+    harness.train(1)
+    expected = reference.backward(reference.forward(model, examples), examples)
+    return harness.first_gradients(), expected.gradients
 
 
 def test_gradients_hold_on_a_net_that_has_learnt_most_of_its_batch_by_heart(device):
     examples = sample_examples(2100)
     with CpuDevice(2) as trainer:
-        rig = Rig(trainer, lively_model(Shape(32)), [examples.part(slice(2048))])
-        rig.train(400, rate=3e-3)
-        model = Layers(*(LayerState.untrained(layer.weights) for layer in rig.network.read_model()))
-    misses = np.abs(reference.forward([layer.weights for layer in model], examples).scores - examples.targets)
+        harness = Harness(trainer, lively_model(caissa(32)), [examples.part(slice(2048))])
+        harness.train(400, rate=3e-3)
+        model = Model.untrained(caissa(32), harness.network.read_model().weights)
+    misses = np.abs(reference.forward(model, examples).scores - examples.targets)
     assert misses.max() > 50 * np.median(misses)
-    assert max(map(reference.relative_error, *gradients_and_expected(device, model, examples))) < GRADIENT_LIMIT
+    found, expected = gradients_and_expected(device, model, examples)
+    for layer in model.architecture.topology.layers:
+        assert reference.relative_error(stacked(found, layer), stacked(expected, layer)) < GRADIENT_LIMIT
 
 
 def test_an_outlier_does_not_drown_the_other_rows(device):
     """AdamW scales each weight's gradient by itself, so a small one needs its digits too."""
-    model, examples = lively_model(Shape(32)), sample_examples(600)
-    examples.targets[:] = reference.forward([layer.weights for layer in model], examples).scores + 1e-3
+    model, examples = lively_model(caissa(32)), sample_examples(600)
+    examples.targets[:] = reference.forward(model, examples).scores + 1e-3
     examples.targets[0] += 100
-    found, expected = (layers[0][0, : Shape().inputs] for layers in gradients_and_expected(device, model, examples))
-    others = np.setdiff1d(np.arange(Shape().inputs), examples.features[0])
+    found, expected = (each["FT weights"][0] for each in gradients_and_expected(device, model, examples))
+    others = np.setdiff1d(np.arange(CAISSA_15.topology.ft.rows), examples.features[0])
     assert reference.relative_error(found[others], expected[others]) < GRADIENT_LIMIT
 
 
 def test_errors_that_are_all_zero_give_gradients_of_zero(device):
-    model = lively_model(Shape(32))
-    model.l1.weights[:, -1] = -64
+    model = lively_model(caissa(32))
+    model.weights["L1 biases"][:] = -64
     found, _ = gradients_and_expected(device, model, sample_examples(300))
-    assert not found[0].any() and not found[1].any()
+    assert not any(found[name].any() for name in ("FT weights", "factorizer", "FT biases", "L1 weights", "L1 biases"))
 
 
 def test_weights_stop_at_their_clips(device):
-    model = lively_model(Shape(32))
-    rig = Rig(device, model, [sample_examples(300)])
-    rig.train(1, rate=100)
-    ft, *dense = (np.abs(layer.weights) for layer in rig.network.read_model())
-    assert (ft[0, :-769].max(), ft[0, -769:-1].max(), ft[0, -1].max()) == (6, np.float32(0.99), 6)
-    assert [layer[:, :-1].max() for layer in dense] == list(np.float32(reference.WEIGHT_CLIPS[1:]))
-    assert [layer[:, -1].max() for layer in dense] == [64] * 3
+    model = lively_model(caissa(32))
+    harness = Harness(device, model, [sample_examples(300)])
+    harness.train(1, rate=100)
+    largest = [np.abs(values).max() for values in harness.network.read_model().weights.values()]
+    assert largest == list(np.float32([6, 0.99, 6, 127 / 64, 64, 127 / 64, 64, 32767 * 255 * 255 / 512 / 262144, 64]))
 
 
 def test_accumulators_wrap_as_in_the_engine(device):
-    net, examples = pack(lively_model(Shape(32))), sample_examples(200)
-    net.ft[:] = np.random.default_rng(1).choice([-32768, -32700, -90, 90, 32700, 32767], net.ft.shape)
+    net, examples = pack(lively_model(caissa(32))), sample_examples(200)
+    for integers in (net["FT weights"], net["FT biases"]):
+        integers[:] = np.random.default_rng(1).choice([-32768, -32700, -90, 90, 32700, 32767], integers.shape)
     np.testing.assert_array_equal(Evaluator(device, net).raw_outputs(examples), reference.engine(net, examples))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from cudatrainer.diagnostics.reference import relative_error
+from cudatrainer.diagnostics.reference import relative_error, stacked
 from cudatrainer.formats.checkpoint import read_checkpoint
 from tests.support import (
     ROOT,
@@ -72,8 +72,10 @@ def train_on(count, run, **flags):
 def assert_close(run, expected_run):
     found, expected = (read_checkpoint(folder / "run.ckpt") for folder in (run, expected_run))
     assert (found.positions, found.run["cursor"]) == (expected.positions, expected.run["cursor"])
-    for layer, expected_layer in zip(found.model, expected.model, strict=True):
-        errors = list(map(relative_error, layer.arrays, expected_layer.arrays))
+    assert found.model.architecture == expected.model.architecture
+    for layer in found.model.architecture.topology.layers:
+        both = zip(found.model.floats, expected.model.floats, strict=True)
+        errors = [relative_error(stacked(ours, layer), stacked(theirs, layer)) for ours, theirs in both]
         assert errors[0] < 1e-5 and max(errors) < 1e-3, errors
     expected_rows = {row["positions"]: row for row in results(expected_run)[0]}
     for row in results(run)[0]:
@@ -82,11 +84,14 @@ def assert_close(run, expected_run):
     assert results(run)[2][-20:] == results(expected_run)[2][-20:]
 
 
-@pytest.mark.parametrize(("count", "choice"), [(2, "cpu"), (3, "cpu"), pytest.param(2, "cuda", marks=pytest.mark.cuda)])
-def test_ranks_match_one_process_and_repeat(tmp_path, monkeypatch, count, choice):
+@pytest.mark.parametrize(
+    ("count", "choice", "arch"),
+    [(2, "cpu", "caissa-15"), (3, "cpu", "caissa-17"), pytest.param(2, "cuda", "caissa-17", marks=pytest.mark.cuda)],
+)
+def test_ranks_match_one_process_and_repeat(tmp_path, monkeypatch, count, choice, arch):
     monkeypatch.setenv("EMULATOR_DEVICES", "2")
     alone, first, second = (tmp_path / name / "run" for name in ("alone", "first", "second"))
-    flags = {"iterations": 4, "device": choice, "accumulatorSize": 32 * count, "batchSize": 512}
+    flags = {"iterations": 4, "device": choice, "arch": arch, "accumulatorSize": 32 * count, "batchSize": 512}
     train(alone, **RECIPE | flags)
     outcome = train_on(count, first, **flags)
     assert outcome.out.count("Final net") == outcome.err.count("warning") == 1

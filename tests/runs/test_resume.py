@@ -71,7 +71,7 @@ def test_a_plain_resume_takes_the_recipe_from_the_trailer(run, tmp_path):
 def test_restart_schedule_keeps_adam_and_takes_the_defaults(old, tmp_path):
     train(tmp_path / "run", resume=old / "run.ckpt", restartSchedule=True, iterations=1)
     checkpoint = read_checkpoint(tmp_path / "run/run.ckpt")
-    assert (checkpoint.positions, checkpoint.model.ft.steps) == (1024, 20)
+    assert (checkpoint.positions, checkpoint.model.steps["FT"]) == (1024, 20)
     assert (checkpoint.run["settings"]["bucketLeak"], checkpoint.run["warmup_iterations"]) == (0, 50)
 
 

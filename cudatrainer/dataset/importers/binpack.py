@@ -2,41 +2,35 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.bits import highest_bit, lowest_bit, popcount, swap_bytes
-from cudatrainer.dataset.importers.board import Board, king_square, pawns, side
+from cudatrainer.board.bitboards import Board, board_fault, king_square, pawns, side
+from cudatrainer.board.bits import highest_bit, lowest_bit, popcount, swap_bytes
+from cudatrainer.board.moves import BACK_RANKS, Move, State, destinations, is_noisy, play
+from cudatrainer.board.piece_list import from_piece_list
+from cudatrainer.board.records import BAD_PIECE, BAD_RESULT, KNIGHT, VALID
 from cudatrainer.dataset.importers.entries import (
     BAD_CASTLING,
     BAD_EN_PASSANT,
     BAD_PADDING,
-    BAD_PIECE,
-    BAD_RESULT,
     BAD_SCORE,
     ENTRY,
     FAULTS,
     ILLEGAL_MOVE,
     NOISY_MOVE,
     UNFINISHED,
-    VALID,
     Bytes,
     Entries,
-    State,
-    board_fault,
     is_en_passant_rank,
     result_for_white,
     store,
     wide,
     word_at,
 )
-from cudatrainer.dataset.importers.moves import BACK_RANKS, Move, destinations, is_noisy, play
-from cudatrainer.dataset.importers.piece_list import from_piece_list
 from cudatrainer.dataset.importers.source import PIECE_BYTES, Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.dataset.records import KNIGHT
+from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import inline
 
 MAGIC = b"BINP"
@@ -50,7 +44,7 @@ WHITE_CORNERS, RANK_FIVE = 0x81, 0xFF << 32
 
 @inline
 def _unzigzag(code: int) -> int:
-    return code >> 1 ^ -(code & 1)
+    return (code >> 1) ^ -(code & 1)
 
 
 @inline
@@ -75,9 +69,12 @@ def _decode_stem(data: Bytes, at: int) -> tuple[int, State]:
 @inline
 def _read_bits(data: Bytes, bit: int, count: int) -> tuple[int, int]:
     """Up to 8 bits, and the place after them. The stream goes on as zeros."""
-    at = bit >> 3
-    pair = (wide(data[at]) << 8 if at < len(data) else 0) | (wide(data[at + 1]) if at + 1 < len(data) else 0)
-    return int(pair >> 16 - (bit & 7) - count & (1 << count) - 1), bit + count
+    at, skipped = bit >> 3, bit & 7
+    first = wide(data[at]) if at < len(data) else 0
+    second = wide(data[at + 1]) if at + 1 < len(data) else 0
+    sixteen_bits = (first << 8) | second
+    unread = 16 - skipped - count
+    return int((sixteen_bits >> unread) & ((1 << count) - 1)), bit + count
 
 
 @inline
@@ -112,7 +109,7 @@ def _read_move(data: Bytes, bit: int, state: State) -> tuple[Move, int]:
 
 
 @inline
-def _decode_chain(data: Bytes, at: int, entries: Any, count: int) -> tuple[int, int, int]:
+def _decode_chain(data: Bytes, at: int, entries: Entries, count: int) -> tuple[int, int, int]:
     """The fault, and the new `at` and `count`."""
     if at + STEM_BYTES > len(data):
         return UNFINISHED, at, count

@@ -6,10 +6,11 @@ import shlex
 from pathlib import Path
 
 from cudatrainer.dataset.importers.catalogue import FORMATS, Format
+from cudatrainer.dataset.importers.readers import READERS
 from cudatrainer.dataset.importers.source import COMPRESSED_SUFFIXES, Source, open_source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.text import likely_encodings, respelled
+from cudatrainer.support.text import HEAD_BYTES, encoding_from_head, respelled
 
 PROBE_BYTES = 1 << 16
 _BOARD = r"(?:[1-8PNBRQKpnbrqk]{1,8}/){7}[1-8PNBRQKpnbrqk]{1,8}\s"
@@ -40,8 +41,8 @@ def _binary_formats(path: Path, head: bytes) -> list[str]:
     """Those as which most of the head is valid; or, if it is flawless as some, only those."""
     plausible, flawless = [], []
     for name in BINARY:
-        tally = Tally(path, FORMATS[name].unit)
-        positions = sum(map(len, FORMATS[name].read(Source(path, io.BytesIO(head), is_plain=True), tally)))
+        tally = Tally(path, FORMATS[name].unit, is_quiet=True)
+        positions = sum(map(len, READERS[name](Source(path, io.BytesIO(head), is_plain=True), tally)))
         # One position and a stub could be the start of a viriformat game.
         if tally.good > tally.bad and (positions > 1 or not tally.is_cut):
             plausible.append(name)
@@ -54,7 +55,7 @@ def detect(path: Path) -> Format | None:
     """None for a file without content."""
     with open_source(path) as source:
         head = bytes(source.peek(PROBE_BYTES))
-    text = respelled(head.decode(likely_encodings(head)[0], "replace"))
+    text = respelled(head.decode(encoding_from_head(head[:HEAD_BYTES]), "replace"))
     if not text.strip():
         return None
     archives = [name for magic, name in ARCHIVES.items() if head.startswith(magic)]

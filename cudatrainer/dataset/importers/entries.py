@@ -1,16 +1,16 @@
 """The entry: a labelled position as a reader found it, before any rule has changed or dropped it."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.dataset import records
-from cudatrainer.dataset.bits import lowest_bit, popcount
-from cudatrainer.dataset.fen import NO_EN_PASSANT
-from cudatrainer.dataset.importers.board import Board, king_square
-from cudatrainer.dataset.records import BLACK_WINS, DRAW, UNKNOWN, WHITE_WINS
-from kernels.common import MAX_PIECES
+from cudatrainer.board import records
+from cudatrainer.board.bitboards import Board, king_square
+from cudatrainer.board.bits import int64, lowest_bit
+from cudatrainer.board.fen import NO_EN_PASSANT
+from cudatrainer.board.moves import State
+from cudatrainer.board.records import BLACK_WINS, DRAW, UNKNOWN, WHITE_WINS
 from kernels.cpu.simd import inline
 
 ENTRY = np.dtype(
@@ -28,10 +28,11 @@ ENTRY = np.dtype(
     ],
     align=True,
 )
-Entries: TypeAlias = NDArray[np.void]
+Entries: TypeAlias = np.ndarray  # of ENTRY
+Entry: TypeAlias = Any  # one of them; in compiled code its fields are attributes
 Bytes: TypeAlias = NDArray[np.uint8]
 # Widens a field or a constant, or numba would mix signs and compile a helper once more for each type.
-wide: Any = np.int64
+wide = int64
 
 NO_MOVE_NUMBER = -1
 RESULT_BY_HALF_POINTS = np.array([BLACK_WINS, DRAW, WHITE_WINS])  # White's
@@ -59,11 +60,6 @@ FAULTS = (
     "it ends within a game",
 )
 (
-    VALID,
-    TOO_MANY_PIECES,
-    BAD_PIECE,
-    BAD_KINGS,
-    BAD_RESULT,
     BAD_BOARD,
     BAD_SIDE,
     BAD_CASTLING,
@@ -78,27 +74,7 @@ FAULTS = (
     BAD_SCORE_TEXT,
     UNREADABLE_LINE,
     UNFINISHED,
-) = range(len(FAULTS))
-
-
-class State(NamedTuple):
-    """All that is needed to play on from a position."""
-
-    board: Board
-    black_to_move: int
-    castling_rooks: int
-    en_passant: int  # a bitboard of the target square, or 0
-    clock: int
-
-
-@inline
-def board_fault(board: Board) -> int:
-    kings = board.fours & board.ones
-    if popcount(board.occupied) > MAX_PIECES:
-        return TOO_MANY_PIECES
-    if board.fours & board.twos:
-        return BAD_PIECE
-    return VALID if popcount(kings) == 2 and popcount(kings & board.black) == 1 else BAD_KINGS
+) = range(len(records.FAULTS), len(FAULTS))
 
 
 @inline
@@ -119,7 +95,7 @@ def result_for_white(movers_result: int, black_to_move: int) -> int:
 
 
 @inline
-def board_of(entry: Any) -> Board:
+def board_of(entry: Entry) -> Board:
     return Board(entry.occupied, entry.ones, entry.twos, entry.fours, entry.black)
 
 
@@ -133,7 +109,7 @@ def castling_rights(board: Board, rooks: int) -> int:
 
 
 @inline
-def store(entry: Any, state: State, fullmove: int, score: int, result: int) -> None:
+def store(entry: Entry, state: State, fullmove: int, score: int, result: int) -> None:
     """Fills an entry from a valid state, with White's score and a record's result code."""
     entry.occupied, entry.ones, entry.twos, entry.fours, entry.black = state.board
     entry.black_to_move, entry.clock, entry.fullmove = state.black_to_move, state.clock, fullmove

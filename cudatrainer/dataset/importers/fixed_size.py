@@ -1,33 +1,28 @@
 """The formats that are arrays of 32-byte positions: Caissa's records, bulletformat and marlinformat."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.importers.board import Board, king_square
+from cudatrainer.board.bitboards import Board, board_fault, king_square
+from cudatrainer.board.moves import State
+from cudatrainer.board.piece_list import from_piece_list
+from cudatrainer.board.records import BAD_PIECE, BAD_RESULT, VALID, Records, find_fault, unpack
 from cudatrainer.dataset.importers.entries import (
     BAD_EN_PASSANT,
-    BAD_PIECE,
-    BAD_RESULT,
     ENTRY,
     NO_MOVE_NUMBER,
     RESULT_BY_HALF_POINTS,
-    VALID,
     WRONG_KING_SQUARES,
     Bytes,
     Entries,
-    State,
-    board_fault,
     is_en_passant_rank,
     store,
     wide,
 )
-from cudatrainer.dataset.importers.piece_list import from_piece_list
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.dataset.records import Records, find_fault, unpack
+from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import inline
 
 BLOCK_RECORDS = 8192  # the entries of a block stay in the cache
@@ -47,7 +42,7 @@ def read_records(source: Source, tally: Tally, size: int, decode: Callable[..., 
 
 
 @compiled
-def _decode_caissa(words: Records, entries: Any, faults: Bytes) -> None:
+def _decode_caissa(words: Records, entries: Entries, faults: Bytes) -> None:
     for index in range(len(words)):
         position, entry = unpack(words, index), entries[index]
         faults[index] = find_fault(position)
@@ -60,7 +55,7 @@ def _decode_caissa(words: Records, entries: Any, faults: Bytes) -> None:
 
 
 @compiled
-def _decode_bullet(words: Records, entries: Any, faults: Bytes) -> None:
+def _decode_bullet(words: Records, entries: Entries, faults: Bytes) -> None:
     for index in range(len(words)):
         board, is_padded = from_piece_list(words[index, 0], words[index, 1], words[index, 2])
         labels = words[index, 3]
@@ -92,7 +87,7 @@ def unpack_marlin(occupied: int, low_codes: int, high_codes: int, labels: int) -
 
 
 @compiled
-def _decode_marlin(words: Records, entries: Any, faults: Bytes) -> None:
+def _decode_marlin(words: Records, entries: Entries, faults: Bytes) -> None:
     for index in range(len(words)):
         labels = words[index, 3]
         fault, state, fullmove, result = unpack_marlin(words[index, 0], words[index, 1], words[index, 2], labels)

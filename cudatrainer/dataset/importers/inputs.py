@@ -10,9 +10,11 @@ from cudatrainer.dataset.importers.catalogue import Format
 from cudatrainer.dataset.importers.detect import UnknownFormatError, detect
 from cudatrainer.dataset.importers.entries import Entries
 from cudatrainer.dataset.importers.normalise import marking_zero_placeholders
+from cudatrainer.dataset.importers.readers import READERS
 from cudatrainer.dataset.importers.source import COMPRESSED_SUFFIXES, open_source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.errors import TrainerError, file_errors
+from cudatrainer.support.log import log
 
 # In a folder, a file with one of these must be readable. Any other is passed over unless its content is known.
 DATA_SUFFIXES = (".binpack", ".bin", ".plain", ".bf", ".data", ".vf", ".dat", ".pgn", *COMPRESSED_SUFFIXES)
@@ -27,7 +29,7 @@ class Input(NamedTuple):
     def read(self, tally: Tally, advance: Callable[[int], None] = lambda _: None) -> Iterator[Entries]:
         """`advance` is told how many more bytes of the file have been read."""
         with open_source(self.path) as source:
-            blocks, done = self.format.read(source, tally), 0
+            blocks, done = READERS[self.format.name](source, tally), 0
             for entries in marking_zero_placeholders(blocks) if self.format.has_zero_placeholders else blocks:
                 yield entries
                 advance(source.file_offset - done)
@@ -52,7 +54,7 @@ def list_files(paths: Iterable[Path]) -> list[tuple[Path, bool]]:
     return [(file, file is path) for path in paths for file in (_files_below(path) if path.is_dir() else [path])]
 
 
-def identify(files: list[tuple[Path, bool]], given: Format | None, warn: Callable[[str], None]) -> list[Input]:
+def identify(files: list[tuple[Path, bool]], given: Format | None) -> list[Input]:
     """Looks at every file, so that a long job does not fail on its last one for want of a format."""
     inputs = []
     for path, is_named in files:
@@ -68,10 +70,10 @@ def identify(files: list[tuple[Path, bool]], given: Format | None, warn: Callabl
         except UnknownFormatError:
             if is_data:
                 raise
-            warn(f"{path}: passing over a file that does not look like training data")
+            log.warning(f"{path}: passing over a file that does not look like training data")
             continue
         if format is None:
-            warn(f"{path}: the file is empty")
+            log.warning(f"{path}: the file is empty")
         else:
             inputs.append(Input(path, given or format, status.st_size))
     return inputs

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.formats.text import likely_encodings, respelled
+from cudatrainer.support.text import HEAD_BYTES, encoding_from_head, respelled
 
 MAX_LINE = 1 << 20
 BLOCK_BYTES = 1 << 19  # below MAX_LINE, so that only a line which spans blocks can be too long
@@ -15,7 +15,7 @@ OVERLONG_LINE = "\0"
 
 def read_blocks(source: Source, tally: Tally) -> Iterator[tuple[int, str]]:
     """The number of a block's first line, and its text. Only the file's last line can lack its \\n."""
-    encoding = likely_encodings(bytes(source.peek(4)))[0]
+    encoding = encoding_from_head(bytes(source.peek(HEAD_BYTES)))
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
     number, unfinished, is_overlong, is_last = 1, "", False, False
     while not is_last:

@@ -1,15 +1,16 @@
 """From entries to records, by the rules of Caissa's writers."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.bits import popcount
-from cudatrainer.dataset.fen import NO_EN_PASSANT
-from cudatrainer.dataset.importers.board import is_in_check, mirrored
+from cudatrainer.board.bitboards import is_in_check, mirrored
+from cudatrainer.board.bits import popcount
+from cudatrainer.board.fen import NO_EN_PASSANT
+from cudatrainer.board.piece_list import to_piece_list
+from cudatrainer.board.records import BLACK_WINS, DRAW, NOT_A_SCORE, WHITE_WINS, Records
 from cudatrainer.dataset.importers.entries import (
     FEW_PIECES,
     IN_CHECK,
@@ -22,8 +23,7 @@ from cudatrainer.dataset.importers.entries import (
     typical_move_number,
     wide,
 )
-from cudatrainer.dataset.importers.piece_list import to_piece_list
-from cudatrainer.dataset.records import BLACK_WINS, DRAW, NOT_A_SCORE, WHITE_WINS, Records
+from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import inline
 
 FEWEST_PIECES = 4
@@ -51,7 +51,7 @@ def _scaled(score: int, scale: float) -> int:
 
 
 @compiled
-def _normalise(entries: Any, treatment: Treatment, records: Records, by_rule: NDArray[np.int64]) -> int:
+def _normalise(entries: Entries, treatment: Treatment, records: Records, by_rule: NDArray[np.int64]) -> int:
     count = 0
     for index in range(len(entries)):
         entry = entries[index]
@@ -92,7 +92,7 @@ def normalise(entries: Entries, treatment: Treatment, by_rule: NDArray[np.int64]
 
 
 @compiled
-def _mark_zeros(entries: Any, before: NDArray[np.int64]) -> None:
+def _mark_zeros(entries: Entries, before: NDArray[np.int64]) -> None:
     occupied, black, result, real_size = before[0], before[1], before[2], before[3]
     for index in range(len(entries)):
         entry = entries[index]

@@ -5,14 +5,14 @@ Every scan here stops at a newline, and the text ends with one, so none can run 
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.fen import LETTERS
-from cudatrainer.dataset.importers.board import Board, king_square, with_piece
+from cudatrainer.board.bitboards import Board, board_fault, king_square, with_piece
+from cudatrainer.board.fen import LETTERS
+from cudatrainer.board.moves import State
+from cudatrainer.board.records import BLACK_WINS, DRAW, VALID, WHITE_WINS
 from cudatrainer.dataset.importers.entries import (
     BAD_BOARD,
     BAD_CASTLING,
@@ -25,11 +25,9 @@ from cudatrainer.dataset.importers.entries import (
     ENTRY,
     NO_MOVE_NUMBER,
     UNREADABLE_LINE,
-    VALID,
     Bytes,
     Entries,
-    State,
-    board_fault,
+    Entry,
     is_en_passant_rank,
     store,
     wide,
@@ -37,7 +35,7 @@ from cudatrainer.dataset.importers.entries import (
 from cudatrainer.dataset.importers.lines import read_blocks
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.dataset.records import BLACK_WINS, DRAW, WHITE_WINS
+from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import inline
 
 NEWLINE, SPACE, QUOTE, HASH, PLUS, MINUS, DOT, SLASH, ZERO, OPEN, CLOSE, BAR = b'\n "#+-./0[]|'
@@ -62,7 +60,7 @@ RESULT_CODES = np.array(list(_SPELLINGS.values()))
 
 
 @inline
-def _byte(text: Bytes, at: int) -> Any:
+def _byte(text: Bytes, at: int) -> int:
     return wide(text[at])
 
 
@@ -144,7 +142,7 @@ def _castling(text: Bytes, at: int, board: Board) -> tuple[int, int]:
 
 
 @inline
-def _parse_line(text: Bytes, at: int, entry: Any) -> tuple[int, int]:
+def _parse_line(text: Bytes, at: int, entry: Entry) -> tuple[int, int]:
     """The fault, and a place within the line."""
     fault, board, at = _board(text, at)
     if fault != VALID:

@@ -7,18 +7,17 @@ does not understand (it takes a figurine knight's move for a pawn's), knows no l
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import chess
 import chess.pgn
 import numpy as np
 
-from cudatrainer.dataset.fen import NO_EN_PASSANT
+from cudatrainer.board.fen import NO_EN_PASSANT
+from cudatrainer.board.records import BLACK_WINS, DRAW, NOT_A_SCORE, UNKNOWN, WHITE_WINS
 from cudatrainer.dataset.importers.entries import ENTRY, NO_MOVE_NUMBER, NO_RESULT, NOISY_MOVE, Entries
 from cudatrainer.dataset.importers.lines import read_blocks
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.dataset.records import BLACK_WINS, DRAW, NOT_A_SCORE, UNKNOWN, WHITE_WINS
 
 MAX_GAME = 1 << 20  # characters
 RESULTS = {"1-0": WHITE_WINS, "0-1": BLACK_WINS, "1/2-1/2": DRAW, "1/2": DRAW, "*": UNKNOWN}
@@ -107,7 +106,7 @@ def _first_board(tags: dict[str, str]) -> chess.Board:
     return board
 
 
-def _unlabelled(board: chess.Board) -> dict[str, Any]:
+def _unlabelled(board: chess.Board) -> dict[str, int | None]:
     planes = board.knights | board.rooks | board.kings, board.bishops | board.rooks, board.queens | board.kings
     words = (word - (word >> 63 << 64) for word in (board.occupied, *planes, board.occupied_co[chess.BLACK]))
     rights = 0

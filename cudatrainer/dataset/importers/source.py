@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, Protocol
 
 from cudatrainer.errors import TrainerError, file_errors
 
@@ -15,6 +15,18 @@ ZSTD_MAGICS = b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"  # a frame; the skippable
 COMPRESSED_SUFFIXES = ".gz", ".zst"
 # A decompressor returns all that its input expands to. With these doses that is at most 32 MiB.
 GZIP_DOSE, ZSTD_DOSE = 1 << 14, 1 << 10
+
+_begin_gzip_member = functools.partial(zlib.decompressobj, 16 + zlib.MAX_WBITS)
+
+
+class _Decompressor(Protocol):
+    """Of one gzip member or zstd frame."""
+
+    @property
+    def eof(self) -> bool: ...
+    @property
+    def unused_data(self) -> bytes: ...
+    def decompress(self, data: bytes, /) -> bytes: ...
 
 
 class Source:
@@ -61,10 +73,9 @@ class Source:
         head = self._file.read(GZIP_DOSE)
         self._file.seek(0)
         if head.startswith(GZIP_MAGIC):
-            inflater = functools.partial(zlib.decompressobj, 16 + zlib.MAX_WBITS)
             # Three bytes are a weak signature: they could be the first ranks of a board.
-            if self.path.suffix.lower() == ".gz" or _expands(inflater(), head):
-                return self._decompressed(inflater, zlib.error, GZIP_DOSE)
+            if self.path.suffix.lower() == ".gz" or _inflates(head):
+                return self._decompressed(_begin_gzip_member, zlib.error, GZIP_DOSE)
         elif head.startswith(ZSTD_MAGICS):
             try:
                 import zstandard
@@ -73,9 +84,11 @@ class Source:
             return self._decompressed(zstandard.ZstdDecompressor().decompressobj, zstandard.ZstdError, ZSTD_DOSE)
         return self._plain()
 
-    def _decompressed(self, begin_frame: Callable[[], Any], failure: type[Exception], dose: int) -> Iterator[bytes]:
-        # The libraries' file readers would hide a cut (zstandard), or lose the last bytes before it (gzip).
-        frame: Any = None
+    def _decompressed(
+        self, begin_frame: Callable[[], _Decompressor], failure: type[Exception], dose: int
+    ) -> Iterator[bytes]:
+        # The libraries' file readers would hide a cut (zstandard), or lose the last bytes before it (gzip, xopen).
+        frame: _Decompressor | None = None
         unused = b""
         while packed := unused or self._file.read(dose):
             if frame is None:
@@ -86,13 +99,13 @@ class Source:
                 raise TrainerError(f"{self.path}: cannot decompress: {error}") from None
             unused = b""
             if frame.eof:
-                frame, unused = None, frame.unused_data
+                unused, frame = frame.unused_data, None
         self.is_cut = frame is not None
 
 
-def _expands(inflater: Any, head: bytes) -> bool:
+def _inflates(head: bytes) -> bool:
     try:
-        return bool(inflater.decompress(head, PIECE_BYTES))
+        return bool(_begin_gzip_member().decompress(head, PIECE_BYTES))
     except zlib.error:
         return False
 

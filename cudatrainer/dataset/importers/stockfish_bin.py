@@ -1,31 +1,25 @@
 """Stockfish's 40-byte records, whose position is a Huffman-coded stream that starts at the lowest bit."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.importers.board import Board, with_piece
+from cudatrainer.board.bitboards import Board, board_fault, with_piece
+from cudatrainer.board.moves import Move, State, is_noisy
+from cudatrainer.board.records import BAD_KINGS, BAD_PIECE, BAD_RESULT, BLACK, KING, QUEEN, VALID, Records
 from cudatrainer.dataset.importers.entries import (
     BAD_EN_PASSANT,
-    BAD_KINGS,
     BAD_PADDING,
-    BAD_PIECE,
-    BAD_RESULT,
     NOISY_MOVE,
-    VALID,
     Bytes,
     Entries,
-    State,
-    board_fault,
+    Entry,
     is_en_passant_rank,
     result_for_white,
     store,
 )
 from cudatrainer.dataset.importers.fixed_size import read_records
-from cudatrainer.dataset.importers.moves import Move, is_noisy
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.dataset.records import BLACK, KING, QUEEN, Records
+from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import inline
 
 RECORD_BYTES, STREAM_WORDS = 40, 4
@@ -42,7 +36,7 @@ def _bits_from(record: Records, at: int) -> int:
 
 
 @inline
-def _decode_record(record: Records, entry: Any) -> int:
+def _decode_record(record: Records, entry: Entry) -> int:
     black, white_king, black_king = record[0] & 1, record[0] >> 1 & 63, record[0] >> 7 & 63
     if white_king == black_king:
         return BAD_KINGS

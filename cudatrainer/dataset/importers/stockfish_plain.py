@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cudatrainer.dataset.fen import NO_EN_PASSANT
-from cudatrainer.dataset.importers.entries import FAULTS, NO_MOVE_NUMBER, NOISY_MOVE, UNREADABLE_LINE, VALID, Entries
+from cudatrainer.board.fen import NO_EN_PASSANT
+from cudatrainer.board.records import BLACK_WINS, VALID, WHITE_WINS
+from cudatrainer.dataset.importers.entries import FAULTS, NO_MOVE_NUMBER, NOISY_MOVE, UNREADABLE_LINE, Entries
 from cudatrainer.dataset.importers.lines import OVERLONG_LINE, read_blocks
 from cudatrainer.dataset.importers.one_line import parse_lines
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.dataset.records import BLACK_WINS, WHITE_WINS
 
 KEYS = "fen", "score", "result", "move", "ply"
 REQUIRED_KEYS = KEYS[:3]

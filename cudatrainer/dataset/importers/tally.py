@@ -7,25 +7,30 @@ import numpy as np
 
 from cudatrainer.dataset.importers.entries import FAULTS, Bytes
 from cudatrainer.errors import TrainerError
+from cudatrainer.support.log import log
 
 MOST_WARNINGS = 20
 
 
 class Tally:
-    def __init__(self, path: Path, unit: str, warn: Callable[[str], None] = lambda _: None) -> None:
-        self._path, self._unit, self._warn = path, unit, warn
+    def __init__(self, path: Path, unit: str, is_quiet: bool = False) -> None:
+        self._path, self._unit, self._is_quiet = path, unit, is_quiet
         self.good = self.bad = 0  # in the format's unit: records, lines, games or chunks
         self.is_cut = False
         self._first_fault = ""
 
+    def _report(self, text: str) -> None:
+        if not self._is_quiet:
+            log.warning(text)
+
     def remark(self, text: str) -> None:
-        self._warn(f"{self._path}: {text}")
+        self._report(f"{self._path}: {text}")
 
     def reject(self, place: str, reason: str) -> None:
         self.bad += 1
         self._first_fault = self._first_fault or f"{place}: {reason}"
         if self.bad <= MOST_WARNINGS:
-            self._warn(f"{self._path}, {place}: skipping the {self._unit}: {reason}")
+            self._report(f"{self._path}, {place}: skipping the {self._unit}: {reason}")
 
     def count(self, faults: Bytes, place: Callable[[int], str]) -> None:
         """Takes an index into FAULTS for each unit of a block."""

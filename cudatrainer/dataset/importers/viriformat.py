@@ -1,32 +1,29 @@
 """viriformat: each game is a marlinformat position, its moves with their scores, and four zero bytes."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from cudatrainer.compile_cache import compiled
-from cudatrainer.dataset.bits import popcount
+from cudatrainer.board.bits import popcount
+from cudatrainer.board.moves import Move, State, is_noisy, play
+from cudatrainer.board.records import KNIGHT, VALID
 from cudatrainer.dataset.importers.entries import (
     ENTRY,
     FAULTS,
     ILLEGAL_MOVE,
     NOISY_MOVE,
     UNFINISHED,
-    VALID,
     Bytes,
     Entries,
-    State,
     store,
     typical_move_number,
     wide,
     word_at,
 )
 from cudatrainer.dataset.importers.fixed_size import unpack_marlin
-from cudatrainer.dataset.importers.moves import Move, is_noisy, play
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.dataset.records import KNIGHT
+from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import inline
 
 START_BYTES, MOVE_BYTES = 32, 4
@@ -41,7 +38,7 @@ def _start(data: Bytes, at: int) -> tuple[int, State, int, int]:
 
 
 @inline
-def _decode_game(data: Bytes, at: int, entries: Any, count: int) -> tuple[int, int, int]:
+def _decode_game(data: Bytes, at: int, entries: Entries, count: int) -> tuple[int, int, int]:
     """The fault, and the new `at` and `count`."""
     if at + START_BYTES > len(data):
         return UNFINISHED, at, count

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cudatrainer.board.records import find_faults
 from cudatrainer.dataset.importers.catalogue import FORMATS
 from cudatrainer.dataset.importers.entries import ENTRY, RULES
 from cudatrainer.dataset.importers.normalise import Treatment, marking_zero_placeholders, normalise
+from cudatrainer.dataset.importers.readers import READERS
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.dataset.records import find_faults
 from tests.dataset.importers.games import random_games
 from tests.dataset.importers.writers import WRITERS
 
@@ -35,8 +36,8 @@ def mutated(content, generator):
 
 def read(format, content):
     """Returns how many positions came through, and whether anything was reported."""
-    tally, by_rule = Tally(Path("mutant"), format.unit), np.zeros(len(RULES), np.int64)
-    for entries in marking_zero_placeholders(format.read(Source(Path("mutant"), io.BytesIO(content)), tally)):
+    tally, by_rule = Tally(Path("mutant"), format.unit, is_quiet=True), np.zeros(len(RULES), np.int64)
+    for entries in marking_zero_placeholders(READERS[format.name](Source(Path("mutant"), io.BytesIO(content)), tally)):
         for keep_all in (False, True):
             assert not find_faults(normalise(entries, Treatment(keep_all), by_rule)).any()
     return by_rule.sum(), bool(tally.bad or tally.is_cut)

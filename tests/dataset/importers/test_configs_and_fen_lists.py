@@ -2,8 +2,8 @@
 
 import pytest
 
-from cudatrainer.config import read_config
-from cudatrainer.dataset.fen import read_fen_list
+from cudatrainer.board.fen import read_fen_list
+from cudatrainer.cli.config import read_config
 from cudatrainer.errors import TrainerError
 
 FENS = ["r3k2r/8/8/3pP3/8/8/8/R3K2R w - d6 3 40", "4k3/8/8/8/8/8/4P3/4K3 b - -"]

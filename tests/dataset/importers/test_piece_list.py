@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numba import njit
 
-from cudatrainer.dataset.importers import piece_list
-from cudatrainer.dataset.importers.board import Board
+from cudatrainer.board import piece_list
+from cudatrainer.board.bitboards import Board
 
 WAYS = {
     "loops": (piece_list.unpack_by_loop, piece_list.pack_by_loop),

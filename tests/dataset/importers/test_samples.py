@@ -35,8 +35,10 @@ def fen_of(entry):
 @pytest.mark.skipif(not FOREIGN.is_dir(), reason="other projects' sample files are not shipped with this one")
 @pytest.mark.parametrize("name", TOTALS)
 def test_a_public_sample_matches_its_table_and_totals(name):
-    [sample] = identify([(FOREIGN / name, True)], None, pytest.fail)
-    entries = np.concatenate([block.copy() for block in sample.read(Tally(sample.path, "unit", pytest.fail))])
+    [sample] = identify([(FOREIGN / name, True)], None)
+    tally = Tally(sample.path, "unit")
+    entries = np.concatenate([block.copy() for block in sample.read(tally)])
+    assert not tally.bad and not tally.is_cut
     sign = np.where(entries["black_to_move"] & (sample.format.name != "viri"), -1, 1)
     scores, results = entries["score"] * sign, np.array([0, 1, -1])[entries["result"]] * sign
     totals = len(entries), scores.sum(), scores.min(), scores.max(), np.bincount(results + 1, minlength=3).tolist()

@@ -1,0 +1,1 @@
+"""Chess: the packed position with its labels, bitboards, moves and FENs."""

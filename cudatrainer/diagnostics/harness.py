@@ -1,0 +1,87 @@
+"""A network with fixed batches and no run around it, and made-up inputs that reach every branch of the kernels."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cudatrainer.dataset.batches import arrange
+from cudatrainer.dataset.features import Examples
+from cudatrainer.device.base import Device, PinnedBatch
+from cudatrainer.nets.architecture import Architecture, by_material
+from cudatrainer.nets.initialization import random_model
+from cudatrainer.nets.model import FloatTensors, Model
+from cudatrainer.nets.presets import DEFAULT_PRESET
+from cudatrainer.network import Network, OptimizerSettings, StepTotals
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, OWN_KING_ROWS
+
+
+class Harness:
+    def __init__(self, device: Device, model: Model, batches: Sequence[Examples], trains_ft: bool = True) -> None:
+        architecture, size = model.architecture, len(batches[0].targets)
+        self.network = Network(device, architecture, size, OptimizerSettings(trains_ft=trains_ft))
+        self.network.load(model)
+        self.batches = [PinnedBatch(device, architecture.topology, size) for _ in batches]
+        self.places = [arrange(each, architecture, batch) for each, batch in zip(batches, self.batches, strict=True)]
+        self._upcoming = itertools.cycle(self.batches)
+
+    def enqueue(self, steps: int, rate: float = 1e-4) -> None:
+        """Takes the batches in turn."""
+        for _ in range(steps):
+            self.network.train(next(self._upcoming), rate)
+
+    def train(self, steps: int, rate: float = 1e-4) -> StepTotals:
+        """A whole iteration, from the first batch on."""
+        self._upcoming = itertools.cycle(self.batches)
+        self.enqueue(steps, rate)
+        return self.network.finish()
+
+    def first_gradients(self) -> FloatTensors:
+        """One step from zero moments leaves them in the first moments."""
+        gain = np.float32(1 - OptimizerSettings().betas[0])
+        return {name: moments / gain for name, moments in self.network.read_model().first_moments.items()}
+
+
+def small_architecture(width: int, buckets: int, variants: int) -> Architecture:
+    """The default preset with other counts. Unlike the preset's, its buckets have several king squares each."""
+    return replace(
+        DEFAULT_PRESET,
+        name=f"{buckets} buckets and {variants} variants",
+        pieces=replace(DEFAULT_PRESET.pieces, king_map=tuple(square % buckets for square in range(32))),
+        width=width,
+        variant_table=by_material(lambda pieces, has_queen: pieces % variants),
+    )
+
+
+def lively_model(architecture: Architecture, seed: int = 1) -> Model:
+    """Unlike a new net, it has biases, a factorizer and unequal variants, and its gates are open, shut and full."""
+    model, random = random_model(architecture, seed, ft_deviation=0.1), np.random.default_rng(seed)
+    _, factorizer, biases = (model.weights[tensor.name] for tensor in architecture.topology.table_layers[0].tensors)
+    factorizer += random.normal(0.01, 0.04, factorizer.shape)
+    biases += random.normal(0.21, 0.04, biases.shape)
+    for layer in architecture.topology.dense_layers:
+        deviation = model.weights[layer.weights.name].std()
+        for tensor in layer.tensors:
+            values, clip = model.weights[tensor.name], min(1.9, tensor.quantization.clip)
+            values += random.normal(0.3 if tensor is layer.biases else 0, deviation, tensor.shape)
+            values.clip(-clip, clip, out=values)
+    return model
+
+
+def random_examples(architecture: Architecture, count: int, seed: int = 1) -> Examples:
+    """Lists of every length. As in real games, a few buckets, variants and rows take most of the entries."""
+    random, topology = np.random.default_rng(seed), architecture.topology
+
+    def skewed(choices: int, size: int | tuple[int, ...]) -> np.ndarray:
+        return (random.random(size) ** 3 * choices).astype(np.int64)
+
+    kings = [(bucket, square) for bucket, squares in enumerate(topology.ft.king_squares) for square in squares]
+    buckets, king_squares = np.moveaxis(np.array(kings)[skewed(len(kings), (count, 2))], 2, 0)
+    others = np.setdiff1d(np.arange(BUCKET_ROWS), OWN_KING_ROWS + np.arange(64))
+    rows = others[np.argsort(random.random((count, 2, len(others))) * np.arange(1, len(others) + 1))[..., :MAX_PIECES]]
+    rows[..., 0] = OWN_KING_ROWS + king_squares
+    is_present = np.arange(MAX_PIECES) < random.integers(2, MAX_PIECES + 1, (count, 1, 1))
+    features = np.where(is_present, BUCKET_ROWS * buckets[..., None] + rows, topology.ft.padding)
+    variants = skewed(topology.variants, count).astype(np.uint8)
+    return Examples(features.astype(np.uint16), variants, random.random(count, np.float32))

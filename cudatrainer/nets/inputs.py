@@ -1,0 +1,40 @@
+"""What a network sees of a position. Each kind of input describes the table that it needs."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, Factorizer, Quantization, Table
+
+
+class Input(Protocol):
+    @property
+    def table(self) -> Table: ...
+
+
+@dataclass(frozen=True)
+class PieceSquares:
+    """A feature for each piece on each square, in the bucket of the own king's square.
+
+    Each side sees the board from its own first rank. A king map of 32 entries covers the files a to d, and the board
+    is mirrored when the king stands on the others. A map of 64 entries covers all files.
+    """
+
+    name: str
+    king_map: tuple[int, ...]
+    weights: Quantization
+    biases: Quantization
+    factorizer: Factorizer | None
+
+    @property
+    def is_mirrored(self) -> bool:
+        return len(self.king_map) == 32
+
+    @property
+    def table(self) -> Table:
+        files = 4 if self.is_mirrored else 8
+        squares = [8 * rank + file for rank in range(8) for file in range(files)]
+        bucket_of = dict(zip(squares, self.king_map, strict=True))
+        buckets = range(max(self.king_map) + 1)
+        king_squares = tuple(tuple(square for square in squares if bucket_of[square] == each) for each in buckets)
+        rows = len(buckets) * BUCKET_ROWS
+        return Table(self.name, rows, MAX_PIECES, self.weights, self.biases, self.factorizer, king_squares)

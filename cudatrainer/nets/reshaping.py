@@ -1,0 +1,64 @@
+"""One net from another: with some of its neurons, with them in another order, or with more variants."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.model import Model, PackedNet
+from kernels.spec import Tensor
+
+Net = TypeVar("Net", Model, PackedNet)
+
+
+def _by_neuron(array: np.ndarray, axis: int, neurons: int) -> np.ndarray:
+    """Splits an axis into [which column of the pair, or which side][neuron]."""
+    return array.reshape(*array.shape[:axis], -1, neurons, *array.shape[axis + 1 :])
+
+
+def _flattened(array: np.ndarray, axis: int) -> np.ndarray:
+    return array.reshape(*array.shape[:axis], -1, *array.shape[axis + 2 :])
+
+
+def take_neurons(net: Net, chosen: NDArray[np.int64]) -> Net:
+    """The net that has these of the accumulator's neurons, in this order."""
+    neurons = net.architecture.topology.neurons
+
+    def take(tensor: Tensor, array: np.ndarray) -> np.ndarray:
+        if (axis := tensor.neuron_axis) is None:
+            return array
+        return _flattened(_by_neuron(array, axis, neurons).take(chosen, axis + 1), axis)
+
+    return net.changed(net.architecture.with_width(net.architecture.width * len(chosen) // neurons), take)
+
+
+def join_neurons(tensor: Tensor, arrays: Sequence[np.ndarray], neurons: int) -> np.ndarray:
+    """One tensor of the net that has all the neurons of several, each of which has `neurons`."""
+    if (axis := tensor.neuron_axis) is None:
+        return arrays[0]
+    return _flattened(np.concatenate([_by_neuron(array, axis, neurons) for array in arrays], axis + 1), axis)
+
+
+def variant_sources(old: Architecture, new: Architecture) -> list[int]:
+    """For each new variant, the old one that all its positions had. ValueError if there is no such one."""
+    sources = []
+    for variant in range(new.topology.variants):
+        source, *others = sorted({old.variant_table[pieces][queen] for pieces, queen in new.material_of(variant)})
+        if others:
+            raise ValueError(f"its variants {source} and {others[0]} would have to become one")
+        sources.append(source)
+    return sources
+
+
+def upgraded(net: Net, preset: Architecture) -> Net:
+    """The net with the same evals in another preset, which may only split its variants. Otherwise ValueError."""
+    old = net.architecture
+    new = preset.with_width(old.width).with_factorizer(old.topology.ft.is_factorized)
+    if replace(old.topology, variants=new.topology.variants) != new.topology:
+        raise ValueError("their layers differ")
+    sources = variant_sources(old, new)
+    by_variant = {tensor for layer in old.topology.dense_layers for tensor in layer.tensors}
+    return net.changed(new, lambda tensor, array: array[sources] if tensor in by_variant else array)

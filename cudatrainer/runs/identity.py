@@ -1,0 +1,76 @@
+"""What makes two commands, or two runs, the same.
+
+Checkpoints store these dictionaries and hashes of them, so they must not change when an option is added. An option
+that the first release lacked is therefore stored only where it differs from what that release did.
+"""
+
+import hashlib
+import json
+import os
+from typing import TypeAlias, TypeVar
+
+from cudatrainer.nets.presets import CAISSA_15
+from cudatrainer.settings import OPTIONS, Kind, Settings
+
+RESUME_KEYWORDS = ("auto", "best")
+# Never add to these.
+FIRST_RELEASE_FLAGS = (
+    "data validationData net resume restartSchedule reviveDeadNeurons ftInit accumulatorSize LR endLR trainingLength "
+    "startLambda endLambda seed bucketLeak freezeFeatureTransformer decisiveSkip pieceCountTarget hmcSkipFrom20 "
+    "batchSize beta1 beta2 ftDecay positionsPerIteration validationPositions detailsInterval bestBy checkpointInterval"
+)
+# The interval is free to change, but a resumed run should not forget it.
+REMEMBERED = [name for name, o in OPTIONS.items() if o.kind != Kind.PROCESS or name == "checkpoint_interval"]
+IMPLIED = Settings(arch=CAISSA_15.name)  # by a run that says nothing
+LATER_DEFAULTS = {
+    OPTIONS[name].flag: getattr(IMPLIED, name)
+    for name in REMEMBERED
+    if OPTIONS[name].flag not in FIRST_RELEASE_FLAGS.split()
+}
+
+Identity: TypeAlias = dict[str, str]
+Setting = TypeVar("Setting")
+
+
+def as_text(value: object) -> str:
+    """A setting as the settings file spells it."""
+    if isinstance(value, tuple | list):
+        return (";" if all(isinstance(item, str) for item in value) else ",").join(map(str, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def anchored(settings: Settings) -> Settings:
+    """The same settings with absolute input paths, which mean the same from any working folder."""
+    paths: dict[str, object] = {}
+    for name in ("data", "validation_data"):
+        paths[name] = tuple(map(os.path.abspath, getattr(settings, name)))
+    for name in ("net", "resume"):
+        value = getattr(settings, name)
+        paths[name] = value if value in (None, *RESUME_KEYWORDS) else os.path.abspath(value)
+    return settings.changed(**paths)
+
+
+def identity(settings: Settings, fingerprints: list[str]) -> Identity:
+    """All that decides a run's result. Data counts by its content, so it may move."""
+    settings = anchored(settings).changed(positions_per_iteration=settings.iteration_size)
+    found = {o.flag: as_text(getattr(settings, name)) for name, o in OPTIONS.items() if o.kind != Kind.PROCESS}
+    del found["data"], found["validationData"]
+    for flag in ("arch", "accumulatorSize"):
+        if not found[flag]:  # the loaded net decides it
+            del found[flag]
+    return found | dict(zip(("dataFingerprint", "validationFingerprint"), fingerprints, strict=True))
+
+
+def as_stored(options: dict[str, Setting]) -> dict[str, Setting]:
+    defaults = {flag: as_text(value) for flag, value in LATER_DEFAULTS.items()}
+    return {flag: value for flag, value in options.items() if as_text(value) != defaults.get(flag)}
+
+
+def differences(old: Identity, new: Identity) -> list[str]:
+    return [f"{key} {old[key] or 'none'} -> {new[key] or 'none'}" for key in new if old.get(key, new[key]) != new[key]]
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]

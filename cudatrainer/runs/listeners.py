@@ -1,0 +1,80 @@
+"""The listeners that write no file. The others are `tables.ProgressTable` and `saver.Saver`."""
+
+import math
+
+from cudatrainer.runs.console import Console
+from cudatrainer.runs.run import Run
+from cudatrainer.runs.state import RunState
+from cudatrainer.settings import Settings
+from cudatrainer.support.log import log
+from cudatrainer.support.values import abbreviated
+from cudatrainer.training.iteration import Iteration, Listener
+
+REPORT_SECONDS = 10
+MEMORISING_PASSES = 4
+
+
+class ConsoleReport(Listener):
+    """A few lines after the first iteration, after the last, and now and then between."""
+
+    def __init__(self, run: Run, console: Console) -> None:
+        self._run, self._console = run, console
+        self._reported_at, self._reported_positions = 0.0, run.positions
+
+    def after(self, iteration: Iteration) -> None:
+        seconds, validation = iteration.elapsed_s - self._reported_at, iteration.validation
+        if iteration.number > 0 and not iteration.is_last and seconds < REPORT_SECONDS:
+            return
+        overall = (iteration.positions - self._reported_positions) / seconds
+        self._reported_at, self._reported_positions = iteration.elapsed_s, iteration.positions
+        tasks = {
+            "training": (iteration.size, iteration.train_ms),
+            "loading": (iteration.size, iteration.loader_ms),
+            "validation": (self._run.settings.validation_positions, validation.milliseconds),
+        }
+        rates = ", ".join(f"{task} {abbreviated(1000 * n / max(ms, 1e-3))}" for task, (n, ms) in tasks.items())
+        self._console.say(
+            f"Iteration {iteration.number}: {self._console.how_far(iteration.positions, overall)}\n"
+            f"  rate {iteration.learning_rate:.3g}, lambda {iteration.score_weight:.3f}, "
+            f"train RMSE {iteration.train_rmse:.5f}, validation {validation.packed:.5f} "
+            f"(subset: float {validation.float_subset:.5f}, packed {validation.packed_subset:.5f})\n"
+            f"  positions/s: {abbreviated(overall)} overall; {rates}; "
+            f"limited by {max(tasks, key=lambda task: tasks[task][1])}\n"
+            f"  test positions: {' '.join(map(str, self._run.test_evals()))}"
+        )
+
+
+class DataWarnings(Listener):
+    def __init__(self, run: Run) -> None:
+        self._records, self._damage = run.start.data.records, run.data.damage
+        # Large sets are also passed over many times, but they outnumber the weights.
+        self._may_memorise = self._records < math.prod(run.architecture.topology.table_layers[0].shape)
+
+    def after(self, iteration: Iteration) -> None:
+        if self._may_memorise and iteration.passes >= MEMORISING_PASSES:
+            self._may_memorise = False
+            log.warning(
+                f"the data has only {self._records:,} positions and has been seen {iteration.passes} times: the net is "
+                "memorising it. Add data, and judge the net on --validationData"
+            )
+
+    def end(self) -> None:
+        for path, count in self._damage.by_file.items():
+            log.warning(f"{path}: skipped {count} invalid record{'s' * (count > 1)}")
+
+
+class BestChoice(Listener):
+    """Keeps the mean of --bestBy since the last snapshot in the run's state, and says whether it is the best yet."""
+
+    def __init__(self, state: RunState, settings: Settings) -> None:
+        self._state, self._settings = state, settings
+
+    def after(self, iteration: Iteration) -> None:
+        state, by_validation = self._state, self._settings.best_by == "val_rmse"
+        state.interval_total += iteration.validation.packed if by_validation else iteration.train_rmse
+        state.interval_iterations += 1
+        state.metric, state.is_best = state.interval_total / state.interval_iterations, False
+        if iteration.milestone(self._settings.checkpoint_interval) is not None:
+            if state.best_metric is None or state.metric < state.best_metric:
+                state.best_metric, state.is_best = state.metric, True
+            state.interval_total, state.interval_iterations = 0.0, 0

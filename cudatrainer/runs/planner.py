@@ -1,0 +1,247 @@
+"""Decides what a command means for a folder: begin a run, continue one, or refuse. It writes nothing.
+
+docs/checkpoints.md gives the rules.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from cudatrainer.dataset.files import DataSet
+from cudatrainer.dataset.sampler import WINDOW_RECORDS
+from cudatrainer.errors import TrainerError
+from cudatrainer.formats.checkpoint import Checkpoint, read_summary
+from cudatrainer.formats.exchange import layout_of, read_any
+from cudatrainer.formats.pnn import read_net
+from cudatrainer.nets.initialization import random_model, revive_dead_neurons
+from cudatrainer.nets.model import Model, unpack
+from cudatrainer.runs.commands import Command
+from cudatrainer.runs.console import Console
+from cudatrainer.runs.folder import CHECKPOINTS, RunFolder
+from cudatrainer.runs.identity import Identity, anchored, as_stored, as_text, differences, digest, identity
+from cudatrainer.runs.recipe import check_frozen_variants, fit_together
+from cudatrainer.runs.settings_file import departures, read_settings_files
+from cudatrainer.runs.start import Fresh, Replacement, Replay, Resume, Start
+from cudatrainer.runs.state import RunState
+from cudatrainer.settings import OPTIONS, Kind, Settings, architecture_of
+from cudatrainer.support.log import log
+from cudatrainer.support.values import paths
+from cudatrainer.training.schedule import WARMUP_ITERATIONS
+
+
+class Planner:
+    def __init__(self, folder: RunFolder, console: Console) -> None:
+        self._folder, self._console = folder, console
+        self._leading = folder.read_leading()
+        self._leading_state = self._state_of(*self._leading) if self._leading else None
+        self._data_sets: dict[tuple[str, ...], DataSet] = {}
+
+    def plan(self, settings: Settings) -> tuple[Start, Model]:
+        if settings.restart_schedule and not settings.resume:
+            raise TrainerError("--restartSchedule needs --resume")
+        if settings.resume and not settings.restart_schedule:
+            return self._plan_resume(settings)
+        if settings.net and settings.resume:
+            raise TrainerError("--net and --resume both give the weights; use one of them")
+        if not (settings.net or settings.resume):
+            architecture = architecture_of(settings)
+            settings = settings.changed(arch=architecture.name, accumulator_size=architecture.width)
+        options, state = identity(settings, self._fingerprints(settings)), self._leading_state
+        command = Command.of(as_stored(options))
+        if not state or (not command.is_among(state.commands) and differences(state.identity(), options)):
+            return self._begin(settings, command, options)
+        source = settings.net or settings.resume
+        if source and command.by_content not in state.commands and not self._folder.own_name(Path(source)):
+            log.warning(f"{source} has changed since this run began from it, and is not loaded again")
+        # Such a command states its whole recipe, defaults included.
+        recipe = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.kind == Kind.RECIPE}
+        assert self._leading
+        return self._repeat(settings.changed(**recipe), *self._leading)
+
+    def _plan_resume(self, settings: Settings) -> tuple[Start, Model]:
+        """`auto` needs no remembering: it always means the latest."""
+        if settings.resume == "auto":
+            return self.resume(settings, *self._read_source(settings), None)
+        command, latest = self._resume_command(settings), self._folder.file(".ckpt")
+        if self._leading and self._leading_state and command.is_among(self._leading_state.commands):
+            return self._repeat(settings, *self._leading)
+        replayed = None
+        with suppress(TrainerError):  # the command's replay may not have caught up with the leading checkpoint yet
+            if command.is_among((read_summary(latest).run or {}).get("commands", [])):
+                replayed = read_any(latest)
+        if replayed:
+            return self._repeat(settings, latest, replayed)
+        return self.resume(settings, *self._read_source(settings), command)
+
+    @staticmethod
+    def _state_of(path: Path, checkpoint: Checkpoint) -> RunState | None:
+        return None if checkpoint.run is None else RunState.from_trailer(path, checkpoint.run)
+
+    def _data_set(self, folders: tuple[str, ...]) -> DataSet:
+        if folders not in self._data_sets:
+            self._data_sets[folders] = DataSet(map(Path, folders))
+        return self._data_sets[folders]
+
+    def _data(self, settings: Settings) -> tuple[DataSet, DataSet | None]:
+        held_out = paths(settings.validation_data)
+        return self._data_set(paths(settings.data)), self._data_set(held_out) if held_out else None
+
+    def _fingerprints(self, settings: Settings) -> list[str]:
+        return [data.fingerprint if data else "" for data in self._data(settings)]
+
+    def _resume_command(self, settings: Settings) -> Command:
+        """What tells one plain resume from another."""
+        absolute, options = anchored(settings), {}
+        for name in settings.given():
+            value = getattr(absolute, name)
+            if name in ("data", "validation_data") and value:
+                value = self._data_set(paths(getattr(settings, name))).fingerprint
+            if OPTIONS[name].kind != Kind.PROCESS:
+                options[OPTIONS[name].flag] = as_text(value)
+        return Command.of(options)
+
+    def _read_source(self, settings: Settings) -> tuple[Path, Checkpoint]:
+        if settings.resume == "auto":
+            if not self._leading:
+                hint = self._folder.hint_at_strangers() or "omit it to begin a run"
+                raise TrainerError(f"--resume auto: {self._folder.path} has no valid checkpoint of its own; {hint}")
+            return self._leading
+        path = self._folder.file("-best.ckpt") if settings.resume == "best" else Path(str(settings.resume))
+        if settings.resume == "best" and not path.exists():
+            raise TrainerError(f"--resume best: there is no {path}; it is first written at --checkpointInterval")
+        layout = layout_of(path)
+        if layout == "pnn":
+            raise TrainerError(f"{path}: a packed net is no checkpoint; start from it with --net")
+        if layout == "caissa" and (foreign := read_summary(path).foreign_bytes):
+            log.warning(f"{path}: ignoring {foreign} unknown bytes after the last layer")
+        return path, self._leading[1] if self._leading and path.samefile(self._leading[0]) else read_any(path)
+
+    def _revive(self, model: Model, seed: int) -> None:
+        counts = (f"{count} in {layer}" for layer, count in revive_dead_neurons(model, seed).items())
+        self._console.say(f"Revived dead neurons: {', '.join(counts)}")
+
+    def _other_runs_files(self, run_id: str, options: Identity, is_fresh: bool) -> Replacement | None:
+        """Every output, unless they are this run's from before its first checkpoint."""
+        folder, records = self._folder, read_settings_files(self._folder)
+        is_same_run = any(record.get("run") == run_id for record in records)
+        if is_same_run and not self._leading and not (is_fresh and folder.files(CHECKPOINTS)):
+            return None
+        old = self._leading_state.identity() if self._leading_state else records[-1] if records else {}
+        if is_same_run and not self._leading:
+            found = "this run, but none of its checkpoints is valid"
+        else:
+            found = f"a different run ({'; '.join(differences(old, options)) or 'begun by another command'})"
+        continuing = ", --resume auto to continue that run" if self._leading else ""
+        refusal = f"{folder.path} holds {found}. Use another --name{continuing}, or --overwrite to replace it"
+        return Replacement(folder.files(), refusal)
+
+    def _begin(self, settings: Settings, command: Command, options: Identity) -> tuple[Fresh, Model]:
+        source = Path(settings.net) if settings.net else None
+        if source:
+            model = unpack(read_net(source))
+        elif settings.resume:
+            source, checkpoint = self._read_source(settings)
+            model = checkpoint.model
+        else:
+            model = random_model(architecture_of(settings), settings.seed, settings.ft_init)
+        if source:
+            settings, model = fit_together(settings, model, source)
+        check_frozen_variants(settings, revives=settings.revive_dead_neurons)
+
+        state = RunState(digest(command.by_content), warmup_iterations=WARMUP_ITERATIONS if source else 0)
+        command.add_to(state.commands)
+        state.record(settings, self._fingerprints(settings))
+        data, held_out = self._data(settings)
+        start = Fresh(
+            settings=settings,
+            data=data,
+            held_out=held_out,
+            state=state,
+            own_source=self._folder.own_name(source) if source else None,
+            replaces=self._other_runs_files(state.run_id, options, is_fresh=True),
+        )
+        start.check_overwrite()
+        if source:
+            self._console.say(f"Beginning a new run from {source}, with {WARMUP_ITERATIONS} iterations of warm-up")
+        elif hint := self._folder.hint_at_strangers():
+            log.warning(f"beginning from random weights; {hint}")
+        if settings.revive_dead_neurons:
+            self._revive(model, settings.seed)
+        return start, model
+
+    def _repeat(self, settings: Settings, source: Path, checkpoint: Checkpoint) -> tuple[Start, Model]:
+        self._console.say("This command has run here before: continuing from the latest checkpoint")
+        return self.resume(settings, source, checkpoint, None, repeated=True)
+
+    def resume(
+        self, asked: Settings, source: Path, checkpoint: Checkpoint, command: Command | None, repeated: bool = False
+    ) -> tuple[Start, Model]:
+        """A plain resume: the checkpoint supplies the recipe that `asked` does not give."""
+        state, model = self._state_of(source, checkpoint), checkpoint.model
+        recorded = state.recorded_settings() if state else Settings()
+        if asked.net and not repeated and anchored(asked).net != recorded.net:
+            raise TrainerError("--net and --resume both give the weights; use one of them")
+        revives = asked.revive_dead_neurons and not recorded.revive_dead_neurons
+        given = {name: value for name, value in asked.given().items() if OPTIONS[name].kind != Kind.START}
+        settings = recorded.changed(**given, revive_dead_neurons=revives or recorded.revive_dead_neurons)
+        settings, model = fit_together(settings, model, source)
+        check_frozen_variants(settings, revives)
+        fingerprints = self._fingerprints(settings)
+        now = identity(settings, fingerprints)
+        changes = differences(state.identity(), now) if state else ["its recipe is not recorded"]
+
+        self._console.say(f"Resuming from {source} at {checkpoint.positions:,} positions")
+        if state is None:
+            # The sampler's place is unknown. Guessing it at least avoids starting on the same data every time.
+            cursor = [2 * checkpoint.positions // WINDOW_RECORDS, 0]
+            state = RunState("", cursor=cursor)
+            self._console.say("The checkpoint has no trailer, so the recipe comes from the flags and defaults")
+            if unlike := departures(settings, source):
+                log.warning(f"the recipe differs from the settings file beside {source}: {'; '.join(unlike)}")
+        elif changes:
+            self._console.say(f"Changing {'; '.join(changes)}")
+        if revives:
+            self._revive(model, settings.seed)
+
+        is_leading_run = self._leading_state is not None and self._leading_state.run_id == state.run_id
+        old_definition = state.metric_definition if checkpoint.run is not None else None
+        state.record(settings, fingerprints)
+        if state.metric_definition != old_definition:
+            state.forget_metrics()
+        if changes:
+            state.run_id = digest(state.run_id, checkpoint.positions, as_stored(now))
+
+        data, held_out = self._data(settings)
+        start = Resume(
+            settings=settings.changed(resume=source, net=None, restart_schedule=False),
+            data=data,
+            held_out=held_out,
+            state=state,
+            positions=checkpoint.positions,
+            own_source=self._folder.own_name(source),
+            changes_recipe=bool(changes),
+        )
+        is_new_here = not start.own_source and not is_leading_run
+        if is_new_here:
+            state.commands = []
+        if command:
+            command.add_to(state.commands)
+        if is_new_here:
+            return replace(start, replaces=self._other_runs_files(state.run_id, now, is_fresh=False)), model
+        return self._going_back(start, changes or ([] if is_leading_run else ["its recipe changed later"])), model
+
+    def _going_back(self, start: Resume, changes: list[str]) -> Resume | Replay:
+        """Behind the folder's furthest checkpoint it is a replay. With another recipe, the rest is in the way."""
+        if not self._leading or self._leading[1].positions <= start.positions:
+            return start
+        path, positions = self._leading[0], self._leading[1].positions
+        if not changes:
+            return start.as_replay(path, positions)
+        later = [p for p, summary in self._folder.summaries().items() if summary.positions > start.positions]
+        refusal = (
+            f"{self._folder.path} has trained on to {positions:,} positions, and this would be a different run from "
+            f"{start.positions:,} on ({'; '.join(changes)}). Use another --name, --resume auto to continue that run, "
+            "or --overwrite to replace its later files"
+        )
+        files = [p.with_suffix(extension) for p in later for extension in (".pnn", ".ckpt")]
+        return replace(start, replaces=Replacement(files, refusal))

@@ -1,0 +1,1 @@
+"""What knows nothing of chess or networks: values, text, safe writes, warnings, the compile cache and MPI."""

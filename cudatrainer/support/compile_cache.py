@@ -1,0 +1,79 @@
+"""Where compiled code is kept.
+
+numba's own cache misses an edit to a helper in another file. Here the folder's name is a hash of every source
+that can go into the code, so a stale kernel cannot be served.
+"""
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import numba
+from filelock import FileLock
+from numba.core import config
+from numba.core.dispatcher import Dispatcher
+
+import kernels
+
+KERNELS = Path(kernels.__file__).parent
+PACKAGE = Path(__file__).parent.parent
+SOURCES = {
+    "cuda": [*sorted(KERNELS.glob("*.py")), PACKAGE / "device" / "cuda_compiler.py"],
+    "cpu": sorted(KERNELS.glob("**/*.py")),
+    "dataset": [
+        *(KERNELS / name for name in ("spec.py", "limits.py", "formulas.py", "buffers.py", "cpu/simd.py")),
+        *sorted(PACKAGE.glob("board/*.py")),
+        *sorted(PACKAGE.glob("dataset/**/*.py")),
+    ],
+}
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+@functools.cache
+def cache_folder(part: str) -> Path | None:
+    """None if there is nowhere to write; the code is then compiled in every process."""
+    digest = hashlib.sha256(f"{numba.__version__} {config.BOUNDSCHECK}".encode())
+    for source in SOURCES[part]:
+        digest.update(source.read_bytes())
+    user_caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.environ.get("CUDATRAINER_CACHE") or os.path.join(user_caches, "cudatrainer")
+    folder = Path(root, f"{part}-{digest.hexdigest()[:16]}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def _one_at_a_time(save: Callable[..., None], folder: Path) -> Callable[..., None]:
+    """Two processes that save different signatures at once could take the same file name, and load the wrong code."""
+
+    def locked(*arguments: object) -> None:
+        with suppress(OSError), FileLock(folder / "lock"):
+            save(*arguments)
+
+    return locked
+
+
+def enable_cache(dispatcher: Dispatcher, part: str) -> Dispatcher:
+    if folder := cache_folder(part):
+        previous, config.CACHE_DIR = config.CACHE_DIR, str(folder)
+        try:
+            dispatcher.enable_caching()
+        finally:
+            config.CACHE_DIR = previous
+        # numba's key includes a closure's values, and a compiled formula among them differs in every process.
+        # The name of a kernel from a factory already tells what it was made for.
+        dispatcher._cache._index_key = lambda signature, codegen: (signature, codegen.magic_tuple())
+        dispatcher._cache.save_overload = _one_at_a_time(dispatcher._cache.save_overload, folder)
+    return dispatcher
+
+
+def compiled(function: Function) -> Function:
+    """Cached, and releasing the GIL. Its helpers must lie in its own file or among the sources of "dataset"."""
+    return enable_cache(numba.njit(nogil=True, error_model="numpy")(function), "dataset")

@@ -1,0 +1,77 @@
+"""The progress of a long job: a live bar on a terminal, a line now and then in a log."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
+from typing import TextIO, cast
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from cudatrainer.support.values import abbreviated
+
+BAR_SECONDS, LOG_SECONDS = 0.2, 10.0
+
+
+class ForgivingStream:
+    """A stream that never fails. A closed pipe, a lost terminal or a full log disk must not end days of training."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self._stream.write(text)
+            self._stream.flush()
+
+    def flush(self) -> None:
+        pass
+
+
+@contextmanager
+def live_bar(terminal: TextIO, total: int) -> Iterator[Callable[[int, str], None]]:
+    """Gives a function that shows how much is done, and a text. Lines that are printed meanwhile go above the bar."""
+    with Progress(
+        BarColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=Console(file=cast(TextIO, ForgivingStream(terminal)), soft_wrap=True),
+        transient=True,
+        redirect_stdout=terminal is sys.stdout,
+        redirect_stderr=sys.stderr.isatty(),
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda done, text: bar.update(task, completed=done, description=text)
+
+
+def _log_line(done: int, text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def describe(title: str, done: int, total: int, unit: str, seconds: float) -> str:
+    rate = done / max(seconds, 1e-9)
+    speed = f"{rate / 1e6:.2f} MB/s" if unit == "bytes" else f"{abbreviated(rate)} {unit}/s"
+    left = f"{timedelta(seconds=round(max(total - done, 0) / rate))} left" if done else "time left unknown"
+    return f"{title}: {min(done / max(total, 1), 1):.0%}, {speed}, {left}"
+
+
+@contextmanager
+def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    """On stderr. Gives a function to call with each further amount that is done."""
+    is_live = sys.stderr.isatty()
+    began = shown = time.monotonic()
+    done = 0
+    with live_bar(sys.stderr, total) if is_live else nullcontext(_log_line) as show:
+
+        def advance(amount: int) -> None:
+            nonlocal done, shown
+            done, now = done + amount, time.monotonic()
+            if now - shown >= (BAR_SECONDS if is_live else LOG_SECONDS):
+                shown = now
+                show(done, describe(title, done, total, unit, now - began))
+
+        yield advance

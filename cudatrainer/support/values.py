@@ -1,0 +1,128 @@
+"""Checked values. Each parser takes text or a Python value, and raises ValueError with what it expected."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from decimal import Decimal
+from typing import Any, cast
+
+Parser = Callable[[object], Any]
+
+SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
+MAX_COUNT = 10**18
+
+
+def number(low: float, high: float, *, above: bool = False, below: bool = False) -> Parser:
+    """A float from `low` to `high`. `above` and `below` leave out the ends."""
+    expected = f"a number in {'(' if above else '['}{low:g}, {high:g}{')' if below else ']'}"
+
+    def parse(value: object) -> float:
+        try:
+            parsed = math.nan if isinstance(value, bool) else float(cast(str, value))
+        except (TypeError, ValueError, OverflowError):
+            raise ValueError(expected) from None
+        if not low <= parsed <= high or (above and parsed == low) or (below and parsed == high):
+            raise ValueError(expected)
+        return parsed
+
+    return parse
+
+
+def integer(low: int, high: int, multiple: int = 1) -> Parser:
+    def parse(value: object) -> int:
+        text = str(value).strip()
+        if not re.fullmatch(r"[+-]?[0-9]{1,20}", text) or not low <= int(text) <= high or int(text) % multiple:
+            kind = f"a multiple of {multiple}" if multiple > 1 else "a whole number"
+            raise ValueError(f"{kind} from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def count(low: int = 1, high: int = MAX_COUNT) -> Parser:
+    """A number of positions, such as 2097152, 1e6, 500K, 2.5M or 10B."""
+
+    def parse(value: object) -> int:
+        found = re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)(E\+?[0-9]{1,2})? ?([KMB]?)", str(value).strip().upper())
+        parsed = Decimal(found[1] + (found[2] or "")) * SUFFIXES[found[3]] if found else None
+        if parsed is None or not low <= parsed <= high or parsed % 1:
+            limits = f"from {low}" + (f" to {high:,}" if high < MAX_COUNT else " up")
+            raise ValueError(f"a whole number of positions {limits}, such as 4096, 500K, 2.5M or 10B")
+        return int(parsed)
+
+    return parse
+
+
+def byte_size(value: object) -> int:
+    """Such as 512M, 1.5G or 2GiB, in powers of 1024."""
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]*)?) ?([KMGT]?)(?:I?B)?", str(value).strip().upper())
+    size = int(Decimal(found[1]) * 1024 ** " KMGT".index(found[2] or " ")) if found else 0
+    if not 1 << 14 <= size <= 1 << 44:
+        raise ValueError("a size from 16K to 16T, such as 512M or 2G")
+    return size
+
+
+def switch(value: object) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return text in ("true", "yes", "on", "1")
+
+
+def on_or_off(value: object) -> bool:
+    """A switch whose flag takes the word, and has no --no- form."""
+    try:
+        return switch(value)
+    except ValueError:
+        raise ValueError("on or off") from None
+
+
+def integers(low: int, high: int) -> Parser:
+    """A set, as a sorted tuple. Its text is such as 0,1,14,15, or `none`."""
+
+    def parse(value: object) -> tuple[int, ...]:
+        is_list = isinstance(value, Iterable) and not isinstance(value, str)
+        items = list(cast(Iterable[object], value)) if is_list else str(value).lower().replace(",", " ").split()
+        try:
+            return () if items == ["none"] else tuple(sorted(set(map(integer(low, high), items))))
+        except ValueError:
+            raise ValueError(f"whole numbers from {low} to {high} with commas between them, or none") from None
+
+    return parse
+
+
+def one_of(names: Collection[str]) -> Parser:
+    return matching("|".join(map(re.escape, names)), " or ".join(names))
+
+
+def matching(pattern: str, expected: str) -> Parser:
+    def parse(value: object) -> str:
+        if not isinstance(value, str) or not re.fullmatch(pattern, value):
+            raise ValueError(expected)
+        return value
+
+    return parse
+
+
+def path(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fspath(value):
+        raise ValueError("a path")
+    return os.path.expanduser(value)
+
+
+def paths(value: object) -> tuple[str, ...]:
+    return tuple(map(path, value)) if isinstance(value, list | tuple) else (path(value),)
+
+
+def billions(positions: int) -> str:
+    """Exactly, as in file names: 10B, 0.25B."""
+    return f"{Decimal(positions).scaleb(-9).normalize():f}B"
+
+
+def abbreviated(amount: float) -> str:
+    """Roughly, for the console: 2.10M."""
+    for suffix, unit in reversed(SUFFIXES.items()):
+        if amount >= unit > 1:
+            return f"{amount / unit:.2f}{suffix}"
+    return f"{amount:.0f}"

@@ -1,0 +1,1 @@
+"""What surrounds a step: the schedules, the stream of batches, validation, and the split over ranks."""

@@ -1,0 +1,65 @@
+"""The positions of a run: its skip rules, its validation set and its stream of batches."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from cudatrainer.board.bits import random_key
+from cudatrainer.board.records import Records
+from cudatrainer.dataset.features import Labelling, make_examples
+from cudatrainer.dataset.files import DataSet
+from cudatrainer.dataset.filters import SkipRules, keep_for_target
+from cudatrainer.dataset.sampler import Cursor, DamageReport, Sampler
+from cudatrainer.dataset.variants import variant_draw
+from cudatrainer.device.base import PinnedBatch
+from cudatrainer.settings import Settings, architecture_of, frozen_variants_of
+from cudatrainer.training.loader import Loader
+from cudatrainer.training.schedule import score_weight
+
+PIECE_COUNT_SAMPLE = 1_000_000
+
+
+class TrainingData:
+    def __init__(self, settings: Settings, data: DataSet, held_out: DataSet | None) -> None:
+        self._settings, self._data = settings, data
+        self._architecture, self._frozen = architecture_of(settings), frozen_variants_of(settings)
+        self.damage = DamageReport()
+        self._rules = SkipRules.of(settings.decisive_skip, settings.hmc_skip_from_20)
+        self.keep_by_piece_count = None
+        if settings.piece_count_target:
+            self._rules = self._rules.keeping(np.ones(17))
+            self.keep_by_piece_count = keep_for_target(self.draw("piece counts", PIECE_COUNT_SAMPLE))
+            self._rules = self._rules.keeping(self.keep_by_piece_count)
+        records = self._draw("validation", settings.validation_positions, held_out or data, self._unfrozen_rules(0.0))
+        labelling = Labelling(symmetries=True, key=random_key(settings.seed, "validation symmetries"))
+        self.validation = make_examples(records, self._architecture, labelling)
+
+    def _unfrozen_rules(self, bucket_leak: float) -> SkipRules:
+        draw = variant_draw(self._architecture.variant_table, bucket_leak, self._frozen)
+        return self._rules._replace(keep_by_material=draw.keep_chances)
+
+    def _draw(self, purpose: str, count: int, data: DataSet, rules: SkipRules) -> Records:
+        with Sampler(data, rules, random_key(self._settings.seed, purpose), self.damage) as sampler:
+            return np.concatenate(sampler.take(count))
+
+    def draw(self, purpose: str, count: int) -> Records:
+        """Training records of any variant. Each purpose gets its own."""
+        return self._draw(purpose, count, self._data, self._rules)
+
+    @contextmanager
+    def loader(self, ring: list[PinnedBatch], threads: int, positions: int, cursor: Cursor) -> Iterator[Loader]:
+        """The batches that follow the first `positions`, which ended at `cursor`."""
+        settings = self._settings
+
+        def labelling(batch: int) -> Labelling:
+            trained = positions + batch // settings.batches_per_iteration * settings.iteration_size
+            weight = score_weight(settings, trained)
+            return Labelling(weight, settings.bucket_leak, symmetries=True, frozen_variants=self._frozen)
+
+        key, rules = random_key(settings.seed, "training"), self._unfrozen_rules(settings.bucket_leak)
+        with (
+            Sampler(self._data, rules, key, self.damage, threads, cursor) as sampler,
+            Loader(sampler, ring, threads, self._architecture, labelling) as loader,
+        ):
+            yield loader

@@ -1,0 +1,88 @@
+"""Keeps a ring of pinned batches filled ahead of the network."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Self
+
+import numpy as np
+
+from cudatrainer.board.bits import random_key
+from cudatrainer.board.records import Records
+from cudatrainer.dataset.batches import arrange
+from cudatrainer.dataset.features import Labelling, make_examples
+from cudatrainer.dataset.sampler import Cursor, Sampler
+from cudatrainer.device.base import Device, PinnedBatch
+from cudatrainer.nets.architecture import Architecture
+from kernels.spec import Topology
+
+
+def pinned_ring(device: Device, topology: Topology, batch_size: int, threads: int) -> list[PinnedBatch]:
+    """A batch for each loader thread, and a few that wait for the device."""
+    return [PinnedBatch(device, topology, batch_size) for _ in range(threads + 3)]
+
+
+class Loader:
+    """Hands out the sampler's records as batches, in order. `labelling(k)` is the k-th batch's, but for its key."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        ring: list[PinnedBatch],
+        threads: int,
+        architecture: Architecture,
+        labelling: Callable[[int], Labelling],
+    ) -> None:
+        self.cursor = self._began_at = sampler.cursor  # just after the last batch that was handed out
+        self._sampler, self._ring, self._threads = sampler, ring, threads
+        self._architecture, self._labelling = architecture, labelling
+        self._pool = ThreadPoolExecutor(threads, "loader")
+        self._ahead: deque[tuple[PinnedBatch, Cursor, Future[float]]] = deque()
+        self._ordered = 0
+        self._filling_seconds = 0.0
+
+    def __enter__(self) -> Self:
+        for batch in self._ring:
+            self._order(batch)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    @property
+    def passes(self) -> int:
+        """How often the whole data set has been handed out by this loader."""
+        return self._sampler.passes_before(Cursor(self.cursor.window - self._began_at.window))
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the work so far would have taken with every thread busy."""
+        return (self._filling_seconds + self._sampler.busy_seconds) / self._threads
+
+    @contextmanager
+    def next_batch(self) -> Iterator[PinnedBatch]:
+        """The batch's upload must be enqueued within the block; afterwards the batch is refilled."""
+        batch, self.cursor, filled = self._ahead.popleft()
+        self._filling_seconds += filled.result()
+        yield batch
+        self._order(batch)
+
+    def _order(self, batch: PinnedBatch) -> None:
+        key = random_key(self._sampler.key, "batch", *self._sampler.cursor)
+        labelling = self._labelling(self._ordered)._replace(key=key)
+        filled = self._pool.submit(_fill, batch, self._sampler.take(batch.capacity), self._architecture, labelling)
+        self._ahead.append((batch, self._sampler.cursor, filled))
+        self._ordered += 1
+
+
+def _fill(batch: PinnedBatch, pieces: list[Records], architecture: Architecture, labelling: Labelling) -> float:
+    """Returns the seconds that it took, without the wait for the batch to be free."""
+    began = time.perf_counter()
+    examples = make_examples(np.concatenate(pieces), architecture, labelling)
+    seconds = time.perf_counter() - began
+    batch.uploaded.synchronize()
+    began = time.perf_counter()
+    arrange(examples, architecture, batch)
+    return seconds + time.perf_counter() - began

@@ -1,0 +1,213 @@
+"""What the launchers are handed. The network's own words are in `spec.py`; these are about how a batch is laid out.
+
+quantized  a layer's weights as the integers that the engine would load. The optimizer keeps this copy current
+delta      the gradient of the loss at a neuron's input, for one position
+tile       16 pairs
+group      up to GROUP consecutive positions of one variant; a batch's positions are sorted by variant
+matrix     the L1 weights that a perspective meets, numbered 2 * variant + side (side 0 is to move)
+slot       a perspective's place when the batch is sorted by king bucket, and then by matrix
+chunk      up to CHUNK consecutive slots of one bucket, whose accumulator deltas fit in the fastest memory
+segment    consecutive chunks of one bucket; popular buckets have several, so that no owner has much more to do
+slab       768 rows of the FT gradient. Slab b is bucket b's; further segments of a bucket use spill slabs
+plan       a chunk transposed: for each FT row, the list of the slots that use it. Each of those is an entry
+turn       a step's number, counted from the last time that every FT row was up to date
+
+Perspectives are numbered 2 * position + side.
+"""
+
+import math
+from collections.abc import Callable
+from enum import Enum
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from kernels.formulas import AdamStep
+from kernels.limits import L1_OUTPUTS, WIDTH_UNIT
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, Layer, Topology, ceil_div
+
+GROUP = 128
+TILE = WIDTH_UNIT  # columns
+TILE_PAIRS = TILE // 2
+SPILL_SLABS = 16
+# A chunk's deltas, its plan and its matrices fill the 48 KB of a CUDA block's shared memory.
+CHUNK = 224
+CHUNK_MATRICES = 8
+# A plan has a header, a word for each list (24 more, for the lists that CUDA splits), and a byte for each entry,
+# with every list filled up to a whole word.
+PLAN_WORDS = 4 + (BUCKET_ROWS + 24) + (CHUNK * MAX_PIECES + 3 * BUCKET_ROWS) // 4
+MAX_TURNS = 64
+
+
+def max_slabs(topology: Topology) -> int:
+    return topology.ft.buckets + SPILL_SLABS
+
+
+def max_groups(topology: Topology, positions: int) -> int:
+    return positions // GROUP + topology.variants
+
+
+def max_chunks(topology: Topology, positions: int) -> int:
+    return 2 * positions // CHUNK + topology.ft.buckets * ceil_div(2 * topology.variants, CHUNK_MATRICES)
+
+
+class Buffer(Protocol):
+    """A flat array in a device's memory. On the CPU it is a NumPy array."""
+
+    @property
+    def size(self) -> int: ...
+    @property
+    def dtype(self) -> np.dtype[np.generic]: ...
+    def __getitem__(self, span: slice, /) -> Self: ...
+    def view(self, dtype: DTypeLike, /) -> Self: ...
+
+
+Number = TypeVar("Number", bound=np.generic)
+B = TypeVar("B", bound=Buffer)
+Allocate = Callable[[int, DTypeLike], Buffer]
+
+
+class FtOrder(Enum):
+    """How a device stores FT's rows. In a file they are [row][first or second column of the pair][pair]."""
+
+    BY_ROW = "[row][pair][2]"
+    BY_TILE = "[tile][row][2][pair in tile]"
+
+    def rows_of(self, stored: NDArray[Number], width: int) -> NDArray[Number]:
+        """A view in the order of a file, as [row][2][tile][pair in tile]."""
+        if self is FtOrder.BY_TILE:
+            return stored.reshape(width // TILE, -1, 2, TILE_PAIRS).transpose(1, 2, 0, 3)
+        return stored.reshape(-1, width // TILE, TILE_PAIRS, 2).transpose(0, 3, 1, 2)
+
+
+class Counts(NamedTuple):
+    positions: int
+    groups: int
+    chunks: int
+    segments: int
+    king_rows: int
+
+
+class Batch(Generic[B]):
+    """Typed views of one block of bytes, so that a batch is uploaded in one copy."""
+
+    features: B  # [slot][MAX_PIECES], filled up with topology.ft.padding
+    perspectives: B  # [slot]
+    matrices: B  # [slot]
+    slots: B  # [perspective]
+    targets: B  # [position]
+    groups: B  # [group] (variant, first position, positions, unused)
+    variant_groups: B  # [variant + 1] the first group of each variant
+    matrix_starts: B  # [bucket][matrix] the first slot, and at the end the number of slots
+    chunks: B  # [chunk] (first slot, slots, slab, unused)
+    segments: B  # [segment] (slab, first chunk, chunks, bucket), longest first; each bucket has at least one
+    bucket_spills: B  # [bucket + 1] the first spill slab of each bucket
+    king_rows: B  # the rows of the segments' slabs that an own king can use, as slab * BUCKET_ROWS + row
+
+    def __init__(self, topology: Topology, capacity: int, allocate: Callable[[int, DTypeLike], B]) -> None:
+        parts = {
+            "features": (np.uint16, 2 * capacity * MAX_PIECES),
+            "perspectives": (np.uint32, 2 * capacity),
+            "matrices": (np.uint8, 2 * capacity),
+            "slots": (np.uint32, 2 * capacity),
+            "targets": (np.float32, capacity),
+            "groups": (np.uint32, 4 * max_groups(topology, capacity)),
+            "variant_groups": (np.uint32, topology.variants + 1),
+            "matrix_starts": (np.uint32, 2 * topology.ft.buckets * topology.variants + 1),
+            "chunks": (np.uint32, 4 * max_chunks(topology, capacity)),
+            "segments": (np.uint32, 4 * max_slabs(topology)),
+            "bucket_spills": (np.uint32, topology.ft.buckets + 1),
+            "king_rows": (np.uint32, (SPILL_SLABS + 1) * 64),
+        }
+        sizes = [np.dtype(dtype).itemsize * count for dtype, count in parts.values()]
+        starts = np.cumsum([0] + [128 * ceil_div(size, 128) for size in sizes]).tolist()
+        self.memory = allocate(starts[-1], np.uint8)
+        for (name, (dtype, _)), start, size in zip(parts.items(), starts, sizes, strict=False):
+            setattr(self, name, self.memory[start : start + size].view(dtype))
+        self.topology = topology
+        self.capacity = capacity
+        self.counts = Counts(0, 0, 0, 0, 0)
+
+
+class PlannedBatch(Batch[Buffer]):
+    """A training batch on the device, with what `prepare_ft_gradient` finds out about it."""
+
+    def __init__(self, topology: Topology, capacity: int, allocate: Allocate) -> None:
+        super().__init__(topology, capacity, allocate)
+        self.plans = allocate(max_chunks(topology, capacity) * PLAN_WORDS, np.uint32)  # in each device's own format
+        self.row_entries = allocate(
+            max_slabs(topology) * BUCKET_ROWS, np.uint32
+        )  # [slab][row] how many slots use the row
+        self.rankings = allocate(max_slabs(topology) * BUCKET_ROWS, np.uint32)  # [slab][rank] the rows, most used first
+        self.usage = self.bucket_spills, self.row_entries  # all that it takes to tell whether a row is used
+
+
+class LayerBuffers(NamedTuple):
+    """A buffer for each layer, with its tensors stacked as [variant][row][output]."""
+
+    ft: Buffer
+    dense: tuple[Buffer, ...]
+
+
+class Parameters(NamedTuple):
+    """A layer on the device. FT's quantized copy is int16: its weights, its biases, and the row of the padding.
+
+    That of a dense layer is int32, and shaped like its float weights.
+    """
+
+    weights: Buffer
+    first_moments: Buffer
+    second_moments: Buffer
+    quantized: Buffer
+
+    @property
+    def floats(self) -> tuple[Buffer, Buffer, Buffer]:
+        return self.weights, self.first_moments, self.second_moments
+
+    def of_variants(self, layer: Layer, variants: range) -> Self:
+        _, rows, outputs = layer.shape
+        span = slice(variants.start * rows * outputs, variants.stop * rows * outputs)
+        return type(self)(*(buffer[span] for buffer in self))
+
+
+class RowSchedule(NamedTuple):
+    """Which bucket rows of FT a step updates.
+
+    AdamW moves every weight in every step, but most rows can wait. A row is due if this batch has a gradient for it,
+    or if the next batch reads its quantized copy, which is stale because the factorizer in it has moved. A due row
+    first takes the steps that it missed, in registers, with the same arithmetic and so with the same bits.
+    """
+
+    turns_taken: Buffer  # [bucket row]
+    due: Buffer  # a word a bucket row, in each device's own format: how many turns the row takes now
+    steps: Buffer  # [turn] (rate, unbias2, decay, unused): the part of an AdamStep that changes
+
+    @classmethod
+    def allocated(cls, topology: Topology, allocate: Allocate) -> Self:
+        rows = (allocate(topology.ft.rows, np.uint32) for _ in range(2))
+        return cls(next(rows), next(rows), allocate(4 * MAX_TURNS, np.float32))
+
+
+class FtStep(NamedTuple):
+    constants: AdamStep
+    turn: int
+
+
+class Workspace:
+    """What a training step passes from launch to launch. Each device orders the large buffers its own way."""
+
+    def __init__(self, topology: Topology, positions: int, ft_slabs: int, allocate: Allocate) -> None:
+        groups = max_groups(topology, positions)
+        self.accumulators = allocate(2 * positions * topology.width, np.uint8)  # clamped to 0..255
+        self.l1_sums = allocate(positions * L1_OUTPUTS, np.float32)  # unscaled, without the bias
+        self.l1_deltas = allocate(positions * L1_OUTPUTS, np.float32)  # by position
+        self.slot_shorts = allocate(positions * L1_OUTPUTS, np.int32)  # the same by slot, rounded to int16
+        self.slot_units = allocate(2 * positions, np.float32)  # what 1 is worth there, towards an accumulator delta
+        self.losses = allocate(groups, np.float32)  # squared error by group, summed over steps
+        self.schedule = RowSchedule.allocated(topology, allocate)
+        # FT's gradient is held by slab. The others are held by group, and the optimizer adds them in order.
+        self.gradients = LayerBuffers(
+            allocate(max(ft_slabs * BUCKET_ROWS * topology.width, 1), np.float32),
+            tuple(allocate(groups * math.prod(layer.shape[1:]), np.float32) for layer in topology.dense_layers),
+        )

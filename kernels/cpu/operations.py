@@ -1,0 +1,47 @@
+"""The operations of `kernels.formulas`, on vectors."""
+
+import math
+import operator
+
+import numpy as np
+
+from kernels import formulas
+from kernels.cpu.simd import Vec, clamp, fma, inline, magnitude, sqrt, where
+
+# The moments of an unused row decay for ever, and a CPU is many times slower on denormal numbers.
+NEGLIGIBLE = 1e-30
+
+
+@inline
+def _sigmoid(value: float) -> float:
+    """Of a scalar, in float64."""
+    return 1 / (1 + math.exp(-np.float64(value)))
+
+
+@inline
+def _scaled_square(factor: float, value: Vec) -> Vec:
+    return value * value * factor
+
+
+@inline
+def _quotient_plus_product(dividend: Vec, divisor: Vec, a: Vec, b: Vec) -> Vec:
+    return fma(b, a, dividend / divisor)
+
+
+@inline
+def _flush(value: Vec) -> Vec:
+    return where(magnitude(value) > NEGLIGIBLE, value, 0)
+
+
+vector_formula = formulas.formula_compiler(
+    inline,
+    clamp=clamp,
+    where=where,
+    sigmoid=_sigmoid,
+    multiply=operator.mul,
+    multiply_add=fma,
+    scaled_square=_scaled_square,
+    quotient_plus_product=_quotient_plus_product,
+    square_root=sqrt,
+    flush=_flush,
+)

@@ -1,0 +1,138 @@
+"""The activations, the loss and the update rule, written once for both devices.
+
+A formula is a plain function of the operations below, which say in NumPy what they mean. Each device compiles it
+with operations of its own: CUDA on a thread's scalars (`definition.py`), the CPU on vectors (`cpu/operations.py`).
+A formula may use operators and these operations, but no other formula, and its constants must be 32 bits wide.
+"""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from kernels.spec import Activation
+
+Value: TypeAlias = float  # on the CPU, a vector of them
+Formula = TypeVar("Formula", bound=Callable[..., object])
+
+f32 = cast(type[float], np.float32)
+ZERO, ONE, TWO = f32(0), f32(1), f32(2)
+INTEGER_ZERO = cast(int, np.int32(0))
+ADAM_EPSILON = f32(1e-8)
+# Adding this with the value's sign, then truncating, rounds every float32 half away from zero.
+JUST_UNDER_HALF = f32(np.nextafter(np.float32(0.5), np.float32(0)))
+
+
+def clamp(value: Value, low: float, high: float) -> Value:
+    return np.clip(value, low, high)
+
+
+def where(condition: bool, chosen: Value, otherwise: float) -> Value:
+    return cast(Value, np.where(condition, chosen, otherwise))
+
+
+def sigmoid(value: float) -> float:
+    return 1 / (1 + np.exp(-value))
+
+
+# A row that catches up must get the bits that it would have got in time, from another place in the code. So AdamW
+# leaves no rounding to the compiler, and takes its arithmetic from these.
+
+
+def multiply(a: Value, b: Value) -> Value:
+    return a * b
+
+
+def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    return a * b + c
+
+
+def scaled_square(factor: float, value: Value) -> Value:
+    return factor * value * value
+
+
+def quotient_plus_product(dividend: Value, divisor: Value, a: Value, b: Value) -> Value:
+    return dividend / divisor + a * b
+
+
+def square_root(value: Value) -> Value:
+    return np.sqrt(value)
+
+
+def flush(value: Value) -> Value:
+    """A device may make a value zero here if it is close to the denormals."""
+    return value
+
+
+OPERATIONS = clamp, where, sigmoid, multiply, multiply_add, scaled_square, quotient_plus_product, square_root, flush
+
+
+def formula_compiler(jit: Callable[..., object], **operations: object) -> Callable[[Formula], Formula]:
+    """Gives the function with which a device compiles a formula: a copy of it that sees the device's `operations`."""
+    assert operations.keys() == {operation.__name__ for operation in OPERATIONS}
+
+    @functools.cache
+    def compiled(formula: types.FunctionType) -> object:
+        return jit(types.FunctionType(formula.__code__, formula.__globals__ | operations))
+
+    return cast(Callable[[Formula], Formula], compiled)
+
+
+def crelu(value: Value) -> Value:
+    return clamp(value, ZERO, ONE)
+
+
+def crelu_backward(delta: Value, output: Value) -> Value:
+    return where((output > ZERO) & (output < ONE), delta, ZERO)
+
+
+def crelu_as_engine(value: Value, one: int) -> Value:
+    return clamp(value, INTEGER_ZERO, one)
+
+
+class ActivationFormulas(NamedTuple):
+    forward: Callable[[Value], Value]
+    # From the loss's gradient at the output to that at the input. It gets the output, since the input is not kept.
+    backward: Callable[[Value, Value], Value]
+    as_engine: Callable[[Value, int], Value]  # on integers, in which the second argument stands for 1
+
+
+# What may follow a hidden dense layer. A new activation is an entry here, and one in diagnostics/reference.py.
+ACTIVATIONS = {Activation.CRELU: ActivationFormulas(crelu, crelu_backward, crelu_as_engine)}
+
+
+def squared_error(logit: float, target: float) -> tuple[float, float]:
+    """One position's loss, and its gradient at the network's output."""
+    score = sigmoid(logit)
+    miss = score - target
+    return miss * miss, TWO * miss * score * (ONE - score)
+
+
+class AdamStep(NamedTuple):
+    """The float32 constants of one AdamW step."""
+
+    beta1: float
+    beta2: float
+    gain1: float  # 1 - beta1
+    gain2: float  # 1 - beta2
+    rate: float  # the learning rate over 1 - beta1^t
+    unbias2: float  # 1 / (1 - beta2^t)
+    decay: float  # the learning rate times the weight decay
+
+    @classmethod
+    def at(cls, t: int, rate: float, beta1: float, beta2: float, decay: float) -> Self:
+        values = beta1, beta2, 1 - beta1, 1 - beta2, rate / (1 - beta1**t), 1 / (1 - beta2**t), rate * decay
+        return cls(*map(f32, values))
+
+
+def adamw(
+    weight: Value, first: Value, second: Value, gradient: Value, step: AdamStep, decay: float, clip: float
+) -> tuple[Value, Value, Value]:
+    """The weight and its two moments after a step."""
+    first = flush(multiply_add(step.beta1, first, multiply(step.gain1, gradient)))
+    second = flush(multiply_add(step.beta2, second, scaled_square(step.gain2, gradient)))
+    deviation = square_root(multiply(second, step.unbias2)) + ADAM_EPSILON
+    move = quotient_plus_product(multiply(step.rate, first), deviation, decay, weight)
+    return clamp(weight - move, -clip, clip), first, second

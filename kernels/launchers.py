@@ -1,0 +1,120 @@
+"""What each device must implement. A launcher enqueues the kernels for one part of a step; `network.py` calls them.
+
+A launcher reads the network from `batch.topology`. Sizes go to the kernel as arguments. Formulas and scales choose
+the kernel from a factory, which compiles it once for each choice.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from kernels.buffers import (
+    Batch,
+    Buffer,
+    FtOrder,
+    FtStep,
+    LayerBuffers,
+    Parameters,
+    PlannedBatch,
+    RowSchedule,
+    Workspace,
+)
+from kernels.formulas import AdamStep
+from kernels.spec import Layer, Topology
+
+
+class LaunchStream(Protocol):
+    """All that a launcher needs of a device."""
+
+    def launch(self, kernel: Any, blocks: int, *arguments: object) -> None:
+        """The kernel is of the device's own kind. A block is a task on the CPU."""
+
+
+class ForwardLaunchers(Protocol):
+    def accumulate(self, stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer) -> None:
+        """Sums each perspective's FT rows in wrapping int16, and clamps the sums to 0..255."""
+
+    def sum_l1(self, stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer) -> None:
+        """Multiplies the pairs' whole products by L1's weights, into float32 sums."""
+
+    def sum_l1_as_engine(
+        self, stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer
+    ) -> None:
+        """The same with the products cut short as in the engine, into int32 sums."""
+
+    def score_as_engine(
+        self, stream: LaunchStream, batch: Batch, sums: Buffer, quantized: LayerBuffers, raw: Buffer
+    ) -> None:
+        """Goes from L1's int32 sums to the engine's output."""
+
+    def sum_l1_float(self, stream: LaunchStream, batch: Batch, weights: LayerBuffers, sums: Buffer) -> None:
+        """Goes from the features to L1's sums with the float weights."""
+
+    def score_float(
+        self, stream: LaunchStream, batch: Batch, sums: Buffer, weights: LayerBuffers, logits: Buffer
+    ) -> None:
+        """Goes on from those sums to the output, before the sigmoid."""
+
+
+class BackwardLaunchers(Protocol):
+    def backpropagate_head(self, stream: LaunchStream, batch: Batch, quantized: LayerBuffers, work: Workspace) -> None:
+        """Goes from L1's sums to the loss and back: L1's deltas, and the gradients of L2 and L3."""
+
+    def sum_l1_gradient(self, stream: LaunchStream, batch: Batch, work: Workspace) -> None:
+        """Sums L1's gradient in parts, which `update_dense` adds up."""
+
+    def sum_ft_gradient(self, stream: LaunchStream, batch: PlannedBatch, l1_quantized: Buffer, work: Workspace) -> None:
+        """Computes the accumulator deltas and sums them by row, each sum in a fixed order.
+
+        A device may leave this to `update_ft`, and so use each gradient while it is in the cache.
+        """
+
+
+class OptimizerLaunchers(Protocol):
+    def update_ft(
+        self,
+        stream: LaunchStream,
+        batch: PlannedBatch,
+        parameters: Parameters,
+        l1_quantized: Buffer,
+        work: Workspace,
+        step: FtStep,
+    ) -> None:
+        """Steps the factorizer, the biases and the bucket rows that are due, and rewrites their quantized copy."""
+
+    def update_dense(
+        self,
+        stream: LaunchStream,
+        batch: Batch,
+        layer: Layer,
+        variants: range,
+        parameters: Parameters,
+        parts: Buffer,
+        step: AdamStep,
+    ) -> None:
+        """Adds up the parts of a dense layer's gradient, steps those variants and rewrites their quantized copy."""
+
+
+class PlanLaunchers(Protocol):
+    """These need no weights, so they run beside the forward pass."""
+
+    def prepare_ft_gradient(self, stream: LaunchStream, batch: PlannedBatch) -> None:
+        """Counts each segment's entries by row, and plans each chunk."""
+
+    def schedule_rows(
+        self,
+        stream: LaunchStream,
+        batch: PlannedBatch,
+        following: PlannedBatch | None,
+        schedule: RowSchedule,
+        step: FtStep,
+    ) -> None:
+        """Makes the rows due that `batch` has a gradient for, or that `following` will read. Without that, all."""
+
+
+class Launchers(NamedTuple):
+    forward: ForwardLaunchers
+    backward: BackwardLaunchers
+    optimizer: OptimizerLaunchers
+    plans: PlanLaunchers
+    ft_order: FtOrder
+    ft_slabs: Callable[[Topology], int]  # how much room the FT gradient takes
