@@ -1,10 +1,10 @@
 """Paths and small helpers that many tests use."""
 
 import csv
-import hashlib
 import io
 import subprocess
 import sys
+import zlib
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
@@ -127,7 +127,7 @@ def results(folder):
 
 
 def contents(folder):
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
+    return {path.name: zlib.crc32(path.read_bytes()) for path in folder.iterdir()}
 
 
 def in_a_process(*arguments, **options):

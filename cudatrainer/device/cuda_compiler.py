@@ -37,6 +37,7 @@ vars(np).setdefault("row_stack", np.vstack)
 class Binary(NamedTuple):
     entry: str
     report: str  # registers, shared memory and spills, as ptxas prints them
+    ptx: str
     cubin: bytes
 
 
@@ -67,7 +68,7 @@ def link(ptx: str, capability: Capability) -> Binary:
         options.append("-no-cache")  # with a real driver, a repeated link would come from a cache without its report
     cubin, log = link_ptx(ptx, options)
     entry = re.findall(r"\.entry\s+(\w+)", ptx)[0]
-    return Binary(entry, log.replace(entry, "kernel"), cubin)
+    return Binary(entry, log.replace(entry, "kernel"), ptx, cubin)
 
 
 def build(kernel: Kernel, capability: Capability) -> Binary:
@@ -80,10 +81,10 @@ def build(kernel: Kernel, capability: Capability) -> Binary:
     with suppress(OSError, ValueError):
         checksum, content = path.read_bytes().split(b"\0", 1)
         if int(checksum) == zlib.crc32(content):
-            entry, report, cubin = content.split(b"\0", 2)
-            return Binary(entry.decode(), report.decode(), cubin)
+            entry, report, ptx, cubin = content.split(b"\0", 3)
+            return Binary(entry.decode(), report.decode(), ptx.decode(), cubin)
     binary = link(compile_ptx(kernel, capability), capability)
-    content = b"\0".join([binary.entry.encode(), binary.report.encode(), binary.cubin])
+    content = b"\0".join([binary.entry.encode(), binary.report.encode(), binary.ptx.encode(), binary.cubin])
     with suppress(TrainerError), atomic_write(path) as file:
         file.write(b"%d\0%s" % (zlib.crc32(content), content))
     return binary

@@ -1,6 +1,5 @@
 """Every CUDA kernel, compiled to a cubin without a driver."""
 
-import functools
 import itertools
 import re
 from unittest import mock
@@ -41,11 +40,13 @@ def test_every_kernel_in_the_source_is_among_them():
     assert set(re.findall(r"@kernel\(.*\n\s*def (\w+)", sources)) == {kernel.function.__name__ for kernel in KERNELS}
 
 
-@functools.cache
-def ptx_of(kernel, capability):
+def built(kernel, capability):
+    """Through the compile cache, which the emulator's tests share."""
+    ptx_target = min(capability, cuda_compiler.NEWEST_PTX_TARGET)
     with mock.patch("numba.cuda.dispatcher.get_current_device") as current:
-        current.return_value.compute_capability = capability
-        return cuda_compiler.compile_ptx(kernel, capability)
+        current.return_value.compute_capability = ptx_target
+        binary = cuda_compiler.build(kernel, ptx_target)
+    return binary if capability == ptx_target else cuda_compiler.link(binary.ptx, capability)
 
 
 def test_a_failed_link_says_why():
@@ -61,8 +62,7 @@ def test_a_repeated_link_still_gives_the_report():
 @pytest.mark.parametrize("capability", [(7, 5), (8, 6), (9, 0), (12, 0)], ids="sm_{0[0]}{0[1]}".format)
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_no_float64_no_float_atomics_and_no_spills(kernel, capability):
-    ptx = ptx_of(kernel, min(capability, cuda_compiler.NEWEST_PTX_TARGET))
-    assert not re.findall(r".*(?:\.f64|\b(?:atom|red)\S*\.f32|\.local|\bcall\b).*", ptx)
-    binary = cuda_compiler.link(ptx, capability)
+    binary = built(kernel, capability)
+    assert not re.findall(r".*(?:\.f64|\b(?:atom|red)\S*\.f32|\.local|\bcall\b).*", binary.ptx)
     assert binary.cubin.startswith(b"\x7fELF")
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", binary.report)) == {"0"}

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from cudatrainer.device import cuda_compiler
 from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.checks import GRADIENT_LIMIT, check_catch_up, check_kernels, check_steps
@@ -14,6 +15,7 @@ from cudatrainer.diagnostics.reference import CURVES, Curve, gate, stacked
 from cudatrainer.formats.pnn import write_net
 from cudatrainer.nets.model import Model, pack, quantize
 from cudatrainer.nets.presets import CAISSA_15
+from cudatrainer.support import compile_cache
 from cudatrainer.training.scoring import Evaluator
 from kernels.formulas import ACTIVATIONS, INTEGER_ZERO, ONE, TWO, ZERO, ActivationFormulas, clamp, square_root, where
 from kernels.spec import Activation, Dense, Quantization
@@ -55,6 +57,8 @@ def test_other_scales_and_another_activation_need_only_their_formulas(device, mo
     def screlu_as_engine(value, one):
         return clamp(value, INTEGER_ZERO, one) * clamp(value, INTEGER_ZERO, one) >> 6
 
+    for module in (compile_cache, cuda_compiler):  # the cache would not notice an edit to the formulas above
+        monkeypatch.setattr(module, "cache_folder", lambda part: None)
     monkeypatch.setitem(ACTIVATIONS, Activation.SCRELU, ActivationFormulas(screlu, screlu_backward, screlu_as_engine))
     curve = Curve(lambda z: z.clip(0, 1) ** 2, lambda z: 2 * z * gate(z), lambda z, one: z.clip(0, one) ** 2 // 64)
     monkeypatch.setitem(CURVES, Activation.SCRELU, curve)
