@@ -20,7 +20,7 @@ import numpy as np
 from cudatrainer.device.base import Device, Event, PinnedBatch, Stream, download
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import Model, pack
-from cudatrainer.weights_storage import DeviceSnapshot, Extent, Snapshot, WeightsStorage, layer_layouts
+from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, WeightsStorage, layer_layouts
 from kernels.buffers import MAX_TURNS, Buffer, FtStep, LayerBuffers, PlannedBatch, Workspace
 
 # Where a network holds only a slice of the pairs, this adds the other slices' shares to L1's sums.
@@ -98,11 +98,11 @@ class Network:
         for storage in self._layers:
             storage.load(self._main, model, packed)
 
-    def snapshot(self, extent: Extent = Extent.WHOLE_MODEL) -> Snapshot:
-        return DeviceSnapshot(self._main, self.architecture, self._layers, extent)
+    def copy_to_host(self, extent: Extent = Extent.WHOLE_MODEL) -> HostCopy:
+        return DownloadedCopy(self._main, self.architecture, self._layers, extent)
 
     def read_model(self) -> Model:
-        return self.snapshot().take_model()
+        return self.copy_to_host().take_model()
 
     def fork(self, at: Event | None = None) -> Stream:
         """The aux stream, caught up with main. What is put on it is done before the next update begins."""

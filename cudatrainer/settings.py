@@ -12,11 +12,11 @@ from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.presets import DEFAULT_PRESET, PRESETS
 from cudatrainer.support import values
 from cudatrainer.support.values import count, integer, number
-from kernels.limits import MAX_VARIANTS, MAX_WIDTH, WIDTH_UNIT
+from kernels.limits import MAX_VARIANTS, MAX_WIDTH, WIDTH_MULTIPLE
 
 
 class Kind(Enum):
-    RECIPE = "recipe: shapes the net or the tables, and is kept in the checkpoint"
+    RECIPE = "recipe: shapes the net or the .tsv tables, and is kept in the checkpoint"
     START = "start: applied once in a run's life"
     PROCESS = "process: free to change whenever a run is continued"
 
@@ -72,7 +72,7 @@ class Settings:
         "arch", None, values.one_of(PRESETS), "|".join(PRESETS),
         f"the architecture; else the loaded net's, or {DEFAULT_PRESET.name}")
     accumulator_size: int | None = recipe(
-        "accumulatorSize", None, integer(WIDTH_UNIT, MAX_WIDTH, WIDTH_UNIT), "N",
+        "accumulatorSize", None, integer(WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE), "N",
         "FT width; else the loaded net's, or the architecture's")
     lr: float = recipe(
         "LR", 1e-4, FRACTION, "RATE", "learning rate at the start of the cosine")

@@ -1,4 +1,4 @@
-"""One layer on the device: its weights, Adam moments, step count and quantized copy."""
+"""The weights on a device: each layer's floats, Adam state and quantized copy, and their way to and from the host."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -79,14 +79,14 @@ class WeightsStorage:
 
 
 class Extent(Enum):
-    """How much a snapshot holds. Each includes those before it."""
+    """How much a copy on the host holds. Each includes those before it."""
 
     PACKED_NET = auto()
     WEIGHTS = auto()
     WHOLE_MODEL = auto()
 
 
-class Snapshot(Protocol):
+class HostCopy(Protocol):
     """A network as it was at one moment."""
 
     architecture: Architecture
@@ -95,10 +95,10 @@ class Snapshot(Protocol):
     def weights(self) -> FloatTensors: ...
 
     def take_model(self) -> Model:
-        """The last use of a snapshot."""
+        """The last use of this copy."""
 
 
-class DeviceSnapshot:
+class DownloadedCopy:
     """Taking it holds up training for the copy alone. Reordering for a file is left to the thread that asks."""
 
     def __init__(

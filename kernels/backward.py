@@ -51,7 +51,17 @@ from kernels.intrinsics import (
 )
 from kernels.launchers import LaunchStream
 from kernels.limits import ACCUMULATOR_ONE, L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
-from kernels.plans import COLD_LISTS, FIRST_VISIT, FT_THREADS, HOT_LISTS, NEVER, ROUNDS, TEAMS, hot_rank, ranked_row
+from kernels.plans import (
+    COLD_LISTS,
+    FIRST_VISIT,
+    GRADIENT_THREADS,
+    HOT_LISTS,
+    NEVER,
+    ROUNDS,
+    TEAMS,
+    hot_rank,
+    ranked_row,
+)
 from kernels.spec import BUCKET_ROWS, Hidden, ceil_div
 from kernels.units import MAX_SHORT, PRODUCT_UNIT, TINY, Units, units_of
 
@@ -244,7 +254,7 @@ def _sum_l1_gradient(groups: U32s, accumulators: U32s, l1_deltas: F32s, parts: F
         store(deltas, k, load4(l1_deltas, first * L1_OUTPUTS + k))
     cuda.syncthreads()
 
-    if row < 4 * L1_OUTPUTS:
+    if row < 4 * L1_OUTPUTS:  # the first 16 threads of a group's first block also sum the biases' gradient
         bias_gradient = ZERO
         for position in range(count):
             bias_gradient += deltas[position * L1_OUTPUTS + thread]
@@ -281,7 +291,7 @@ def sum_l1_gradient(stream: LaunchStream, batch: Batch, work: Workspace) -> None
 #   lane of the team that reads them   0            1            ...  7
 #   pairs                              0 1 16 17    2 3 18 19    ...  14 15 30 31
 #
-# So a lane has four columns in the span's front half and four in its back half, and in a slab, where the deltas are
+# So a lane has four columns in the span's front half and four in its back half, and in a slab, where the sums are
 # float32, a team moves each half as one whole line. Lanes 0 to 3 are a slot's part 0, and lanes 4 to 7 its part 1.
 SPAN = 8 * TEAM  # columns
 SPAN_PAIRS = SPAN // 2
@@ -332,13 +342,13 @@ def _largest_unit(slot_units: Floats, first: int, end: int, room: Words, thread:
     """Of the slots `first` to `end`. The whole block must call it, and `room` is in use until the next barrier."""
     largest, slot = ZERO, u32(first + thread)
     while slot < end:
-        largest, slot = max(largest, slot_units[slot]), u32(slot + FT_THREADS)
+        largest, slot = max(largest, slot_units[slot]), u32(slot + GRADIENT_THREADS)
     for step in range(5):
         largest = max(largest, shuffle_xor(largest, 1 << step))
     if thread % WARP == 0:
         room[thread // WARP] = float_bits(largest)
     cuda.syncthreads()
-    for warp in range(FT_THREADS // WARP):
+    for warp in range(GRADIENT_THREADS // WARP):
         largest = max(largest, bits_float(room[warp]))
     return largest
 
@@ -359,7 +369,7 @@ def _stage_weights(
         row = (matrix >> 1) * (width + 1) + (matrix & 1) * (width >> 1) + own_pair
         a, b, c, d = load4(l1, row * L1_OUTPUTS + word % 4 * 4)
         weights[word] = pack_bytes(a, b, c, d)
-        word = u32(word + FT_THREADS)
+        word = u32(word + GRADIENT_THREADS)
 
 
 @device_function
@@ -476,7 +486,7 @@ def _store_hot_rows(slab: LaneColumns, hot: NDArray[np.float32], rankings: Words
             _store_sums(slabs, lane_at + row * width, hot[number], float16_unit, (NOTHING, NOTHING), has_back)
 
 
-@kernel(FT_THREADS, resident=2)
+@kernel(GRADIENT_THREADS, resident=2)
 def _sum_ft_gradient(
     segments: U32s,
     chunks: U32s,
@@ -525,7 +535,7 @@ def _sum_ft_gradient(
     slab = LaneColumns(slabs, lane_at, width, float16_unit, has_back)
     by_slot = SlotInputs(matrices, slot_shorts, slot_units, slot_count, float16_unit)
     # A thread computes one of two parts of an early and of a late slot, so that two lanes read one whole sector.
-    part, early, late = u32(thread % 2), u32(thread // 2), u32((thread + FT_THREADS) // 2)
+    part, early, late = u32(thread % 2), u32(thread // 2), u32((thread + GRADIENT_THREADS) // 2)
     source = ChunkDeltas(deltas, slot_bytes, thread % TEAM)
     if thread < SPAN_PAIRS:
         deltas[CHUNK * DELTA_STRIDE + thread] = 0  # what fills up a list
@@ -545,7 +555,7 @@ def _sum_ft_gradient(
         word = u32(4 * thread)
         while word < words:
             store(plan, word, load4(plans, chunk * PLAN_WORDS + word))
-            word = u32(word + 4 * FT_THREADS)
+            word = u32(word + 4 * GRADIENT_THREADS)
         if early < count:
             _write_deltas(deltas, first, early, part, early_pairs, by_slot, weights)
         if late < count:

@@ -1,7 +1,9 @@
 """What the launchers are handed. The network's own words are in `spec.py`; these are about how a batch is laid out.
 
 quantized  a layer's weights as the integers that the engine would load. The optimizer keeps this copy current
-delta      the gradient of the loss at a neuron's input, for one position
+delta      the gradient of one position's loss at a sum, before that sum's activation
+head       all that follows L1's sums: their activation, L2, L3 and the loss
+owner      the one CUDA thread, team or block, or the one CPU task, that writes a sum
 tile       16 pairs
 group      up to GROUP consecutive positions of one variant; a batch's positions are sorted by variant
 matrix     the L1 weights that a perspective meets, numbered 2 * variant + side (side 0 is to move)
@@ -24,11 +26,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from kernels.formulas import AdamStep
-from kernels.limits import L1_OUTPUTS, WIDTH_UNIT
+from kernels.limits import L1_OUTPUTS, WIDTH_MULTIPLE
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, Layer, Topology, ceil_div
 
 GROUP = 128
-TILE = WIDTH_UNIT  # columns
+TILE = WIDTH_MULTIPLE  # columns
 TILE_PAIRS = TILE // 2
 SPILL_SLABS = 16
 # A chunk's deltas, its plan and its matrices fill the 48 KB of a CUDA block's shared memory.

@@ -2,7 +2,8 @@
 
 A formula is a plain function of the operations below, which say in NumPy what they mean. Each device compiles it
 with operations of its own: CUDA on a thread's scalars (`definition.py`), the CPU on vectors (`cpu/operations.py`).
-A formula may use operators and these operations, but no other formula, and its constants must be 32 bits wide.
+A formula may use these operations and + - * / // >> < > & |, but no other formula. Its constants must be
+32 bits wide.
 """
 
 import functools
@@ -37,8 +38,8 @@ def sigmoid(value: float) -> float:
     return 1 / (1 + np.exp(-value))
 
 
-# A row that catches up must get the bits that it would have got in time, from another place in the code. So AdamW
-# leaves no rounding to the compiler, and takes its arithmetic from these.
+# An idle FT row replays its missed steps at another call site, and must round there exactly as it would have. So
+# AdamW leaves no rounding to the compiler, and takes its arithmetic from these.
 
 
 def multiply(a: Value, b: Value) -> Value:
@@ -96,7 +97,7 @@ class ActivationFormulas(NamedTuple):
     forward: Callable[[Value], Value]
     # From the loss's gradient at the output to that at the input. It gets the output, since the input is not kept.
     backward: Callable[[Value, Value], Value]
-    as_engine: Callable[[Value, int], Value]  # on integers, in which the second argument stands for 1
+    as_engine: Callable[[Value, int], Value]  # on integers; the second argument stands for 1, in and out
 
 
 # What may follow a hidden dense layer. A new activation is an entry here, and one in diagnostics/reference.py.

@@ -33,9 +33,9 @@ from kernels.spec import BUCKET_ROWS, MAX_PIECES, Hidden, ceil_div
 
 FEATURE_WORDS = MAX_PIECES // 2
 
-FT_THREADS = 512
-FT_RUN = 512  # slots a block
-FT_PAIRS = 4 * TEAM
+ACCUMULATE_THREADS = 512
+BLOCK_SLOTS = 512
+SPAN_PAIRS = 4 * TEAM  # what one block takes of each row
 
 
 @device_function
@@ -83,7 +83,7 @@ def _clamped(total: int) -> int:
     return min(max(i32(np.int16(total)), i32(0)), i32(ACCUMULATOR_ONE))
 
 
-@kernel(FT_THREADS, resident=2)
+@kernel(ACCUMULATE_THREADS, resident=2)
 def _accumulate(
     features: U32s, perspectives: U32s, quantized: U32s, out: U32s, slots: U32, pairs: U32, pad: U32
 ) -> None:
@@ -93,12 +93,12 @@ def _accumulate(
     the team reads a row's share as one whole line. Slots are sorted by king bucket, so the run lies in one bucket or
     two. The block therefore keeps reading the same few hundred lines, and finds them in the SM's cache.
     """
-    thread, block, tiles = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32((pairs + FT_PAIRS - 1) // FT_PAIRS)
-    pair, first = u32(block % tiles) * FT_PAIRS + thread % TEAM * 4, u32(block // tiles) * FT_RUN
+    thread, block, spans = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32((pairs + SPAN_PAIRS - 1) // SPAN_PAIRS)
+    pair, first = u32(block % spans) * SPAN_PAIRS + thread % TEAM * 4, u32(block // spans) * BLOCK_SLOTS
     if pair >= pairs:
         return
     biases = load4(quantized, (pad - 1) * pairs + pair)
-    slot, end = u32(first + thread // TEAM), min(u32(first + FT_RUN), slots)
+    slot, end = u32(first + thread // TEAM), min(u32(first + BLOCK_SLOTS), slots)
     while slot < end:
         perspective = perspectives[slot]
         words, highs = biases, (u32(biases[0] >> 16), u32(biases[1] >> 16), u32(biases[2] >> 16), u32(biases[3] >> 16))
@@ -116,12 +116,12 @@ def _accumulate(
             word = u32(word + 4)
         clamped = _clamped_pairs(words, highs, 0), _clamped_pairs(words, highs, 2)
         store(out, perspective * (pairs >> 1) + (pair >> 1), clamped)
-        slot = u32(slot + FT_THREADS // TEAM)
+        slot = u32(slot + ACCUMULATE_THREADS // TEAM)
 
 
 def accumulate(stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer) -> None:
     topology, slots = batch.topology, 2 * batch.counts.positions
-    blocks = ceil_div(slots, FT_RUN) * ceil_div(topology.neurons, FT_PAIRS)
+    blocks = ceil_div(slots, BLOCK_SLOTS) * ceil_div(topology.neurons, SPAN_PAIRS)
     buffers = batch.features.view(u32), batch.perspectives, ft_quantized.view(u32), accumulators.view(u32)
     stream.launch(_accumulate, blocks, *buffers, slots, topology.neurons, topology.ft.padding)
 

@@ -108,7 +108,7 @@ class PlanLaunchers(Protocol):
         schedule: RowSchedule,
         step: FtStep,
     ) -> None:
-        """Makes the rows due that `batch` has a gradient for, or that `following` will read. Without that, all."""
+        """Makes the rows due that `batch` has a gradient for, or that `following` reads; with None, all rows."""
 
 
 class Launchers(NamedTuple):

@@ -14,7 +14,7 @@ L2_OUTPUTS = 32
 L2_WEIGHTS = L1_OUTPUTS * L2_OUTPUTS
 L2_SIZE = L2_WEIGHTS + L2_OUTPUTS  # of one variant, with the biases
 L3_SIZE = L2_OUTPUTS + 1
-WIDTH_UNIT = 32
+WIDTH_MULTIPLE = 32
 MAX_WIDTH = 8192
 MAX_BUCKETS = 32  # a block of CUDA's `update_ft` has eight warps, with four buckets each
 MAX_VARIANTS = 16  # the CPU's `update_ft` keeps a tile of every variant's L1 weights on its stack
@@ -36,8 +36,8 @@ def unmet_needs(topology: Topology) -> Iterator[str]:
         yield "the rows of a factorizer, which may be off"
     if not ft.biases or {(each.dtype, each.scale) for each in (ft.weights, ft.biases)} != {("int16", ACCUMULATOR_ONE)}:
         yield f"{ft.name} weights and biases of int16, at scale {ACCUMULATOR_ONE}"
-    if topology.width % WIDTH_UNIT or not 0 < topology.width <= MAX_WIDTH:
-        yield f"a width that is a multiple of {WIDTH_UNIT}, up to {MAX_WIDTH}"
+    if topology.width % WIDTH_MULTIPLE or not 0 < topology.width <= MAX_WIDTH:
+        yield f"a width that is a multiple of {WIDTH_MULTIPLE}, up to {MAX_WIDTH}"
     if topology.activation is not Activation.PAIRWISE:
         yield f"{Activation.PAIRWISE.value} after the accumulators"
     if topology.variants > MAX_VARIANTS:

@@ -25,7 +25,7 @@ from kernels.launchers import LaunchStream
 from kernels.limits import ACCUMULATOR_ONE, MAX_BUCKETS
 from kernels.plans import SLABS_SHIFT
 from kernels.spec import BUCKET_ROWS, Layer, ceil_div
-from kernels.units import DenseLimits, FtClips
+from kernels.units import DenseRanges, FtClips
 
 SCALE = f32(ACCUMULATOR_ONE)
 THREADS = 256
@@ -45,7 +45,7 @@ class KingRows(NamedTuple):
     rows: Words
     row_count: int
     row_entries: Words
-    share_buckets: int  # if each bucket has one king square, its row is sure to be used
+    share_buckets: int  # true if a bucket has several king squares, so that a segment may not use each
 
 
 @device_function
@@ -263,4 +263,4 @@ def update_dense(
     _, rows, outputs = layer.shape
     buffers = batch.variant_groups[variants.start :], parts, *parameters.of_variants(layer, variants)
     blocks, sizes = ceil_div(len(variants) * rows * outputs, THREADS), (len(variants), rows * outputs, outputs)
-    stream.launch(_update_dense, blocks, *buffers, step, *DenseLimits.of(layer), *sizes)
+    stream.launch(_update_dense, blocks, *buffers, step, *DenseRanges.of(layer), *sizes)

@@ -25,8 +25,8 @@ from kernels.intrinsics import load4, lowest_bit, store
 from kernels.launchers import LaunchStream
 from kernels.spec import BUCKET_ROWS
 
-FT_THREADS = 256
-WARPS, TEAMS, WARP_TEAMS = FT_THREADS // WARP, FT_THREADS // TEAM, WARP // TEAM
+GRADIENT_THREADS = 256  # of a block of `sum_ft_gradient`, and of `plan_chunks`
+WARPS, TEAMS, WARP_TEAMS = GRADIENT_THREADS // WARP, GRADIENT_THREADS // TEAM, WARP // TEAM
 ROUNDS = 8
 HOT_ROWS = WARPS + (ROUNDS - 1) * TEAMS
 HOT_LISTS = 4
@@ -92,7 +92,7 @@ def _rank_rows(segments: U32s, chunks: U32s, features: U32s, row_entries: U32s, 
 
 MASK_WORDS = CHUNK // WARP
 ALL_MASKS = BUCKET_ROWS * MASK_WORDS
-THREAD_ROWS = BUCKET_ROWS // FT_THREADS
+THREAD_ROWS = BUCKET_ROWS // GRADIENT_THREADS
 
 
 @device_function
@@ -125,7 +125,7 @@ def _describe_hot_list(plans: Words, at: int, rank: int, word: int, quads: int) 
         plans[u32(at + round_number * TEAMS + team)] = word | quads << 12
 
 
-@kernel(FT_THREADS, resident=2)
+@kernel(GRADIENT_THREADS, resident=2)
 def _plan_chunks(chunks: U32s, features: U32s, rankings: U32s, plans: U32s, pad: U32) -> None:
     """A block transposes a chunk through a bit matrix. Then each thread owns three of its rows.
 
@@ -138,13 +138,13 @@ def _plan_chunks(chunks: U32s, features: U32s, rankings: U32s, plans: U32s, pad:
     cold_places = cuda.local.array(THREAD_ROWS, u32)
     thread, plan = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x * PLAN_WORDS)
     first, count, slab, _ = load4(chunks, 4 * cuda.blockIdx.x)
-    for k in range(thread, ALL_MASKS, FT_THREADS):
+    for k in range(thread, ALL_MASKS, GRADIENT_THREADS):
         masks[k] = 0
     if thread < 2:
         taken[thread] = 0
     cuda.syncthreads()
 
-    for k in range(thread, count * FEATURE_WORDS, FT_THREADS):
+    for k in range(thread, count * FEATURE_WORDS, GRADIENT_THREADS):
         slot, word = u32(k) // FEATURE_WORDS, features[u32(first * FEATURE_WORDS + k)]
         for feature in (u32(word & 0xFFFF), u32(word >> 16)):
             if feature != pad:
@@ -152,7 +152,7 @@ def _plan_chunks(chunks: U32s, features: U32s, rankings: U32s, plans: U32s, pad:
     cuda.syncthreads()
 
     for k in range(THREAD_ROWS):
-        rank, entries = u32(k * FT_THREADS + thread), 0
+        rank, entries = u32(k * GRADIENT_THREADS + thread), 0
         row, _ = ranked_row(rankings[u32(slab * BUCKET_ROWS + rank)])
         for word in range(MASK_WORDS):
             entries += cuda.popc(masks[row * MASK_WORDS + word])
@@ -165,7 +165,7 @@ def _plan_chunks(chunks: U32s, features: U32s, rankings: U32s, plans: U32s, pad:
     cold_rows = taken[0]
     first_word = u32(COLD_LISTS + cold_rows)
     for k in range(THREAD_ROWS):
-        rank, quads, word = u32(k * FT_THREADS + thread), list_quads[k], u32(first_word + list_starts[k])
+        rank, quads, word = u32(k * GRADIENT_THREADS + thread), list_quads[k], u32(first_word + list_starts[k])
         row, first_slot = ranked_row(rankings[u32(slab * BUCKET_ROWS + rank)])
         _write_list(plans, plan + word, masks, row)
         if rank < HOT_ROWS:

@@ -6,7 +6,7 @@ table        weights with a row for each input feature. A position's accumulator
 FT           the feature transformer: the table with a row for each piece on each square, in each king bucket
 factorizer   one more bucket's worth of rows, which training adds to those of every bucket
 perspective  a position as one side sees it. Each of the two has its own accumulator
-neuron       one output of an accumulator's activation. Under PAIRWISE it is a pair: columns k and k + width/2
+neuron       one output of an activation. After PAIRWISE it is a pair: accumulator columns k and k + width/2
 variant      one of the copies of the dense layers, chosen by the material; the field's "output bucket"
 L1, L2, L3   the dense layers (never a cache)
 """
@@ -32,7 +32,7 @@ class Activation(Enum):
 
     NONE = "none"
     CRELU = "CReLU"  # clamped to 0..1
-    SCRELU = "SCReLU"  # and then squared
+    SCRELU = "SCReLU"  # and then squared; it has no formulas yet
     PAIRWISE = "pairwise CReLU"  # the product of two clamped values
 
 

@@ -1,4 +1,7 @@
-"""What one step of each integer is worth. The passes work on the integers, and scale each sum once at its end."""
+"""A topology's scales and clips, as the float32 constants that kernels take.
+
+A unit is what one step of an integer is worth. The passes work on the integers, and scale each sum once at its end.
+"""
 
 import functools
 from typing import NamedTuple, Self
@@ -48,7 +51,7 @@ class FtClips(NamedTuple):
         return cls(f32(ft.weights.clip), f32(ft.biases.clip), f32(ft.factorizer.clip), ft.is_factorized)
 
 
-class DenseLimits(NamedTuple):
+class DenseRanges(NamedTuple):
     weight_scale: float
     bias_scale: float
     weight_clip: float

@@ -69,13 +69,19 @@ def train(name, **flags):
     return outcome
 
 
-def assert_refused(outcome, *words):
-    """One clear line on stderr, which holds all these words."""
+def assert_refused(outcome, *facts):
+    """One clear line on stderr, which holds all these facts."""
     errors = [line for line in outcome.err.splitlines() if not line.startswith("warning:")]
     assert outcome.status != 0
     assert len(errors) == 1 and errors[0].startswith("error: "), outcome.err
-    for word in words:
-        assert str(word) in errors[0]
+    for fact in facts:
+        assert str(fact) in errors[0]
+
+
+def assert_warned(outcome, *facts):
+    """One warning holds all these facts."""
+    warnings = [line for line in outcome.err.splitlines() if line.startswith("warning: ")]
+    assert any(all(str(fact) in line for fact in facts) for line in warnings), outcome.err
 
 
 def read_table(path):

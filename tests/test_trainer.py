@@ -25,6 +25,7 @@ from tests.support import (
     TINY_RUN,
     assert_same_state,
     assert_same_tensors,
+    assert_warned,
     caissa,
     command,
     read_table,
@@ -56,7 +57,8 @@ def test_a_run_writes_every_file(tmp_path):
     texts = ["eval-settings.txt", "eval-progress.tsv", "eval-weights.tsv", "eval-test-positions.tsv"]
     assert {path.name for path in run.iterdir()} == {*texts, *(s + e for s in stems for e in (".pnn", ".ckpt"))}
     assert list(settings_in(run))[:35] == KEYS.split()
-    assert "compiled for that width" in outcome.err and "limited by" in outcome.out and "\x1b" not in outcome.out
+    assert_warned(outcome, 32, 1536)
+    assert "positions/s" in outcome.out and "\x1b" not in outcome.out
 
     progress, (_, weights, tests) = read_table(run / "eval-progress.tsv"), results(run)
     assert list(progress[0]) == PROGRESS.split()
@@ -103,6 +105,22 @@ def test_the_latest_net_is_written_by_time(tmp_path):
     with mock.patch("cudatrainer.trainer.time", clock), mock.patch.object(Writer, "submit", autospec=True) as save:
         train(tmp_path / "run", iterations=55, positionsPerIteration=256)
     assert [call.args[1].positions // 256 for call in save.call_args_list] == [9, 18, 27, 36, 45, 54, 55]
+
+
+def test_listeners_get_each_iteration_as_a_frozen_record(tmp_path):
+    listener, listeners = mock.Mock(), Trainer._listeners
+    with mock.patch.object(Trainer, "_listeners", lambda *arguments: [*listeners(*arguments), listener]):
+        train(tmp_path / "run", iterations=3)
+    assert [call[0] for call in listener.mock_calls] == ["begin", "after", "after", "after", "end"]
+    records = [call.args[0] for call in listener.after.mock_calls]
+    assert [(each.number, each.positions, each.is_last) for each in records] == [
+        (0, 1024, False),
+        (1, 2048, False),
+        (2, 3072, True),
+    ]
+    assert f"{records[2].train_rmse:.8f}" == results(tmp_path / "run")[0][0]["train_rmse"]
+    with pytest.raises(AttributeError):
+        records[0].positions = 0
 
 
 def test_it_learns(tmp_path):

@@ -98,8 +98,8 @@ def _check_optimizer(harness: Harness, model: Model, gradients: FloatTensors) ->
     )
     harness.network.load(before)
     harness.train(1, RATE)
-    snapshot = harness.network.snapshot()
-    quantized, after = snapshot.packed(), snapshot.take_model()
+    copy = harness.network.copy_to_host()
+    quantized, after = copy.packed(), copy.take_model()
     packed = pack(after)
     for layer in topology.layers:
         is_table = layer in topology.table_layers

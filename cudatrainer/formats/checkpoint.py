@@ -15,9 +15,9 @@ import numpy as np
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import FloatArray, Model
-from cudatrainer.nets.presets import PRESETS
+from cudatrainer.nets.presets import CAISSA_15, PRESETS
 from cudatrainer.support.atomic import atomic_write
-from kernels.limits import MAX_WIDTH, WIDTH_UNIT
+from kernels.limits import MAX_WIDTH, WIDTH_MULTIPLE
 from kernels.spec import Layer
 
 MAGIC = b"PKCC"  # 0x43434B50
@@ -59,15 +59,16 @@ def check_finite(path: Path, model: Model, problem: str) -> None:
 
 
 def presets_of_width(width: int) -> list[Architecture]:
-    is_possible = width % WIDTH_UNIT == 0 and 0 < width <= MAX_WIDTH
+    is_possible = width % WIDTH_MULTIPLE == 0 and 0 < width <= MAX_WIDTH
     return [preset.with_width(width) for preset in PRESETS.values()] if is_possible else []
 
 
 def recorded_architecture(path: Path, fitting: Sequence[Architecture], run: Trailer | None) -> Architecture:
-    """Of the presets that fit a file's tensors, the one that its trailer names. Caissa's files name none."""
+    """Of the presets that fit a file's tensors, the one that its trailer names. Without a trailer, the first."""
     settings = (run or {}).get("settings")
-    settings = settings if isinstance(settings, dict) else {}
-    name = settings.get("arch", fitting[0].name)
+    if not isinstance(settings, dict):
+        return fitting[0]
+    name = settings.get("arch", CAISSA_15.name)
     for architecture in fitting:
         if architecture.name == name:
             return architecture.with_factorizer(settings.get("factorizer") is not False)

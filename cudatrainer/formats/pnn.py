@@ -12,13 +12,14 @@ from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.nets.presets import CAISSA_15, PRESETS
 from cudatrainer.support.atomic import atomic_write
-from kernels.limits import MAX_WIDTH, WIDTH_UNIT
+from kernels.limits import MAX_WIDTH, WIDTH_MULTIPLE
 
 MAGIC = b"NNSC"
 HEADER = struct.Struct("<4sI56x")  # magic, version
 FORMAT_14 = 14  # format 15 at one width
 FORMAT_14_ARCHITECTURE = CAISSA_15.with_width(1024)
 BY_VERSION = {preset.layout.version: preset for preset in PRESETS.values()}
+assert len(BY_VERSION) == len(PRESETS), "two presets have one layout version"
 
 
 def file_size(architecture: Architecture) -> int:
@@ -50,7 +51,7 @@ def _architecture(path: Path, header: bytes, size: int) -> Architecture:
     if version == FORMAT_14:
         found = FORMAT_14_ARCHITECTURE
     elif preset := BY_VERSION.get(version):
-        widths = range(WIDTH_UNIT, MAX_WIDTH + 1, WIDTH_UNIT)
+        widths = range(WIDTH_MULTIPLE, MAX_WIDTH + 1, WIDTH_MULTIPLE)
         place = bisect.bisect_left(widths[:-1], size, key=lambda width: file_size(preset.with_width(width)))
         found = preset.with_width(widths[place])
     else:

@@ -22,12 +22,12 @@ EVERY_KING_SQUARE = (
 # fmt: on
 
 # The engine multiplies two accumulators of up to 255 and shifts by 9, so an activation of 1 is about 127 from there on.
-UNIT = 255 * 255 / 512
+ACTIVATION_ONE = 255 * 255 / 512
 OUTPUT_SCALE = 262144
 FT = Quantization("int16", scale=255, clip=6)
 HIDDEN_WEIGHTS = Quantization("int8", scale=64, clip=127 / 64)
-HIDDEN_BIASES = Quantization("int32", scale=64 * UNIT, clip=64)
-OUTPUT_WEIGHTS = Quantization("int16", scale=OUTPUT_SCALE / UNIT, clip=32767 * UNIT / OUTPUT_SCALE)
+HIDDEN_BIASES = Quantization("int32", scale=64 * ACTIVATION_ONE, clip=64)
+OUTPUT_WEIGHTS = Quantization("int16", scale=OUTPUT_SCALE / ACTIVATION_ONE, clip=32767 * ACTIVATION_ONE / OUTPUT_SCALE)
 OUTPUT_BIASES = Quantization("int32", scale=OUTPUT_SCALE, clip=64)
 
 # Release 2.0.
@@ -66,5 +66,6 @@ CAISSA_17 = replace(
     layout=replace(CAISSA_15.layout, version=17),
 )
 
+# Each needs a layout version of its own, by which its nets are recognised.
 PRESETS = {preset.name: preset for preset in (CAISSA_15, CAISSA_17)}
 DEFAULT_PRESET = CAISSA_15

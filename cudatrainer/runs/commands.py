@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from cudatrainer.runs.identity import RESUME_KEYWORDS, Identity
 
+SOURCE_FLAGS = "net", "resume"
+
 
 class Command(NamedTuple):
     by_path: Identity
@@ -17,7 +19,7 @@ class Command(NamedTuple):
     @classmethod
     def of(cls, options: Identity) -> "Command":
         contents = {}
-        for flag in ("net", "resume"):
+        for flag in SOURCE_FLAGS:
             if options.get(flag, "") not in ("", *RESUME_KEYWORDS):
                 with suppress(OSError), open(options[flag], "rb") as file:
                     contents[flag] = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
@@ -25,6 +27,10 @@ class Command(NamedTuple):
 
     def is_among(self, known: list[Identity]) -> bool:
         return any(form in known for form in self)
+
+    def has_source_among(self, known: list[Identity]) -> bool:
+        """Whether one of them began from a file with the same content, whatever its other options were."""
+        return any(all(other.get(flag) == self.by_content.get(flag) for flag in SOURCE_FLAGS) for other in known)
 
     def add_to(self, known: list[Identity]) -> None:
         for form in self:

@@ -64,8 +64,9 @@ def identity(settings: Settings, fingerprints: list[str]) -> Identity:
 
 
 def as_stored(options: dict[str, Setting]) -> dict[str, Setting]:
-    defaults = {flag: as_text(value) for flag, value in LATER_DEFAULTS.items()}
-    return {flag: value for flag, value in options.items() if as_text(value) != defaults.get(flag)}
+    """Without the later options that are empty or have their default."""
+    unsaid = {flag: ("", as_text(value)) for flag, value in LATER_DEFAULTS.items()}
+    return {flag: value for flag, value in options.items() if as_text(value) not in unsaid.get(flag, ())}
 
 
 def differences(old: Identity, new: Identity) -> list[str]:

@@ -46,7 +46,7 @@ class ConsoleReport(Listener):
 
 class DataWarnings(Listener):
     def __init__(self, run: Run) -> None:
-        self._records, self._damage = run.start.data.records, run.data.damage
+        self._records, self._damage = run.start.data.records, run.training_data.damage
         # Large sets are also passed over many times, but they outnumber the weights.
         self._may_memorise = self._records < math.prod(run.architecture.topology.table_layers[0].shape)
 

@@ -51,7 +51,7 @@ class Planner:
         if not state or (not command.is_among(state.commands) and differences(state.identity(), options)):
             return self._begin(settings, command, options)
         source = settings.net or settings.resume
-        if source and command.by_content not in state.commands and not self._folder.own_name(Path(source)):
+        if source and not command.has_source_among(state.commands) and not self._folder.own_name(Path(source)):
             log.warning(f"{source} has changed since this run began from it, and is not loaded again")
         # Such a command states its whole recipe, defaults included.
         recipe = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.kind == Kind.RECIPE}
@@ -98,7 +98,7 @@ class Planner:
                 value = self._data_set(paths(getattr(settings, name))).fingerprint
             if OPTIONS[name].kind != Kind.PROCESS:
                 options[OPTIONS[name].flag] = as_text(value)
-        return Command.of(options)
+        return Command.of(as_stored(options))
 
     def _read_source(self, settings: Settings) -> tuple[Path, Checkpoint]:
         if settings.resume == "auto":

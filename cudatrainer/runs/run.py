@@ -32,7 +32,7 @@ from cudatrainer.training.loader import Loader, pinned_ring
 from cudatrainer.training.scoring import ResidentPositions
 from cudatrainer.training.shards import join
 from cudatrainer.training.validation import Validation
-from cudatrainer.weights_storage import Extent, Snapshot
+from cudatrainer.weights_storage import Extent, HostCopy
 
 
 class Run:
@@ -44,7 +44,7 @@ class Run:
         self.device, reason = open_device(settings.device, self._threads, ranks.local_rank)
         self.close = weakref.finalize(self, self.device.close)
         require_alike(ranks, {"device": "cpu" if self.device.is_host else "cuda"}, "kinds of device")
-        self.data = TrainingData(settings, start.data, start.held_out)
+        self.training_data = TrainingData(settings, start.data, start.held_out)
 
         optimizer = OptimizerSettings(
             betas=(settings.beta1, settings.beta2),
@@ -54,7 +54,7 @@ class Run:
         )
         exchange = SumExchange(ranks, self.device, settings.cuda_aware_mpi) if ranks.count > 1 else already_complete
         self.network = Network(self.device, shard.architecture, settings.batch_size, optimizer, exchange)
-        self.validation = Validation(self.network, self.data.validation)
+        self.validation = Validation(self.network, self.training_data.validation)
         self._tests = ResidentPositions.beside(self.network, make_examples(parse_fens(TEST_FENS), self.architecture))
         self._ring = pinned_ring(
             self.device, shard.architecture.topology, settings.batch_size, self.device.loader_threads
@@ -82,11 +82,11 @@ class Run:
 
     def loader(self) -> AbstractContextManager[Loader]:
         cursor = Cursor(*self.state.cursor)
-        return self.data.loader(self._ring, self.device.loader_threads, self.positions, cursor)
+        return self.training_data.loader(self._ring, self.device.loader_threads, self.positions, cursor)
 
-    def snapshot(self, extent: Extent) -> Snapshot | None:
+    def copy_to_host(self, extent: Extent) -> HostCopy | None:
         """The whole network for the leader."""
-        shards = self.ranks.collect(self.network.snapshot(extent))
+        shards = self.ranks.collect(self.network.copy_to_host(extent))
         return join(shards) if shards else None
 
     def check_replicas(self) -> None:
@@ -106,7 +106,7 @@ class Run:
         return Checkpoint(self.network.read_model(), self.positions, self.state.as_trailer())
 
     def write_settings(self, folder: RunFolder) -> None:
-        data, keep = self.start.data, self.data.keep_by_piece_count
+        data, keep = self.start.data, self.training_data.keep_by_piece_count
         facts: dict[str, object] = {
             "build": f"cudatrainer {__version__}, numba {numba.__version__}",
             "device": f"{self.device.label} ({self.device.description})",

@@ -12,7 +12,7 @@ NET_SECONDS = 60  # by time, not by iterations: a fast card would write terabyte
 
 
 class Saver(Listener):
-    """Every rank has one, since a snapshot takes all their shards. Without a writer it only hands over its own."""
+    """Every rank has one, since a save takes all their shards. Without a writer it only hands over its own."""
 
     def __init__(self, run: Run, writer: Writer | None) -> None:
         self._run, self._writer = run, writer
@@ -58,6 +58,6 @@ class Saver(Listener):
         """Returns as soon as the weights are off the device."""
         if self._writer:
             self._writer.wait()  # one copy in memory at a time
-        snapshot = self._run.snapshot(save.extent)
-        if self._writer and snapshot:
-            self._writer.submit(save, snapshot)
+        weights = self._run.copy_to_host(save.extent)
+        if self._writer and weights:
+            self._writer.submit(save, weights)

@@ -15,9 +15,7 @@ RUN_ID_KEY = "lineage"  # as the trailer spells it
 @dataclass
 class RunState:
     run_id: str  # shared by the checkpoints of one run, until its recipe changes
-    settings: dict[str, Any] = field(
-        default_factory=dict
-    )  # JSON by flag name, with the later options' defaults left out
+    settings: dict[str, Any] = field(default_factory=dict)  # JSON by flag name, as `as_stored` leaves it
     fingerprints: list[str] = field(default_factory=list)  # of the training and the validation data
     commands: list[Identity] = field(default_factory=list)  # those that led here; repeating one continues
     cursor: list[int] = field(default_factory=lambda: [0, 0])  # the sampler's window and offset

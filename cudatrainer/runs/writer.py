@@ -25,7 +25,7 @@ from cudatrainer.runs.start import Start
 from cudatrainer.runs.state import RunState
 from cudatrainer.runs.tables import TEST_FENS, Tables
 from cudatrainer.support.atomic import atomic_link, replacing
-from cudatrainer.weights_storage import Extent, Snapshot
+from cudatrainer.weights_storage import Extent, HostCopy
 
 
 class Save(NamedTuple):
@@ -83,9 +83,9 @@ class Writer:
         self.wait()
         return not self.tables.weights.lacks(positions) and not self.tables.test_positions.lacks(positions)
 
-    def submit(self, save: Save, snapshot: Snapshot) -> None:
+    def submit(self, save: Save, copy: HostCopy) -> None:
         self.wait()
-        self._pending = self._worker.submit(self._write, save, snapshot)
+        self._pending = self._worker.submit(self._write, save, copy)
 
     def remove_source(self, source: Path) -> None:
         """The file that the run began from, if that was another run's. It goes only once this run has a checkpoint."""
@@ -108,10 +108,10 @@ class Writer:
                 return all(np.array_equal(saved[name], integers) for name, integers in net.tensors.items())
         return False
 
-    def _write(self, save: Save, snapshot: Snapshot) -> None:
+    def _write(self, save: Save, copy: HostCopy) -> None:
         positions = save.positions
         if save.test_evals or save.milestone:
-            summaries = summarise(snapshot.architecture.topology, snapshot.weights())
+            summaries = summarise(copy.architecture.topology, copy.weights())
         if save.test_evals:
             rows = ([positions, name, *(f"{value:.8g}" for value in (*w, *b))] for name, w, b in summaries)
             self.tables.weights.append(positions, rows)
@@ -121,12 +121,12 @@ class Writer:
         with ExitStack() as naming:
             if save.state:
                 checkpoint_file = naming.enter_context(_named(self._names(save, ".ckpt")))
-            if save.net and not self._has_net(save, net := snapshot.packed()):
+            if save.net and not self._has_net(save, net := copy.packed()):
                 write_net(naming.enter_context(_named(self._names(save, ".pnn"))), net)
             if save.state:
                 for table in self.tables:
                     table.sync()
-                write_checkpoint(checkpoint_file, Checkpoint(snapshot.take_model(), positions, save.state.as_trailer()))
+                write_checkpoint(checkpoint_file, Checkpoint(copy.take_model(), positions, save.state.as_trailer()))
         if save.state:
             self._console.say(f"Saved {', '.join(map(str, self._names(save, '.ckpt')))} at {positions:,} positions")
         if save.milestone:

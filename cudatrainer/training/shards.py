@@ -10,13 +10,13 @@ import numpy as np
 from cudatrainer.errors import TrainerError
 from cudatrainer.nets.model import FloatTensors, Model, PackedNet
 from cudatrainer.nets.reshaping import join_neurons, take_neurons
-from cudatrainer.weights_storage import Snapshot
-from kernels.limits import WIDTH_UNIT
+from cudatrainer.weights_storage import HostCopy
+from kernels.limits import WIDTH_MULTIPLE
 
 
 def check_split(width: int, count: int) -> None:
-    if width // WIDTH_UNIT % count:
-        possible = ", ".join(str(n) for n in range(1, width // WIDTH_UNIT + 1) if width // WIDTH_UNIT % n == 0)
+    if width // WIDTH_MULTIPLE % count:
+        possible = ", ".join(str(n) for n in range(1, width // WIDTH_MULTIPLE + 1) if width // WIDTH_MULTIPLE % n == 0)
         raise TrainerError(f"an accumulator of width {width} cannot be split over {count} ranks, only over {possible}")
 
 
@@ -28,10 +28,10 @@ def split(model: Model, count: int) -> Iterator[Model]:
         yield take_neurons(model, own)
 
 
-class JoinedSnapshot:
-    """The whole network, from every rank's snapshot of its shard."""
+class JoinedCopy:
+    """The whole network, from every rank's copy of its shard."""
 
-    def __init__(self, shards: Sequence[Snapshot]) -> None:
+    def __init__(self, shards: Sequence[HostCopy]) -> None:
         self._shards, self._shard_topology = shards, shards[0].architecture.topology
         self.architecture = shards[0].architecture.with_width(len(shards) * self._shard_topology.width)
 
@@ -52,5 +52,5 @@ class JoinedSnapshot:
         return Model(self.architecture, weights, firsts, seconds, models[0].steps)
 
 
-def join(shards: Sequence[Snapshot]) -> Snapshot:
-    return shards[0] if len(shards) == 1 else JoinedSnapshot(shards)
+def join(shards: Sequence[HostCopy]) -> HostCopy:
+    return shards[0] if len(shards) == 1 else JoinedCopy(shards)

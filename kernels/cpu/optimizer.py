@@ -29,7 +29,7 @@ from kernels.formulas import JUST_UNDER_HALF, AdamStep
 from kernels.launchers import LaunchStream
 from kernels.limits import ACCUMULATOR_ONE
 from kernels.spec import BUCKET_ROWS, OWN_KING_ROWS, Layer, ceil_div
-from kernels.units import DenseLimits, FtClips
+from kernels.units import DenseRanges, FtClips
 
 SHARES = 4  # tasks a tile, each with a share of the buckets
 AHEAD = 8  # rows
@@ -219,7 +219,7 @@ def _update_dense(
     seconds: Memory,
     quantized: Memory,
     step: AdamStep,
-    limits: DenseLimits,
+    limits: DenseRanges,
     outputs: int,
 ) -> None:
     variants = variant_parts.size - 1
@@ -261,4 +261,4 @@ def update_dense(
     variant_parts = np.arange(variants.stop + 1, dtype=np.uint32) if is_l1 else batch.variant_groups
     buffers = variant_parts[variants.start : variants.stop + 1], parts, *parameters.of_variants(layer, variants)
     tasks = len(variants) * ceil_div(rows * outputs, DENSE_SPAN)
-    stream.launch(_update_dense, tasks, *buffers, step, DenseLimits.of(layer), outputs)
+    stream.launch(_update_dense, tasks, *buffers, step, DenseRanges.of(layer), outputs)

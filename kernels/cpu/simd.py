@@ -167,6 +167,7 @@ _lanewise(operator.and_, 2, lambda builder, _, a, b: builder.and_(a, b))
 _lanewise(operator.lshift, 2, lambda builder, _, a, b: builder.shl(a, b))
 _lanewise(operator.or_, 2, lambda builder, _, a, b: builder.or_(a, b))
 _lanewise(operator.xor, 2, lambda builder, _, a, b: builder.xor(a, b))
+_lanewise(operator.floordiv, 2, lambda builder, _, a, b: builder.udiv(a, b))  # of integers that are not negative
 _lanewise(operator.lt, 2, _comparison("<"), compares=True)
 _lanewise(operator.gt, 2, _comparison(">"), compares=True)
 _lanewise(clamp, 3, _clamp)

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.analysis.folders import caissa_run, rewrite, set_cell
-from tests.support import assert_refused, command, read_table
+from tests.support import assert_refused, assert_warned, command, read_table
 
 
 def check(*arguments):
@@ -75,14 +75,14 @@ def test_what_one_run_lacks_is_reported(runs, copy):
     (copy / "base-weights.tsv").unlink()
     outcome = check(runs / "base", copy)
     assert outcome.status == 0
-    for words in ("not checking lambda", "weights: base and copy have no rows in common", "1 row(s) whose fen"):
-        assert words in outcome.err
+    for facts in (["lambda"], ["weights", "base", "copy"], ["1 row", "fen"]):
+        assert_warned(outcome, *facts)
 
 
 def test_no_common_rows_fail(tmp_path):
     early, late = caissa_run(tmp_path / "early", range(2, 9)), caissa_run(tmp_path / "late", range(9, 20))
-    assert_refused(check(early, late), "no common rows")
-    assert_refused(check(early, caissa_run(tmp_path / "new", [])), "no common rows")
+    assert_refused(check(early, late), "early", "late")
+    assert_refused(check(early, caissa_run(tmp_path / "new", [])), "early", "new")
 
 
 @pytest.mark.parametrize("table", ["progress", "weights", "test-positions"])

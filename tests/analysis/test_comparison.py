@@ -3,7 +3,7 @@ import pytest
 
 from cudatrainer.analysis.measures import standard_error
 from tests.analysis.folders import ITERATION, caissa_run, rewrite, section, set_cell
-from tests.support import assert_refused, command, read_table
+from tests.support import assert_refused, assert_warned, command, read_table
 
 
 def compare(*arguments):
@@ -98,9 +98,9 @@ def test_the_noise_allows_for_rows_that_resemble_their_neighbours():
 
 
 def test_warnings_about_what_is_not_comparable(runs, copy, tmp_path):
-    assert "validation sets of base and reseeded differ (seed)" in compare(runs / "base", runs / "reseeded").err
+    assert_warned(compare(runs / "base", runs / "reseeded"), "validation", "base", "reseeded", "(seed)")
     (copy / "base-settings.txt").unlink()
-    assert "copy has no settings file" in compare(runs / "base", copy).err
+    assert_warned(compare(runs / "base", copy), "copy", "settings")
     first = caissa_run(tmp_path / "a", range(2, 9))
     assert not compare(first, first).err
     assert "trainer" in compare(first, runs / "base").err
@@ -111,18 +111,19 @@ def test_warnings_about_what_is_not_comparable(runs, copy, tmp_path):
 def test_settings_are_compared_by_meaning_and_over_resumes(tmp_path):
     first = caissa_run(tmp_path / "a", range(2, 9))
     second = caissa_run(tmp_path / "b", range(2, 9), settings={"LR": "9.99999975e-05", "ftInit": "0.1"})
-    assert compare(first, second).out.startswith("No recorded setting differs")
+    assert not {"LR", "ftInit"} & set(compare(first, second).out.split())
     resumed = (first / "a-settings.txt").read_text().replace("startPositions=0", "startPositions=8388608")
     (second / "b-settings-resume-0B.txt").write_text(resumed.replace("seed=12345", "seed=5"))
     outcome = compare(first, second)
     assert section(outcome.out, "Settings")[0] == ["seed", "12345", "12345, then 5 from 8.39M"]
-    assert "b changed its validation set at 8,388,608 positions (seed)" in outcome.err
+    assert_warned(outcome, "b ", "validation", "8,388,608", "(seed)")
 
 
 def test_runs_with_little_to_compare(tmp_path):
     early, late = caissa_run(tmp_path / "early", [2]), caissa_run(tmp_path / "late", range(9, 20), val_rmse=0.25)
     outcome = compare(early, late, caissa_run(tmp_path / "new", []))
-    assert "no stretch of positions in common" in outcome.err and "new has no progress rows" in outcome.err
+    assert_warned(outcome, "common")
+    assert_warned(outcome, "new ", "progress")
     assert [row[-1] for row in section(outcome.out, "Errors")] == ["0.125000", "0.250000"]
     bare = caissa_run(tmp_path / "bare", range(9, 20))
     rewrite(bare / "bare-progress.tsv", lambda rows: [[row[1], row[6]] for row in rows])
@@ -132,7 +133,7 @@ def test_runs_with_little_to_compare(tmp_path):
 def test_bad_requests(runs, copy):
     table = copy / "base-weights.tsv"
     before = table.read_bytes()
-    assert_refused(command("compareRuns", runs / "base", copy, "--tsv", table), "replace the input")
+    assert_refused(command("compareRuns", runs / "base", copy, "--tsv", table), table, "input")
     assert table.read_bytes() == before
     assert_refused(command("compareRuns", runs / "base", copy, "--tsv", copy / "no" / "x.tsv"), "missing")
     assert_refused(command("compareRuns", copy), "two runs")

@@ -118,6 +118,6 @@ def test_bad_requests(tmp_path):
     net = formula_net(32)
     assert_refused(inspect(net, tmp_path, "--bucket", 0), "--out")
     assert_refused(inspect(net, tmp_path, "--bucket", 32), "0 to 31")
-    assert_refused(inspect(net, tmp_path, "--out", tmp_path / "net.pnn"), "replace the input")
+    assert_refused(inspect(net, tmp_path, "--out", tmp_path / "net.pnn"), "net.pnn", "input")
     assert_refused(inspect(net, tmp_path, "--data", tmp_path), "no .dat or .bin")
-    assert_refused(command("inspectNet", "--net", SAMPLE / "README.md"), "not a checkpoint")
+    assert_refused(command("inspectNet", "--net", SAMPLE / "README.md"), "README.md", ".pnn")

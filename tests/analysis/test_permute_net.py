@@ -112,7 +112,7 @@ def test_bad_requests(tmp_path):
     sample_records(3).tofile(few)
     (tmp_path / "link.pnn").symlink_to(net)
     for out in (net, tmp_path / "link.pnn", few):
-        assert_refused(permute(net, "--out", out, tmp_path), "replace the input")
+        assert_refused(permute(net, "--out", out, tmp_path), out, "input")
     assert_refused(permute(net, few), "only 3 distinct")
     assert_refused(permute(net, "--maxPositions", 0, SAMPLE), "--maxPositions")
     assert_refused(permute(net), "DATA")

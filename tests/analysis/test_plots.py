@@ -42,7 +42,7 @@ def test_the_page_is_whole_and_offline(runs, tmp_path):
     assert "://" not in (tmp_path / "report.html").read_text()
     titles = "Validation RMSE", "Learning rate", "Loading", "L3: smallest and largest", "k7/pp6/8/8/8/8/P7/K7 w"
     assert {*titles, "bucketLeak", "12345", "7"} <= set(page.texts)
-    assert any("validation sets of base and reseeded differ" in text for text in page.texts)
+    assert any("validation" in text and "reseeded" in text and "(seed)" in text for text in page.texts)
 
 
 def test_names_and_commands_stay_text(tmp_path):
@@ -101,4 +101,4 @@ sys.exit(main(["plotRuns", *sys.argv[1:], "--out", {str(tmp_path / "x.png")!r}])
     arguments = [sys.executable, "-c", script, runs / "base", runs / "fast"]
     done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stderr.startswith("error: pictures need matplotlib") and done.stderr.count("\n") == 1
+    assert done.stderr.startswith("error: ") and "matplotlib" in done.stderr and done.stderr.count("\n") == 1

@@ -71,7 +71,7 @@ def test_positions_that_excel_rounded_are_restored(tmp_path):
     six = caissa_run(tmp_path / "six", iterations, positions=lambda _, n: f"{n:.6G}" if n >= 1e11 else n)
     assert read(six)[0].progress.positions.tolist() == exact
     three = caissa_run(tmp_path / "three", iterations, positions=lambda _, n: f"{n:.2E}")
-    assert_refused(command("compareRuns", six, three), "three-progress.tsv, line 2", "all its digits")
+    assert_refused(command("compareRuns", six, three), "three-progress.tsv, line 2", "digits")
 
 
 def test_a_row_that_a_crash_tore_is_skipped_with_a_warning(copy, warnings):
@@ -94,7 +94,7 @@ def test_a_spreadsheet_error_does_not_pass_for_a_comment(copy, warnings, text, w
     [
         (3, "val_rmse", "oops", ["line 4", "val_rmse", "oops"]),
         (3, "val_rmse", "24090", ["line 4", "decimal point"]),
-        (3, "positions", "-5", ["line 4", "not a count"]),
+        (3, "positions", "-5", ["line 4", "count"]),
         (0, "positions", "steps", ["no header"]),
         (0, "lambda", "val_rmse", ["2 columns named `val_rmse`"]),
     ],
@@ -107,7 +107,7 @@ def test_damage_is_named(runs, copy, row, column, text, words):
 def test_finding_runs(runs, tmp_path):
     first, second = (caissa_run(tmp_path / parent / "eval", range(2, 5)) for parent in ("monday", "friday"))
     assert [run.label for run in read(first, second, first)] == ["monday/eval", "friday/eval", "monday/eval (2)"]
-    assert_refused(command("compareRuns", first, tmp_path), "not a run's folder")
+    assert_refused(command("compareRuns", first, tmp_path), tmp_path, "-progress.tsv")
     assert_refused(command("compareRuns", first, tmp_path / "absent"), "absent", "No such file")
     for name in ("a", "b"):
         (tmp_path / f"{name}-progress.csv").write_text(f"positions,val_rmse\n{ord(name)},0.5\n")

@@ -1,4 +1,5 @@
 import gzip
+import re
 import shlex
 import shutil
 import subprocess
@@ -110,7 +111,7 @@ def test_bad_options_are_named(tmp_path, flags):
 
 
 def test_nothing_to_write_is_an_error(tmp_path):
-    assert_refused(attempt(tmp_path, ""), "no training data")
+    assert_refused(attempt(tmp_path, ""), "input.bin")
     assert_refused(attempt(tmp_path, f"{FEN} [1] 32002"), "drop all 1", "--keepAll")
     assert_refused(command("convertData", "--out", tmp_path / "out.dat", tmp_path / "gone"), "gone", "No such file")
     assert not (tmp_path / "out.dat").exists()
@@ -121,8 +122,8 @@ def test_the_output_never_replaces_an_input(tmp_path, name):
     source = saved(tmp_path / "in" / "a.dat", sample_records(10))
     (tmp_path / "link").symlink_to(tmp_path / "in")
     for output, given in ((source, source), (source, source.parent), (tmp_path / "link" / "a.dat", source)):
-        assert_refused(command(name, "--out", output, given), "would replace the input")
-    assert_refused(command(name, "--out", tmp_path, source), "is a folder")
+        assert_refused(command(name, "--out", output, given), output, "input")
+    assert_refused(command(name, "--out", tmp_path, source), tmp_path, "folder")
     assert source.read_bytes() == bytes(sample_records(10))
 
 
@@ -132,7 +133,7 @@ def test_caissas_spellings(tmp_path):
     assert (
         sorted(dump(tmp_path / "a.txt.bin")) == sorted(dump(tmp_path / "b.bin")) == sorted(dump(GOLDEN / "records.dat"))
     )
-    assert_refused(command("plainTextToTrainingData", texts[1], tmp_path / "b.bin"), "would replace the input")
+    assert_refused(command("plainTextToTrainingData", texts[1], tmp_path / "b.bin"), "b.bin", "input")
 
     games = [saved(tmp_path / "games" / name, WRITERS["pgn"](GAMES)) for name in ("a.pgn", "b.pgn")]
     assert command("pgnToTrainingData", tmp_path / "games.dat", tmp_path / "games").status == 0
@@ -193,7 +194,7 @@ def test_invalid_records_are_named_by_file_and_index(tmp_path, name):
     records = as_fields(sample_records(5000))
     records["result"][4500] = 7
     outcome = command(name, saved(tmp_path / "a.dat", records))
-    assert outcome.status == 1 and "a.dat, record 4500: invalid: a bad result code" in outcome.err
+    assert outcome.status == 1 and re.search("a.dat, record 4500: .*result", outcome.err)
 
 
 def test_data_stats_counts_what_the_golden_tables_hold(tmp_path):

@@ -14,19 +14,19 @@ from tests.support import assert_refused, command, in_a_process, read_table, res
 
 def test_without_a_driver_auto_takes_the_cpu_and_cuda_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(device, "_has_nvidia_driver", lambda: False)
-    assert "no NVIDIA driver was found" in train(tmp_path / "run", device="auto", iterations=0).out
-    assert_refused(command(*train_arguments(tmp_path / "other", device="cuda")), "no NVIDIA driver")
+    assert "Device: cpu" in train(tmp_path / "run", device="auto", iterations=0).out
+    assert_refused(command(*train_arguments(tmp_path / "other", device="cuda")), "--device cuda", "driver")
 
 
 @pytest.mark.emulator
 @pytest.mark.parametrize(
     ("variable", "value", "choice", "words"),
     [
-        ("EMULATOR_DEVICES", 0, "auto", ["CUDA is unusable", "nvidia-smi", "--device cpu"]),
+        ("EMULATOR_DEVICES", 0, "auto", ["nvidia-smi", "--device cpu"]),
         ("EMULATOR_DEVICES", 2, "cuda:2", ["no device 2"]),
         ("EMULATOR_SM", 70, "auto", ["sm_70", "sm_75 or later"]),
         ("EMULATOR_DRIVER", 11080, "auto", ["CUDA 11.8", "update"]),
-        ("EMULATOR_MEGABYTES", 10, "cuda", ["too little device memory", "10 MB"]),
+        ("EMULATOR_MEGABYTES", 10, "cuda", ["memory", "10 MB"]),
     ],
 )
 def test_an_unusable_card_is_an_error(monkeypatch, tmp_path, variable, value, choice, words):

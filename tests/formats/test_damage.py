@@ -87,5 +87,5 @@ def test_inspect_checkpoint_verifies(files):
     with open(files / "trailer-1.ckpt", "r+b") as file:
         os.pwrite(file.fileno(), b"x", 10000)
     outcome = command("inspectCheckpoint", files / "trailer-1.ckpt")
-    assert_refused(outcome, "checksum does not match")
+    assert_refused(outcome, "trailer-1.ckpt", "checksum")
     assert outcome.out == ""

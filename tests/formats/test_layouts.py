@@ -81,7 +81,7 @@ def test_a_round_trip_through_circle_loses_nothing(files):
     assert convert(files / "trailer-1.ckpt", files / "there", "circle") == (files / "circle-1.ckpt").read_bytes()
     assert convert(files / "there", files / "back", "caissa") == (files / "trailer-1.ckpt").read_bytes()
     assert convert(files / "there", files / "net", "pnn") == (files / "net-15.pnn").read_bytes()
-    assert_refused(command("convertCheckpoint", files / "back", files / "back", "--to", "pnn"), "replace the input")
+    assert_refused(command("convertCheckpoint", files / "back", files / "back", "--to", "pnn"), files / "back", "input")
     assert_refused(command("convertCheckpoint", files / "back", files, "--to", "circle"), files, "folder")
 
 

@@ -55,12 +55,12 @@ def test_other_scales_and_another_activation_need_only_their_formulas(device, mo
         return where((output > ZERO) & (output < ONE), delta * square_root(output) * TWO, ZERO)
 
     def screlu_as_engine(value, one):
-        return clamp(value, INTEGER_ZERO, one) * clamp(value, INTEGER_ZERO, one) >> 6
+        return clamp(value, INTEGER_ZERO, one) * clamp(value, INTEGER_ZERO, one) // one
 
     for module in (compile_cache, cuda_compiler):  # the cache would not notice an edit to the formulas above
         monkeypatch.setattr(module, "cache_folder", lambda part: None)
     monkeypatch.setitem(ACTIVATIONS, Activation.SCRELU, ActivationFormulas(screlu, screlu_backward, screlu_as_engine))
-    curve = Curve(lambda z: z.clip(0, 1) ** 2, lambda z: 2 * z * gate(z), lambda z, one: z.clip(0, one) ** 2 // 64)
+    curve = Curve(lambda z: z.clip(0, 1) ** 2, lambda z: 2 * z * gate(z), lambda z, one: z.clip(0, one) ** 2 // one)
     monkeypatch.setitem(CURVES, Activation.SCRELU, curve)
     unit, pieces = 255 * 255 / 1024, CAISSA_15.pieces
     architecture = replace(

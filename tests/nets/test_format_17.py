@@ -97,7 +97,8 @@ def test_a_loaded_file_decides_and_a_contradiction_names_both(runs, tmp_path):
         assert_refused(command(*train_arguments(folder, **start, arch="caissa-15")), *both)
         train(folder, **start, iterations=0)
         assert read_version(folder / "run.pnn") == 17
-    assert_refused(command(*train_arguments(runs / "new")), "a different run", *both)
+        assert "new." not in train(folder, **start, arch="caissa-17", iterations=0).err  # no warning of the file
+    assert_refused(command(*train_arguments(runs / "new")), "--overwrite", *both)
     assert_refused(command("evalNet", "--net", net, "--arch", "caissa-15", FEN), *both)
     assert_refused(command("convertCheckpoint", net, tmp_path / "x", "--to", "pnn", "--arch", "caissa-15"), *both)
 

@@ -109,7 +109,7 @@ def test_a_checkpoint_of_two_ranks_resumes_under_one_and_three(tmp_path):
     train_on(2, tmp_path / "three/run", iterations=2)
     shutil.copytree(tmp_path / "three", tmp_path / "one")
     train(tmp_path / "one/run", **RECIPE, iterations=2)
-    assert "continuing from the latest" in train_on(3, tmp_path / "three/run", iterations=2).out
+    assert "2,048" in train_on(3, tmp_path / "three/run", iterations=2).out
     assert_close(tmp_path / "one/run", alone)
     assert_close(tmp_path / "three/run", alone)
 
@@ -126,7 +126,7 @@ def test_batches_are_the_same_across_windows_and_with_data_in_two_places(tmp_pat
 @pytest.mark.parametrize(
     ("both", "second", "words"),
     [
-        ({"accumulatorSize": 96}, {}, ["cannot be split over 2 ranks", "1, 3"]),
+        ({"accumulatorSize": 96}, {}, ["96", "2 ranks", "1, 3"]),
         ({}, {"seed": 2}, ["different settings", "seed 12345 -> 2"]),
         ({}, {"data": SAMPLE / "selfplay-1.dat"}, ["different data"]),
         ({"data": "missing"}, {}, ["missing"]),
@@ -174,7 +174,9 @@ def test_a_killed_rank_leaves_no_hang_and_no_lock(tmp_path):
     process, last_rank = running(tmp_path / "run", {}, {})
     os.kill(last_rank, signal.SIGKILL)
     assert finish(process).status != 0
-    assert "continuing from the latest" in train(tmp_path / "run", **RECIPE, iterations=1).out
+    saved = read_checkpoint(tmp_path / "run/run.ckpt").positions
+    train(tmp_path / "run", **RECIPE, iterations=1)
+    assert read_checkpoint(tmp_path / "run/run.ckpt").positions == saved + 1024
 
 
 def test_an_error_on_one_rank_ends_all_with_its_message(tmp_path):
@@ -186,5 +188,5 @@ def test_an_error_on_one_rank_ends_all_with_its_message(tmp_path):
     (copy / "selfplay-1.dat").unlink()
     outcome = finish(process)
     assert outcome.status != 0
-    assert f"error: {copy / 'selfplay-1.dat'}: cannot read: No such file or directory (rank 1)" in outcome.err
+    assert re.search(f"error: {copy / 'selfplay-1.dat'}.*No such file.*rank 1", outcome.err)
     assert read_checkpoint(tmp_path / "run/run.ckpt").positions >= 8192

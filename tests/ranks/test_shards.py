@@ -31,7 +31,9 @@ def test_joining_undoes_splitting():
     for name, weights in model.weights.items():
         model.first_moments[name], model.second_moments[name] = -weights, weights**2
     with CpuDevice(1) as device:
-        joined = join([Harness(device, shard, [sample_examples(1)]).network.snapshot() for shard in split(model, 3)])
+        joined = join(
+            [Harness(device, shard, [sample_examples(1)]).network.copy_to_host() for shard in split(model, 3)]
+        )
     assert_same_tensors(joined.packed().tensors, pack(model).tensors)
     assert_same_tensors(joined.weights(), model.weights)
     assert_same_model(joined.take_model(), model)
@@ -46,7 +48,7 @@ def test_a_cuda_aware_mpi_gets_the_device_buffer_once_it_is_ready(device):
     mpi = SimpleNamespace(reads_device_memory=mock.Mock(side_effect=[True, False]))
     with mock.patch.dict("sys.modules", {"cudatrainer.support.mpi": mpi}):
         exchange = SumExchange(ranks, device, cuda_aware=True)
-        with pytest.raises(TrainerError, match="cannot read device memory"):
+        with pytest.raises(TrainerError, match="--cudaAwareMpi"):
             SumExchange(ranks, device, cuda_aware=True)
     stream.upload(sums, np.arange(64, dtype=np.float32))
     exchange(stream, sums)

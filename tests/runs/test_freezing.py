@@ -22,6 +22,7 @@ from tests.support import (
     assert_refused,
     assert_same_state,
     assert_same_tensors,
+    assert_warned,
     caissa,
     command,
     results,
@@ -99,7 +100,7 @@ def test_a_factorizer_that_is_off_is_not_read_trained_or_packed(device_name, old
     zeroed.model.weights["factorizer"][:] = 0
     write_checkpoint(tmp_path / "zeroed.ckpt", zeroed)
     flags = {"factorizer": "off", "device": device_name, "iterations": 3, "positionsPerIteration": 256}
-    assert "trained factorizer" in train(tmp_path / "a/run", resume=old, **flags).err
+    assert_warned(train(tmp_path / "a/run", resume=old, **flags), old, "factorizer", "--net")
     assert "factorizer" not in train(tmp_path / "b/run", resume=tmp_path / "zeroed.ckpt", **flags).err
     assert (tmp_path / "a/run/run.pnn").read_bytes() == (tmp_path / "b/run/run.pnn").read_bytes()
     assert results(tmp_path / "a/run")[0] == results(tmp_path / "b/run")[0] != []

@@ -2,15 +2,17 @@
 
 import importlib
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import cudatrainer
+from cudatrainer import Settings, Trainer
 from cudatrainer.formats.checkpoint import read_summary
 from cudatrainer.runs.identity import FIRST_RELEASE_FLAGS
 from cudatrainer.settings import NAMES
-from tests.support import assert_refused, command, results, train, train_arguments
+from tests.support import TINY_RUN, assert_refused, command, results, train, train_arguments
 
 FIXTURE = Path(__file__).with_name("fixtures") / "e53a854.tar.xz"
 EVERY_RUN = {"checkpointInterval": 2048, "detailsInterval": 2048}
@@ -65,6 +67,14 @@ def test_a_later_option_makes_another_run_unless_it_has_its_default(released):
     assert_refused(command(*train_arguments(folder, **flags, factorizer="off")), "factorizer true -> false")
     train(folder, **flags, arch="caissa-15", factorizer="on", frozenVariants="none")
     assert read_summary(folder / "plain.ckpt").positions == 5120
+
+
+def test_a_resume_that_passes_every_field_is_stored_as_the_release_stored_it(released):
+    """`dataclasses.replace` does that, and so passes the later options too."""
+    settings = replace(Settings.from_flags(TINY_RUN), resume=released("plain") / "plain.ckpt", iterations=0)
+    with Trainer(settings, quiet=True) as trainer:
+        commands = read_summary(trainer.run().checkpoint).run["commands"]
+    assert commands and all(stored.keys() <= set(FIRST_RELEASE_FLAGS.split()) for stored in commands)
 
 
 def test_the_released_names_are_where_they_were():

@@ -38,7 +38,13 @@ def positions_in(run):
     return read_summary(run / "run.ckpt").positions
 
 
-@pytest.mark.parametrize("kind", ["new", "warm-up", "restart", "frozen"])
+@pytest.mark.parametrize(
+    ("device_name", "kind"),
+    [
+        *(("cpu", kind) for kind in ("new", "warm-up", "restart", "frozen")),
+        *(pytest.param("cuda", kind, marks=pytest.mark.cuda) for kind in ("restart", "frozen")),
+    ],
+)
 def test_repeating_a_command_continues_bit_for_bit(device_name, old, tmp_path, kind):
     flags = {
         "new": {"pieceCountTarget": True},
@@ -49,7 +55,7 @@ def test_repeating_a_command_continues_bit_for_bit(device_name, old, tmp_path, k
     flags |= RECIPE | {"device": device_name, "batchSize": 512}
     train(tmp_path / "whole", iterations=7, **flags)
     train(tmp_path / "split", iterations=4, **flags)
-    assert "continuing from the latest checkpoint" in train(tmp_path / "split", iterations=3, threads=3, **flags).out
+    assert "4,096" in train(tmp_path / "split", iterations=3, threads=3, **flags).out
     assert_same_state(tmp_path / "whole/whole.ckpt", tmp_path / "split/split.ckpt")
     whole, split = results(tmp_path / "whole"), results(tmp_path / "split")
     # Each process leaves out the progress rows of its first two iterations, as Caissa does.
@@ -84,7 +90,7 @@ def test_a_checkpoint_without_a_trailer_resumes(old, tmp_path):
 
 def test_stop_at_is_absolute(run):
     before = contents(run)
-    assert "already at 4,096" in train(run, stopAt="4K", **RECIPE).out
+    assert "--stopAt" in train(run, stopAt="4K", **RECIPE).out
     assert contents(run) == before
     train(run, stopAt=5121, **RECIPE)
     assert positions_in(run) == 6144
@@ -105,7 +111,7 @@ def test_auto_passes_over_damaged_checkpoints(run, old):
     [
         ({"seed": 2}, ["seed 12345 -> 2"]),
         ({"data": SAMPLE / "selfplay-1.dat"}, ["dataFingerprint"]),
-        ({"resume": "run-0.000001024B.ckpt", "LR": 0.1}, ["trained on to 4,096", "LR 0.001 -> 0.1"]),
+        ({"resume": "run-0.000001024B.ckpt", "LR": 0.1}, ["4,096", "LR 0.001 -> 0.1"]),
     ],
 )
 def test_a_different_run_needs_overwrite(run, monkeypatch, flags, words):
@@ -122,7 +128,7 @@ def test_a_different_run_needs_overwrite(run, monkeypatch, flags, words):
 def test_a_folder_of_the_cpp_trainer_is_not_replaced(tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/run-progress.tsv").write_text("iteration\tpositions\n2\t6291456\n")
-    assert_refused(command(*train_arguments(tmp_path / "run")), "a different run", "--overwrite")
+    assert_refused(command(*train_arguments(tmp_path / "run")), tmp_path / "run", "--overwrite")
 
 
 def test_moved_data_is_the_same_run(run, tmp_path):

@@ -7,7 +7,7 @@ class Format(NamedTuple):
     name: str  # for --format
     title: str
     unit: str  # what is skipped when something is bad
-    has_zero_placeholders: bool = False
+    has_zero_placeholders: bool = False  # its writers give skipped positions a score of 0
 
 
 FORMATS = {

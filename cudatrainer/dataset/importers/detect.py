@@ -1,6 +1,7 @@
 """Telling a file's format from its first bytes. Only binpack has a signature; the others must prove themselves."""
 
 import io
+import json
 import re
 import shlex
 from pathlib import Path
@@ -10,7 +11,7 @@ from cudatrainer.dataset.importers.readers import READERS
 from cudatrainer.dataset.importers.source import COMPRESSED_SUFFIXES, Source, open_source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.errors import TrainerError
-from cudatrainer.support.text import HEAD_BYTES, encoding_from_head, respelled
+from cudatrainer.support.text import respelled
 
 PROBE_BYTES = 1 << 16
 _BOARD = r"(?:[1-8PNBRQKpnbrqk]{1,8}/){7}[1-8PNBRQKpnbrqk]{1,8}\s"
@@ -55,7 +56,7 @@ def detect(path: Path) -> Format | None:
     """None for a file without content."""
     with open_source(path) as source:
         head = bytes(source.peek(PROBE_BYTES))
-    text = respelled(head.decode(encoding_from_head(head[:HEAD_BYTES]), "replace"))
+    text = respelled(head.decode(json.detect_encoding(head), "replace"))
     if not text.strip():
         return None
     archives = [name for magic, name in ARCHIVES.items() if head.startswith(magic)]

@@ -2,11 +2,12 @@
 
 import codecs
 import io
+import json
 from collections.abc import Iterator
 
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.support.text import HEAD_BYTES, encoding_from_head, respelled
+from cudatrainer.support.text import respelled
 
 MAX_LINE = 1 << 20
 BLOCK_BYTES = 1 << 19  # below MAX_LINE, so that only a line which spans blocks can be too long
@@ -15,7 +16,7 @@ OVERLONG_LINE = "\0"
 
 def read_blocks(source: Source, tally: Tally) -> Iterator[tuple[int, str]]:
     """The number of a block's first line, and its text. Only the file's last line can lack its \\n."""
-    encoding = encoding_from_head(bytes(source.peek(HEAD_BYTES)))
+    encoding = json.detect_encoding(bytes(source.peek(4)))
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
     number, unfinished, is_overlong, is_last = 1, "", False, False
     while not is_last:

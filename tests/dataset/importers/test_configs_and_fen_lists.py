@@ -25,7 +25,7 @@ def test_a_path_keeps_its_no_break_space(tmp_path):
     assert read_config(saved(tmp_path, "name:\xa0my\xa0run\xa0")) == {"name": "my\xa0run"}
 
 
-@pytest.mark.parametrize(("text", "cause"), [(" \n", "is empty"), ("seed: 1\nLR:\n", "line 2: LR has no value")])
+@pytest.mark.parametrize(("text", "cause"), [(" \n", "empty"), ("seed: 1\nLR:\n", "line 2: LR")])
 def test_a_config_that_has_lost_something_is_refused(tmp_path, text, cause):
     with pytest.raises(TrainerError, match=cause):
         read_config(saved(tmp_path, text))

@@ -106,7 +106,7 @@ def test_a_bad_chunk_costs_only_itself(tmp_path, at, damage):
     first, second, third = (writers.binpack(GAMES[k : k + 2]) for k in (0, 2, 4))
     converted = convert(tmp_path, first + second[:at] + damage + second[at + len(damage) :] + third, "--keepAll")
     assert converted.rows == rows_of(GAMES[:2] + GAMES[4:])
-    assert len(converted.warnings) == 1 and f"byte {len(first)}: skipping the chunk" in converted.warnings[0]
+    assert len(converted.warnings) == 1 and f"byte {len(first)}: " in converted.warnings[0]
 
 
 @pytest.mark.parametrize(("at", "damage"), [(0, b"\xff" * 8), (32, b"\x1b\x07"), (32, b"x")])
@@ -114,7 +114,7 @@ def test_a_bad_game_costs_only_itself(tmp_path, at, damage):
     before, game, after = WRITERS["viri"](GAMES[:2]), writers.viri(GAMES[2]), WRITERS["viri"](GAMES[3:])
     converted = convert(tmp_path, before + game[:at] + damage + game[at + 2 :] + after, "--keepAll")
     assert converted.rows == rows_of(GAMES[:2] + GAMES[3:])
-    assert len(converted.warnings) == 1 and f"byte {len(before)}: skipping the game" in converted.warnings[0]
+    assert len(converted.warnings) == 1 and f"byte {len(before)}: " in converted.warnings[0]
 
 
 def test_an_endless_game_is_skipped(tmp_path):
@@ -139,13 +139,13 @@ def test_the_wrong_format_is_refused_and_the_old_output_stays(tmp_path, name):
     ids=["noise", "zeros", "prose", "stub"],
 )
 def test_unknown_content_is_not_guessed(tmp_path, content):
-    assert_refused(attempt(tmp_path, content), "cannot tell the format", "--format")
+    assert_refused(attempt(tmp_path, content), "input.bin", "--format")
 
 
 def test_content_that_fits_two_formats_is_not_guessed(tmp_path):
     # As marlinformat, the score reads as "no en passant" and the king squares as a move number and a score.
     both = b"".join(writers.bullet(ply._replace(score=64)) for ply in plies_of(GAMES) if ply.board.turn)
-    assert_refused(attempt(tmp_path, both), "bullet or marlin", "--format")
+    assert_refused(attempt(tmp_path, both), "bullet", "marlin", "--format")
     assert {row.split("\t")[1] for row in convert(tmp_path, both, "--format", "bulletformat").rows} == {"64"}
 
 

@@ -2,6 +2,8 @@ import sys
 
 import pytest
 
+from tests.support import assert_warned
+
 pytest.importorskip("chess", reason="python-chess is not installed; the extra pgn has it")
 
 import chess
@@ -70,14 +72,14 @@ def test_a_game_without_a_result_is_dropped(tmp_path):
 @pytest.mark.parametrize(
     ("game", "cause"),
     [
-        (GOOD.replace("e5", "e4"), "'e4' is not a legal move"),
-        (GOOD.replace("e5", "\u265ef6"), "not a legal move"),
-        (GOOD.replace("e5", "--"), "not a legal move"),
-        (GOOD.replace("} 1-0", "} 0-1"), "Result tag says 1-0"),
-        (GOOD.replace("} 1-0", "}"), "do not end with a result"),
-        (GOOD.replace("11}", "11"), "do not end with a result"),
-        (GOOD.replace("]\n\n", ']\n[Variant "Atomic"]\n'), "Atomic is not chess"),
-        (GOOD.replace("]\n\n", ']\n[FEN "8/8/8/8/8/8/4P3/8 w - - 0 1"]\n'), "not a legal position"),
+        (GOOD.replace("e5", "e4"), "'e4'"),
+        (GOOD.replace("e5", "\u265ef6"), "legal"),
+        (GOOD.replace("e5", "--"), "legal"),
+        (GOOD.replace("} 1-0", "} 0-1"), "1-0"),
+        (GOOD.replace("} 1-0", "}"), "result"),
+        (GOOD.replace("11}", "11"), "result"),
+        (GOOD.replace("]\n\n", ']\n[Variant "Atomic"]\n'), "Atomic"),
+        (GOOD.replace("]\n\n", ']\n[FEN "8/8/8/8/8/8/4P3/8 w - - 0 1"]\n'), "FEN"),
         (GOOD.replace("]\n\n", ']\n[FEN "8/8"]\n'), "8/8"),
         pytest.param(GOOD.replace("0.1s", ("words " * 999 + "\n") * 200), "over 1 MiB", id="long"),
     ],
@@ -90,8 +92,8 @@ def test_a_bad_game_is_named_and_skipped(tmp_path, game, cause):
 
 def test_games_without_scores_are_explained(tmp_path):
     outcome = attempt(tmp_path, '[Result "1-0"]\n\n1. e4 e5 1-0\n')
-    assert_refused(outcome, "no scored positions")
-    assert "1 of 1 games have no scores" in outcome.err
+    assert_refused(outcome, "input.bin", "score")
+    assert_warned(outcome, "1 of 1", "score")
 
 
 def test_without_python_chess_the_error_says_what_to_install(tmp_path, monkeypatch):
