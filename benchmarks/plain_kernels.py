@@ -11,14 +11,13 @@ from numba import cuda
 from numba.cuda.np.numpy_support import carray
 
 from cudatrainer.dataset.features import Examples
-from cudatrainer.dataset.importers.one_line import ZERO
 from cudatrainer.device.base import Device, download, upload
 from cudatrainer.diagnostics.benchmark import median_milliseconds
 from cudatrainer.nets.model import FloatArray, Model
 from kernels.buffers import Buffer
 from kernels.cuda_types import U32, F32s, Parameter, Words, u32
 from kernels.definition import Kernel, kernel, quantize
-from kernels.formulas import f32
+from kernels.formulas import ZERO, f32
 from kernels.limits import ACCUMULATOR_ONE
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, ceil_div
 
