@@ -16,7 +16,7 @@ from cudatrainer.device import open_device, usable_cores
 from cudatrainer.device.base import Device
 from cudatrainer.diagnostics.benchmark import Benchmark, median_milliseconds, step_milliseconds
 from cudatrainer.diagnostics.checks import GRADIENT_LIMIT
-from cudatrainer.diagnostics.harness import Harness
+from cudatrainer.diagnostics.harness import Harness, lively_model
 from cudatrainer.diagnostics.profile import profile_step
 from cudatrainer.diagnostics.reference import relative_error
 
@@ -52,7 +52,11 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     with open_device(arguments.device, arguments.threads)[0] as device:
         harness, peer = Harness(device, inputs.model, inputs.batches), TorchNetwork(inputs.model, device.label)
         batches = [TorchBatch(examples, inputs.architecture.topology, device.label) for examples in inputs.batches]
-        errors = gradient_errors(harness, peer, batches[0])
+        # A new net will not do: Caissa 1.26 starts with output weights that round to zero, and so with no FT gradient.
+        lively = lively_model(inputs.architecture)
+        harness.network.load(lively)
+        errors = gradient_errors(harness, TorchNetwork(lively, device.label), batches[0])
+        harness.network.load(inputs.model)
 
         def peer_burst() -> float:
             return sum(map(peer.step, batches), torch.zeros((), device=device.label)).item()
@@ -63,6 +67,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
                 for _ in range(ROUNDS)
             ]
 
+        is_caissas = inputs.architecture.topology.has_byte_l1  # the C++ design has no other net
         rounds = {"PyTorch": in_turn()}
         if device.is_host:
             keep_freed_memory()
@@ -73,7 +78,9 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             "gradient_errors": errors,
             "rounds_ms": rounds,
             "ratios": {name: statistics.median(b / a for a, b in pairs) for name, pairs in rounds.items()},
-            "plain_kernels_ms": {} if device.is_host else against_plain_kernels(device, inputs, seconds),
+            "plain_kernels_ms": {}
+            if device.is_host or not is_caissas
+            else against_plain_kernels(device, inputs, seconds),
         }
 
 

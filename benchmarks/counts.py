@@ -72,7 +72,7 @@ def list_loop_instructions() -> float | None:
         return None
     lengths = []
     for capability in CARDS:
-        loops = innermost_loops(backward._sum_ft_gradient, capability, disassembler)
+        loops = innermost_loops(backward._ft_gradient_kernel(True), capability, disassembler)
         lengths.append(statistics.median(len(loop) for loop in loops if any("IDP.4A" in line for line in loop)))
     return max(lengths) * 32 / backward.SPAN
 

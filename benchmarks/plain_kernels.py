@@ -18,12 +18,11 @@ from kernels.buffers import Buffer
 from kernels.cuda_types import U32, F32s, Parameter, Words, u32
 from kernels.definition import Kernel, kernel, quantize
 from kernels.formulas import ZERO, f32
-from kernels.limits import ACCUMULATOR_ONE
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, ceil_div
+from kernels.spec import BUCKET_ROWS, BYTE_ONE, MAX_PIECES, ceil_div
 
 U16s: TypeAlias = Annotated[Words, Parameter(np.uint16, is_pointer=True)]
 THREADS = 256
-SCALE, UNIT = f32(ACCUMULATOR_ONE), f32(1 / ACCUMULATOR_ONE)
+SCALE, UNIT = f32(BYTE_ONE), f32(1 / BYTE_ONE)
 
 
 @kernel(THREADS)

@@ -1,6 +1,6 @@
 """The same network and training step in PyTorch, as fast as its own operators allow.
 
-The factorizer is folded and the table quantized once a step, outside autograd; one `embedding_bag` serves both
+The factorizer is folded and the table rounded once a step, outside autograd; one `embedding_bag` serves both
 perspectives; positions are sorted by variant, so each subnet is one matrix product; AdamW is fused.
 """
 
@@ -11,7 +11,7 @@ from torch.nn import functional
 from cudatrainer.dataset.features import Examples
 from cudatrainer.nets.model import FloatTensors, Model
 from kernels.formulas import ADAM_EPSILON, JUST_UNDER_HALF
-from kernels.spec import BUCKET_ROWS, Topology
+from kernels.spec import BUCKET_ROWS, Activation, Tensor, Topology
 
 
 class TorchBatch:
@@ -36,50 +36,65 @@ def _quantized(weights: torch.Tensor, scale: float) -> torch.Tensor:
     return _round_away(weights.detach() * scale) / scale + (weights - weights.detach())
 
 
+def _activated(values: torch.Tensor, activation: Activation, one: float = 1) -> torch.Tensor:
+    if activation is Activation.NONE:
+        return values
+    clamped = functional.hardtanh(values, 0, one)
+    if activation is Activation.PAIRWISE:
+        firsts, seconds = clamped.chunk(2, dim=1)
+        return firsts * seconds
+    return clamped * clamped if activation is Activation.SCRELU else clamped
+
+
 class TorchNetwork:
     def __init__(self, model: Model, device: str, rate: float = 1e-4, ft_decay: float = 0.0025) -> None:
         self._topology = topology = model.architecture.topology
         self._tensors = {
             name: torch.tensor(array, device=device, requires_grad=True) for name, array in model.weights.items()
         }
-        self._buckets, self._factorizer, self._bias = (self._tensors[t.name] for t in topology.table_layers[0].tensors)
+        *decaying, self._bias = (self._tensors[tensor.name] for tensor in topology.table_layers[0].tensors)
+        self._buckets, self._factorizer = decaying[0], decaying[1] if topology.ft.is_factorized else None
         self._table = torch.empty_like(self._buckets[0], requires_grad=True)
         dense = [self._tensors[tensor.name] for layer in topology.dense_layers for tensor in layer.tensors]
-        groups = [
-            {"params": [self._buckets, self._factorizer], "weight_decay": ft_decay},
-            {"params": [self._bias, *dense], "weight_decay": 0},
-        ]
+        groups = [{"params": decaying, "weight_decay": ft_decay}, {"params": [self._bias, *dense], "weight_decay": 0}]
         self._optimizer = torch.optim.AdamW(groups, rate, eps=float(ADAM_EPSILON), fused=True)
+
+    def _seen(self, tensor: Tensor) -> torch.Tensor:
+        weights, is_rounded = self._tensors[tensor.name], self._topology.is_rounded and not tensor.quantization.is_float
+        return _quantized(weights, tensor.quantization.scale) if is_rounded else weights
 
     def backward(self, batch: TorchBatch) -> torch.Tensor:
         self._optimizer.zero_grad()
         self._table.grad = None
-        by_bucket, ft = (-1, BUCKET_ROWS, self._table.shape[1]), self._topology.ft
-        scale = ft.weights.scale
+        topology, by_bucket = self._topology, (-1, BUCKET_ROWS, self._table.shape[1])
+        # Sums of whole numbers are exact, so a rounded net's gates agree with the integer kernels'.
+        one = topology.ft.weights.scale if topology.is_rounded else 1
         with torch.no_grad():
-            shared = self._factorizer if ft.is_factorized else 0
+            shared = 0 if self._factorizer is None else self._factorizer
             torch.add(self._buckets.view(by_bucket), shared, out=self._table.view(by_bucket))
-            _round_away(self._table.mul_(scale))
-        # Sums of whole numbers are exact, so the gates agree with the integer kernels'.
-        bias = _round_away(self._bias.detach()[0] * scale).requires_grad_()
-        sums = functional.embedding_bag(batch.indices, self._table, batch.offsets, mode="sum").add_(bias)
-        firsts, seconds = functional.hardtanh(sums, 0, scale).chunk(2, dim=1)
-        products = (firsts * seconds).view(len(batch.targets), -1)
+            bias = self._bias[0] * one
+            if topology.is_rounded:
+                _round_away(self._table.mul_(one))
+                _round_away(bias)
+        sums = functional.embedding_bag(batch.indices, self._table, batch.offsets, mode="sum")
+        inputs = _activated(sums.add_(bias.requires_grad_()), topology.activation, one).view(len(batch.targets), -1)
 
-        (w1, b1), (w2, b2), (w3, b3) = (
-            [_quantized(self._tensors[tensor.name], tensor.quantization.scale) for tensor in layer.tensors]
-            for layer in self._topology.dense_layers
-        )
-        logits = []
-        for variant, x in enumerate(products.split(batch.counts)):
-            h1 = functional.hardtanh(torch.addmm(b1[variant], x, w1[variant], alpha=scale**-2), 0, 1)
-            h2 = functional.hardtanh(torch.addmm(b2[variant], h1, w2[variant]), 0, 1)
-            logits.append(torch.addmm(b3[variant], h2, w3[variant]))
+        layers, logits = [list(map(self._seen, layer.tensors)) for layer in topology.dense_layers], []
+        # A split into one piece would still copy its gradient.
+        for variant, values in enumerate(inputs.split(batch.counts) if topology.variants > 1 else [inputs]):
+            unit = 1 / topology.activation_scale if topology.is_rounded else 1
+            for dense, (weights, biases) in zip(topology.dense, layers, strict=True):
+                values = _activated(
+                    torch.addmm(biases[variant], values, weights[variant], alpha=unit), dense.activation
+                )
+                unit = 1
+            logits.append(values)
         loss = functional.mse_loss(torch.cat(logits)[:, 0].sigmoid(), batch.targets, reduction="sum")
         loss.backward()
-        self._buckets.grad, self._bias.grad = self._table.grad.mul_(scale)[None], bias.grad[None] * scale
-        if ft.is_factorized:
-            self._factorizer.grad = self._buckets.grad.view(by_bucket).sum(0, keepdim=True)
+        table_gradient = self._table.grad.mul_(one) if topology.is_rounded else self._table.grad
+        self._buckets.grad, self._bias.grad = table_gradient[None], bias.grad[None] * one
+        if self._factorizer is not None:
+            self._factorizer.grad = table_gradient.view(by_bucket).sum(0, keepdim=True)
         return loss.detach()
 
     def step(self, batch: TorchBatch) -> torch.Tensor:

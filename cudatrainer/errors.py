@@ -16,3 +16,7 @@ def file_errors(path: Path, action: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise TrainerError(f"{path}: cannot {action}: {error.strerror or error}") from error
+
+
+class OverflowingValue(TrainerError):
+    """A weight does not fit the engine's file. Its checkpoint is still good."""

@@ -10,18 +10,19 @@ been given. On one device, nothing here waits for it until `finish`.
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from cudatrainer.device.base import Device, Event, PinnedBatch, Stream, download
+from cudatrainer.device.base import Device, Event, Pinned, PinnedBatch, Stream, download
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import Model, pack
 from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, WeightsStorage, layer_layouts
-from kernels.buffers import MAX_TURNS, Buffer, FtStep, LayerBuffers, PlannedBatch, Workspace
+from kernels.buffers import MAX_TURNS, Buffer, FtStep, LayerBuffers, PlannedBatch, Room, Workspace
+from kernels.formulas import AdamStep
 
 # Where a network holds only a slice of the pairs, this adds the other slices' shares to L1's sums.
 CompleteSums = Callable[[Stream, Buffer], None]
@@ -76,22 +77,28 @@ class Network:
         self.device, self.architecture, self.complete_sums = device, architecture, complete_sums
         self._optimizer = optimizer
         self._trained_variants = _trained_ranges(topology.variants, optimizer.frozen_variants)
-        self._layers = [WeightsStorage(device, layout) for layout in layer_layouts(topology, launchers.ft_order)]
+        layouts = layer_layouts(topology, launchers.ft_order)
+        self._layers = [WeightsStorage(device, layout, topology.is_rounded) for layout in layouts]
         self._ft, *self._dense = self._layers
         ft, dense = self._ft.parameters, [storage.parameters for storage in self._dense]
         self.quantized = LayerBuffers(ft.quantized, tuple(layer.quantized for layer in dense))
         self.weights = LayerBuffers(ft.weights, tuple(layer.weights for layer in dense))
-        ft_slabs = launchers.ft_slabs(topology) if optimizer.trains_ft else 0
-        self.work = Workspace(topology, batch_size, ft_slabs, device.allocate)
+        self._seen = LayerBuffers(ft.seen, tuple(layer.seen for layer in dense))
+        room = launchers.ft_room(topology, batch_size) if optimizer.trains_ft else Room()
+        self.work = Workspace(topology, batch_size, room, device.allocate)
         self._main, self._aux, self._copy = device.stream(), device.stream(), device.stream()
         self._forked, self._joined = device.event(), device.event()
-        # One batch trains while the next is planned and a third arrives.
-        self._batches = deque(PlannedBatch(topology, batch_size, device.allocate) for _ in range(3))
+        self._allocate_batches(batch_size)
         self._waiting: WaitingStep | None = None
         self._turn = 0
         self._times: list[StepTimes] = []
         self._times_used = 0
         self._main.zero(self.work.losses)
+
+    def _allocate_batches(self, batch_size: int) -> None:
+        """One batch trains while the next is planned and a third arrives."""
+        topology = self.architecture.topology
+        self._batches = deque(PlannedBatch(topology, batch_size, self.device.allocate) for _ in range(3))
 
     def load(self, model: Model) -> None:
         packed = pack(model)
@@ -114,21 +121,25 @@ class Network:
         self._aux.record(self._joined)
         self._main.wait(self._joined)
 
-    def train(self, pinned: PinnedBatch, rate: float) -> None:
+    def train(self, pinned: Pinned, rate: float) -> None:
         """Enqueues the batch's upload and the step before it. The weights are whole only after `finish`."""
+        assert isinstance(pinned, PinnedBatch)
         self._batches.rotate()
         batch = self._batches[0]
         batch.counts = pinned.counts
         with self.device.in_use():
-            if self._times_used >= 2:  # the step before the last one enqueued has read this device batch
-                self._copy.wait(self._times[self._times_used - 2].ended)
-            self._copy.upload(batch.memory, pinned.memory)
-            self._copy.record(pinned.uploaded)
+            self._upload(batch.memory, pinned.memory, pinned.uploaded)
             with self._timed(pinned.uploaded):
                 if self._optimizer.trains_ft:
                     self.device.launchers.plans.prepare_ft_gradient(self._aux, batch)
                 self._take_waiting_step(following=batch)
         self._waiting = WaitingStep(batch, rate)
+
+    def _upload(self, target: Buffer, source: np.ndarray, uploaded: Event) -> None:
+        if self._times_used >= 2:  # the work before the last that was enqueued has read the target
+            self._copy.wait(self._times[self._times_used - 2].ended)
+        self._copy.upload(target, source)
+        self._copy.record(uploaded)
 
     @contextmanager
     def _timed(self, uploaded: Event | None) -> Iterator[None]:
@@ -148,24 +159,30 @@ class Network:
         if self._waiting is None:
             return
         (batch, rate), self._waiting = self._waiting, None
-        forward, backward, optimizer, *_ = self.device.launchers
-        main, work, quantized, betas = self._main, self.work, self.quantized, self._optimizer.betas
-        l1_quantized = quantized.dense[0]
+        _, backward, optimizer, *_ = self.device.launchers
+        main, work, l1_seen = self._main, self.work, self._seen.dense[0]
         ft_step = self._schedule_ft_step(batch, following, rate) if self._optimizer.trains_ft else None
 
-        forward.accumulate(main, batch, quantized.ft, work.accumulators)
-        forward.sum_l1(main, batch, work.accumulators, l1_quantized, work.l1_sums)
-        self.complete_sums(main, work.l1_sums)
-        backward.backpropagate_head(main, batch, quantized, work)
-        backward.sum_l1_gradient(main, batch, work)
+        self._forward_and_back_to_l1(main, batch)
         self._join()
         if ft_step:
-            backward.sum_ft_gradient(main, batch, l1_quantized, work)
-            optimizer.update_ft(main, batch, self._ft.parameters, l1_quantized, work, ft_step)
-        for storage, parts in zip(self._dense, work.gradients.dense, strict=True):
-            step = storage.next_step(rate, betas, decay=0)
+            backward.sum_ft_gradient(main, batch, l1_seen, work)
+            optimizer.update_ft(main, batch, self._ft.parameters, l1_seen, work, ft_step)
+        self._update_dense(main, batch, [each.next_step(rate, self._optimizer.betas, decay=0) for each in self._dense])
+
+    def _forward_and_back_to_l1(self, stream: Stream, batch: PlannedBatch) -> None:
+        (forward, backward, *_), work, seen = self.device.launchers, self.work, self._seen
+        forward.accumulate(stream, batch, seen.ft, work.accumulators)
+        forward.sum_l1(stream, batch, work.accumulators, seen.dense[0], work.l1_sums)
+        self.complete_sums(stream, work.l1_sums)
+        backward.backpropagate_head(stream, batch, seen, work)
+        backward.sum_l1_gradient(stream, batch, seen.dense[0], work)
+
+    def _update_dense(self, stream: Stream, batch: PlannedBatch, steps: Sequence[AdamStep | Buffer]) -> None:
+        update = self.device.launchers.optimizer.update_dense
+        for storage, parts, step in zip(self._dense, self.work.gradients.dense, steps, strict=True):
             for variants in self._trained_variants:
-                optimizer.update_dense(main, batch, storage.layer, variants, storage.parameters, parts, step)
+                update(stream, batch, storage.layer, variants, storage.parameters, parts, step)
 
     def _schedule_ft_step(self, batch: PlannedBatch, following: PlannedBatch | None, rate: float) -> FtStep:
         step = FtStep(self._ft.next_step(rate, self._optimizer.betas, self._optimizer.ft_decay), self._turn)
@@ -179,6 +196,9 @@ class Network:
         """Takes the last step, in which every FT row catches up. Waits for the steps, and sums them up."""
         with self._timed(uploaded=None):
             self._take_waiting_step(following=None)
+            if self._ft.has_folded_copy and self._optimizer.trains_ft:
+                self._join()  # a validation may still read the quantized copy
+                self.device.launchers.optimizer.quantize_ft(self._main, self.architecture.topology, self._ft.parameters)
         losses = download(self._main, self.work.losses)
         self._main.zero(self.work.losses)
         times, self._times_used = self._times[: self._times_used], 0

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self, cast
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.presets import DEFAULT_PRESET, PRESETS
+from cudatrainer.nets.initialization import initial_deviations
+from cudatrainer.nets.presets import DEFAULT_PRESET, PRESETS, architecture_spelled, spelling, spelling_of
 from cudatrainer.support import values
 from cudatrainer.support.values import count, integer, number
 from kernels.limits import MAX_VARIANTS, MAX_WIDTH, WIDTH_MULTIPLE
@@ -59,7 +60,7 @@ class Settings:
     validation_data: str | Path | Sequence[str | Path] = recipe(
         "validationData", (), values.paths, "DIR", "held-out data; otherwise validation draws on --data")
     net: str | Path | None = start(
-        "net", None, values.path, "FILE.pnn", "start from a packed net, not from random weights")
+        "net", None, values.path, "FILE", "start from a packed net, not from random weights")
     resume: str | Path | None = start(
         "resume", None, values.path, "FILE|auto|best", "continue from a checkpoint")
     restart_schedule: bool = start(
@@ -67,10 +68,10 @@ class Settings:
     revive_dead_neurons: bool = start(
         "reviveDeadNeurons", False, SWITCH, "", "redraw the dead neurons of L1 and L2 at the start")
     ft_init: float = start(
-        "ftInit", 0.1, number(0, 6, above=True), "SD", "spread of the initial FT weights")
-    arch: str | None = recipe(
-        "arch", None, values.one_of(PRESETS), "|".join(PRESETS),
-        f"the architecture; else the loaded net's, or {DEFAULT_PRESET.name}")
+        "ftInit", 0.1, number(0, 6, above=True), "SD", "spread of the initial FT weights; other presets have their own")
+    arch: str | Path | None = recipe(
+        "arch", None, spelling, "NAME|FILE.yaml",
+        f"{', '.join(PRESETS)} or a file; else the loaded net's, or {DEFAULT_PRESET.name}")
     accumulator_size: int | None = recipe(
         "accumulatorSize", None, integer(WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE), "N",
         "FT width; else the loaded net's, or the architecture's")
@@ -183,9 +184,24 @@ OPTIONS: dict[str, Option] = {definition.name: definition.metadata["option"] for
 NAMES = {option.flag: name for name, option in OPTIONS.items()}
 
 
+def asked_architecture(settings: Settings) -> Architecture | None:
+    return architecture_spelled(str(settings.arch)) if settings.arch else None
+
+
+def with_architecture(settings: Settings, architecture: Architecture) -> Settings:
+    return settings.changed(arch=spelling_of(architecture), accumulator_size=architecture.width)
+
+
+def for_random_weights(settings: Settings) -> Settings:
+    """With all filled in that the architecture decides."""
+    architecture = architecture_of(settings)
+    ft_init = settings.given().get("ft_init", initial_deviations(architecture)[0])
+    return with_architecture(settings, architecture).changed(ft_init=ft_init)
+
+
 def architecture_of(settings: Settings) -> Architecture:
     """A loaded net must have filled in `arch` and `accumulator_size` by now."""
-    preset = PRESETS[settings.arch] if settings.arch else DEFAULT_PRESET
+    preset = asked_architecture(settings) or DEFAULT_PRESET
     return preset.with_width(settings.accumulator_size).with_factorizer(settings.factorizer)
 
 

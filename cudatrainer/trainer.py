@@ -73,7 +73,7 @@ class Trainer:
         self._stopping = True
 
     def export_checkpoint(self, path: str | Path, layout: str = "caissa") -> None:
-        """Writes the present state in the layout `caissa` or `circle`, or its net as `pnn`."""
+        """Writes the present state in the layout `caissa` or `circle`, or the engine's file as `pnn`."""
         self._require_open()
         if self._is_mid_iteration:
             raise TrainerError("the run was interrupted within an iteration, so its state is not whole")
@@ -82,7 +82,7 @@ class Trainer:
     def import_checkpoint(self, path: str | Path) -> None:
         """Takes over a checkpoint of either layout, as --resume would. If that fails, nothing has changed."""
         path = Path(path)
-        if layout_of(path) == "pnn":
+        if layout_of(path, self._run.architecture) == "pnn":
             raise TrainerError(f"{path}: a packed net is no checkpoint; start from it with Settings(net=...)")
         seen, planner = self._folder.contents(), Planner(self._folder, self._console)
         self._switch_to(*planner.resume(self._asked.changed(net=None), path, read_any(path), None))
@@ -113,11 +113,12 @@ class Trainer:
             run.validation.begin()
             val_rmse = run.validation.result().packed
             if writer:
-                writer.wait()
-        net = run.start.own_source if self._only_reports() else folder.file(".pnn")
+                writer.finish()
+        net_file = folder.file(run.architecture.layout.suffix)
+        net = run.start.own_source if self._only_reports() else net_file
         self._console.say(f"Final net: {net}, {run.positions:,} positions, validation RMSE {val_rmse:.6f}")
         self._stopping = False
-        return Result(run.positions, iterations, val_rmse, folder.file(".pnn"), folder.file(".ckpt"))
+        return Result(run.positions, iterations, val_rmse, net_file, folder.file(".ckpt"))
 
     def _listeners(self, writer: Writer | None) -> list[Listener]:
         """Saving comes last, so that a checkpoint covers what the others have made of its iteration."""
@@ -184,10 +185,12 @@ class Trainer:
 
         self._is_mid_iteration = True
         run.validation.begin()
-        for step in range(settings.batches_per_iteration):
+        step = 0
+        while step < settings.batches_per_iteration:
+            self._console.advance(run.positions + step * settings.batch_size)
             with loader.next_batch() as batch:
                 run.network.train(batch, rate)
-            self._console.advance(run.positions + step * settings.batch_size)
+                step += batch.steps
         errors = run.validation.result()  # while the device works through the last steps
         totals = run.network.finish()
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from cudatrainer.device.base import Device, Stream, download, upload
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import FloatArray, FloatTensors, Integers, Model, PackedNet
+from cudatrainer.nets.model import FloatArray, FloatTensors, Model, PackedNet, Stored, folded_pieces
 from kernels.buffers import Buffer, FtOrder, Parameters
 from kernels.formulas import AdamStep
 from kernels.spec import Layer, Tensor, Topology
@@ -18,18 +18,18 @@ from kernels.spec import Layer, Tensor, Topology
 class LayerLayout:
     """Translates between a layer's named tensors and the one buffer in which a device stacks their rows."""
 
-    def __init__(self, layer: Layer, ft_order: FtOrder | None) -> None:
+    def __init__(self, topology: Topology, layer: Layer, ft_order: FtOrder | None) -> None:
         """`ft_order` is None for a dense layer."""
-        self.layer, self._ft_order = layer, ft_order
+        self.layer, self.is_table, self._topology, self._ft_order = layer, ft_order is not None, topology, ft_order
         self.float_size = math.prod(layer.shape)
         padding_row = layer.shape[2] if ft_order else 0
         self.quantized_size = sum(tensor.size for tensor in layer.packed_tensors) + padding_row
-        self.quantized_type = np.int16 if ft_order else np.int32
+        self.quantized_type = np.int16 if ft_order else np.float32 if topology.has_float_head else np.int32
 
     def _places(self, stack: np.ndarray, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, np.ndarray]]:
         variants, _, outputs = self.layer.shape
         if self._ft_order:
-            rows = self._ft_order.rows_of(stack, outputs)[np.newaxis]
+            rows = self._ft_order.rows_of(stack, outputs, self._topology.is_paired)[np.newaxis]
         else:
             rows = stack.reshape(variants, -1, outputs)
         for tensor in tensors:
@@ -44,33 +44,53 @@ class LayerLayout:
     def stack_floats(self, arrays: FloatTensors) -> FloatArray:
         return self._filled(np.empty(self.float_size, np.float32), self.layer.tensors, arrays)
 
-    def stack_quantized(self, net: PackedNet) -> Integers:
+    def stack_quantized(self, net: PackedNet) -> Stored:
         return self._filled(np.zeros(self.quantized_size, self.quantized_type), self.layer.packed_tensors, net.tensors)
+
+    def stack_folded(self, weights: FloatTensors) -> FloatArray:
+        """As the quantized copy, but in floats."""
+        stack = np.zeros(self.quantized_size, np.float32)
+        places = dict(self._places(stack, self.layer.packed_tensors))
+        for tensor, rows, values in folded_pieces(self._topology, weights):
+            if tensor in places:
+                places[tensor][:, rows] = values.reshape(places[tensor][:, rows].shape)
+        return stack
 
     def unstack_floats(self, stack: FloatArray) -> FloatTensors:
         return {t.name: place.reshape(t.shape) for t, place in self._places(stack, self.layer.tensors)}
 
-    def unstack_quantized(self, stack: Integers) -> dict[str, Integers]:
-        return {t.name: place.reshape(t.shape) for t, place in self._places(stack, self.layer.packed_tensors)}
+    def unstack_quantized(self, stack: Stored) -> dict[str, Stored]:
+        tensors = {}
+        for tensor, place in self._places(stack, self.layer.packed_tensors):
+            is_whole_in_floats = stack.dtype == np.float32 and not tensor.quantization.is_float
+            tensors[tensor.name] = (place.astype(np.int32) if is_whole_in_floats else place).reshape(tensor.shape)
+        return tensors
 
 
 def layer_layouts(topology: Topology, ft_order: FtOrder) -> list[LayerLayout]:
     """FT's, and then those of the dense layers."""
-    return [LayerLayout(layer, ft_order if layer in topology.table_layers else None) for layer in topology.layers]
+    tables = topology.table_layers
+    return [LayerLayout(topology, layer, ft_order if layer in tables else None) for layer in topology.layers]
 
 
 class WeightsStorage:
-    def __init__(self, device: Device, layout: LayerLayout) -> None:
+    def __init__(self, device: Device, layout: LayerLayout, is_rounded: bool) -> None:
         self.layer, self.layout = layout.layer, layout
+        self.has_folded_copy = layout.is_table and not is_rounded
         weights, firsts, seconds = (device.allocate(layout.float_size, np.float32) for _ in range(3))
         quantized = device.allocate(layout.quantized_size, layout.quantized_type)
-        self.parameters = Parameters(weights, firsts, seconds, quantized)
+        seen = quantized if is_rounded else weights
+        if self.has_folded_copy:
+            seen = device.allocate(layout.quantized_size, np.float32)
+        self.parameters = Parameters(weights, firsts, seconds, quantized, seen)
         self.steps = 0
 
     def load(self, stream: Stream, model: Model, packed: PackedNet) -> None:
         for buffer, arrays in zip(self.parameters.floats, model.floats, strict=True):
             upload(stream, buffer, self.layout.stack_floats(arrays))
         upload(stream, self.parameters.quantized, self.layout.stack_quantized(packed))
+        if self.has_folded_copy:
+            upload(stream, self.parameters.seen, self.layout.stack_folded(model.weights))
         self.steps = model.steps[self.layer.name]
 
     def next_step(self, rate: float, betas: tuple[float, float], decay: float) -> AdamStep:
@@ -110,7 +130,7 @@ class DownloadedCopy:
         self.architecture = architecture
         self._layouts = [storage.layout for storage in layers]
         self._steps = {storage.layer.name: storage.steps for storage in layers}
-        weights, firsts, seconds, quantized = zip(*(storage.parameters for storage in layers), strict=True)
+        weights, firsts, seconds, quantized, _ = zip(*(storage.parameters for storage in layers), strict=True)
         self._quantized = copies(quantized)
         self._weight_stacks = copies(weights, extent is not Extent.PACKED_NET)
         self._moment_stacks = [copies(moments, extent is Extent.WHOLE_MODEL) for moments in (firsts, seconds)]
@@ -124,7 +144,7 @@ class DownloadedCopy:
         return tensors
 
     def packed(self) -> PackedNet:
-        tensors: dict[str, Integers] = {}
+        tensors: dict[str, Stored] = {}
         for layout, stack in zip(self._layouts, self._quantized, strict=True):
             tensors |= layout.unstack_quantized(stack)
         return PackedNet(self.architecture, tensors)

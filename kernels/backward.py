@@ -1,11 +1,13 @@
 """The backward pass in CUDA. There are no float atomics: every sum has one owner and a fixed order."""
 
-from typing import NamedTuple, TypeAlias
+import math
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import cuda
 from numpy.typing import NDArray
 
+from kernels import flat, general_l1, heads
 from kernels.buffers import (
     CHUNK,
     CHUNK_MATRICES,
@@ -15,7 +17,9 @@ from kernels.buffers import (
     Buffer,
     LayerBuffers,
     PlannedBatch,
+    Room,
     Workspace,
+    max_slabs,
 )
 from kernels.cuda_types import U32, F32s, Floats, Four, I32s, T, U8s, U32s, Words, i32, u32
 from kernels.definition import (
@@ -34,6 +38,7 @@ from kernels.definition import (
     quantize,
 )
 from kernels.formulas import ACTIVATIONS, ZERO, f32, squared_error
+from kernels.general_l1 import deltas_unit
 from kernels.intrinsics import (
     add_float16s,
     bits_float,
@@ -50,7 +55,7 @@ from kernels.intrinsics import (
     store,
 )
 from kernels.launchers import LaunchStream
-from kernels.limits import ACCUMULATOR_ONE, L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
+from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
 from kernels.plans import (
     COLD_LISTS,
     FIRST_VISIT,
@@ -62,8 +67,8 @@ from kernels.plans import (
     hot_rank,
     ranked_row,
 )
-from kernels.spec import BUCKET_ROWS, Hidden, ceil_div
-from kernels.units import MAX_SHORT, PRODUCT_UNIT, TINY, Units, units_of
+from kernels.spec import BUCKET_ROWS, BYTE_ONE, Hidden, Topology, ceil_div
+from kernels.units import MAX_SHORT, PRODUCT_UNIT, TINY, Units, trains_on_floats, units_of
 
 # The head keeps a line of these values for each position, and sums them over the group.
 H1_AT = 0
@@ -96,7 +101,8 @@ def _store_for_slots(
 
 
 @kernel_factory
-def _head_kernel(units: Units, hidden: tuple[Hidden, ...]) -> Kernel:
+def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_floats: bool) -> Kernel:
+    Weights: Any = F32s if has_floats else I32s
     activate_l1, activate_l2 = (device_formula(ACTIVATIONS[each.activation].forward) for each in hidden)
     l1_backward, l2_backward = (device_formula(ACTIVATIONS[each.activation].backward) for each in hidden)
     loss_and_delta = device_formula(squared_error)
@@ -135,16 +141,16 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...]) -> Kernel:
         slots: U32s,
         targets: F32s,
         sums: F32s,
-        l1: I32s,
-        l2: I32s,
-        l3: I32s,
+        l1: Weights,
+        l2: Weights,
+        l3: Weights,
         l1_deltas: F32s,
         slot_shorts: U32s,
         slot_units: F32s,
         losses: F32s,
         l2_parts: F32s,
         l3_parts: F32s,
-        width: U32,
+        inputs: U32,
         slot_count: U32,
     ) -> None:
         """Takes a group from L1's sums through L2 and L3 to the loss, and back to L1's deltas.
@@ -170,7 +176,7 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...]) -> Kernel:
         if thread < count:
             position = u32(first + thread)
             for output in range(0, L1_OUTPUTS, 4):
-                biases = load4(l1, (variant * (width + 1) + width) * L1_OUTPUTS + output)
+                biases = load4(l1, (variant * (inputs + 1) + inputs) * L1_OUTPUTS + output)
                 totals = load4(sums, position * L1_OUTPUTS + output)
                 for k in range(4):
                     z1 = totals[k] * units.l1_sum + f32(biases[k]) * units.l1_bias
@@ -201,14 +207,14 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...]) -> Kernel:
     return _backpropagate_head
 
 
-def backpropagate_head(stream: LaunchStream, batch: Batch, quantized: LayerBuffers, work: Workspace) -> None:
-    inputs = batch.groups, batch.slots, batch.targets, work.l1_sums, *quantized.dense
-    outputs = work.l1_deltas, work.slot_shorts.view(u32), work.slot_units, work.losses, *work.gradients.dense[1:]
+def backpropagate_head(stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace) -> None:
     topology = batch.topology
-    sizes = topology.width, 2 * batch.counts.positions
-    stream.launch(
-        _head_kernel(units_of(topology.dense), topology.hidden), batch.counts.groups, *inputs, *outputs, *sizes
-    )
+    if len(topology.dense) == 1:
+        return heads.backpropagate_one_layer(stream, batch, seen, work)
+    inputs = batch.groups, batch.slots, batch.targets, work.l1_sums, *seen.dense
+    outputs = work.l1_deltas, work.slot_deltas.view(u32), work.slot_units, work.losses, *work.gradients.dense[1:]
+    chosen = _head_kernel(units_of(topology), topology.hidden, trains_on_floats(topology))
+    stream.launch(chosen, batch.counts.groups, *inputs, *outputs, 2 * topology.neurons, 2 * batch.counts.positions)
 
 
 L1_THREADS = 128
@@ -280,7 +286,9 @@ def _sum_l1_gradient(groups: U32s, accumulators: U32s, l1_deltas: F32s, parts: F
     _store_in_sectors(parts, (group * (width + 1) + row) * L1_OUTPUTS, sums, thread & 1, row < width)
 
 
-def sum_l1_gradient(stream: LaunchStream, batch: Batch, work: Workspace) -> None:
+def sum_l1_gradient(stream: LaunchStream, batch: Batch, l1_seen: Buffer, work: Workspace) -> None:
+    if not batch.topology.has_byte_l1:
+        return general_l1.sum_l1_gradient(stream, batch, l1_seen, work)
     width = batch.topology.width
     buffers = batch.groups, work.accumulators.view(u32), work.l1_deltas, work.gradients.dense[0]
     stream.launch(_sum_l1_gradient, batch.counts.groups * ceil_div(width, L1_SPAN), *buffers, width)
@@ -389,7 +397,7 @@ def _pair_deltas(l1_deltas: L1Deltas, weights: Four[int], first: int, second: in
     total = dot4_signed(low[2], low[3], weights[1], dot4_signed(low[0], low[1], weights[0], 0))
     total = dot4_signed(high[2], high[3], weights[3], dot4_signed(high[0], high[1], weights[2], total))
     delta = f32(total) * unit
-    first_is_open, second_is_open = u32(first - 1) < ACCUMULATOR_ONE - 1, u32(second - 1) < ACCUMULATOR_ONE - 1
+    first_is_open, second_is_open = u32(first - 1) < BYTE_ONE - 1, u32(second - 1) < BYTE_ONE - 1
     return pack_float16s(delta * f32(second) if first_is_open else ZERO, delta * f32(first) if second_is_open else ZERO)
 
 
@@ -420,6 +428,39 @@ def _write_deltas(
     store(deltas, at + 4, _lane_deltas(l1_deltas, weights, weights_at + 16, front[1], back[1]))
     store(deltas, at + 8, _lane_deltas(l1_deltas, weights, weights_at + 32, front[2], back[2]))
     store(deltas, at + 12, _lane_deltas(l1_deltas, weights, weights_at + 48, front[3], back[3]))
+
+
+@device_function
+def _stage_nothing(
+    weights: Words, l1: Words, matrices: Words, chunk: tuple[int, int], pair: int, width: int, thread: int
+) -> None:
+    pass
+
+
+@device_function
+def _fetch_deltas(given: Words, perspective: int, column: int, width: int, has_back: bool) -> Four[Four[int]]:
+    """Of sixteen columns from `column` on, and of the sixteen that lie half a span further."""
+    front = perspective * (width >> 1) + (column >> 1)
+    back = front + (SPAN // 4 if has_back else 0)
+    return load4(given, front), load4(given, front + 4), load4(given, back), load4(given, back + 4)
+
+
+@device_function
+def _scaled(word: int, factor: float) -> int:
+    return pack_float16s(low_float16(word) * factor, high_float16(word) * factor)
+
+
+@device_function
+def _copy_deltas(
+    deltas: Words, first: int, index: int, part: int, given: Four[Four[int]], by_slot: SlotInputs, weights: Words
+) -> None:
+    """As `_write_deltas`, from the deltas that `general_l1.py` has left. They only need the segment's unit."""
+    factor = deltas_unit(by_slot.units[u32(first + index)]) / by_slot.float16_unit
+    front, back = given[0] + given[1], given[2] + given[3]
+    for k in range(0, 8, 2):
+        of_front = _scaled(front[k], factor), _scaled(front[k + 1], factor)
+        of_back = _scaled(back[k], factor), _scaled(back[k + 1], factor)
+        store(deltas, index * DELTA_STRIDE + 16 * part + 2 * k, of_front + of_back)
 
 
 @device_function
@@ -486,95 +527,113 @@ def _store_hot_rows(slab: LaneColumns, hot: NDArray[np.float32], rankings: Words
             _store_sums(slabs, lane_at + row * width, hot[number], float16_unit, (NOTHING, NOTHING), has_back)
 
 
-@kernel(GRADIENT_THREADS, resident=2)
-def _sum_ft_gradient(
-    segments: U32s,
-    chunks: U32s,
-    perspectives: U32s,
-    matrices: U8s,
-    rankings: U32s,
-    plans: U32s,
-    accumulators: U32s,
-    slot_shorts: U32s,
-    slot_units: F32s,
-    l1: I32s,
-    slabs: F32s,
-    width: U32,
-    slot_count: U32,
-    slot_bytes: U32,  # 4 * DELTA_STRIDE. From sm_90 on, ptxas would reload a constant in the innermost loop
-) -> None:
-    """Sums FT's gradient: a row's is the sum of the accumulator deltas of all the slots that have its feature.
+@kernel_factory
+def _ft_gradient_kernel(has_byte_l1: bool) -> Kernel:
+    """Without a byte L1, `accumulators` holds their deltas, and L1's weights and deltas are not read."""
+    stage_weights = _stage_weights if has_byte_l1 else _stage_nothing
+    fetch: Any = _fetch_pairs if has_byte_l1 else _fetch_deltas
+    write_deltas: Any = _write_deltas if has_byte_l1 else _copy_deltas
+    segment_unit: Any = device_function(lambda largest: UNITS_IN_ONE * largest) if has_byte_l1 else deltas_unit
 
-    Scattering each delta to its 30 rows would take float atomics, which are slow and never add in the same order.
-    So the work is turned round: a chunk's plan lists the slots of each row, and one owner gathers them.
+    @kernel(GRADIENT_THREADS, resident=2)
+    def _sum_ft_gradient(
+        segments: U32s,
+        chunks: U32s,
+        perspectives: U32s,
+        matrices: U8s,
+        rankings: U32s,
+        plans: U32s,
+        accumulators: U32s,
+        slot_shorts: U32s,
+        slot_units: F32s,
+        l1: I32s,
+        slabs: F32s,
+        width: U32,
+        slot_count: U32,
+        slot_bytes: U32,  # 4 * DELTA_STRIDE. From sm_90 on, ptxas would reload a constant in the innermost loop
+    ) -> None:
+        """Sums FT's gradient: a row's is the sum of the accumulator deltas of all the slots that have its feature.
 
-    A block owns 64 columns of one segment's slab, and takes the segment's chunks in order. For each chunk:
+        Scattering each delta to its 30 rows would take float atomics, which are slow and never add in the same order.
+        So the work is turned round: a chunk's plan lists the slots of each row, and one owner gathers them.
 
-    1. Two threads compute each slot's deltas into shared memory, so a batch's deltas never reach global memory.
-    2. Each team owns one row at a time, with eight columns to a lane, and adds up the slots on that row's list.
+        A block owns 64 columns of one segment's slab, and takes the segment's chunks in order. For each chunk:
 
-    Shared memory's bandwidth bounds the second part, so the deltas are float16; unlike int16, that loses no more when
-    there are outliers. The hot rows, which have nine entries in ten, stay in their teams' registers until the segment
-    ends. The cold ones are added to the slab after each chunk.
-    """
-    deltas = cuda.shared.array(CHUNK_DELTAS, u32, alignment=16)
-    plan = cuda.shared.array(PLAN_WORDS, u32, alignment=16)
-    weights = cuda.shared.array(CHUNK_WEIGHTS, u32, alignment=16)
-    hot = cuda.local.array((ROUNDS, 8), f32)
-    thread, block, spans = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32((width + SPAN - 1) // SPAN)
-    column = u32(u32(block % spans) * SPAN)
-    has_back = column + SPAN <= width  # a width that is an odd multiple of 32 ends in half a span
-    slab_number, chunk, chunk_count, _ = load4(segments, 4 * u32(block // spans))
-    if chunk_count == 0:
-        return
-    end = u32(chunk + chunk_count)
-    current, last = load2(chunks, 4 * chunk), load2(chunks, 4 * (end - 1))
-    _stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
-    float16_unit = UNITS_IN_ONE * _largest_unit(slot_units, current[0], u32(last[0] + last[1]), plan, thread)
-    lane_at = u32(slab_number * BUCKET_ROWS * width + column + thread % TEAM * 4)
-    slab = LaneColumns(slabs, lane_at, width, float16_unit, has_back)
-    by_slot = SlotInputs(matrices, slot_shorts, slot_units, slot_count, float16_unit)
-    # A thread computes one of two parts of an early and of a late slot, so that two lanes read one whole sector.
-    part, early, late = u32(thread % 2), u32(thread // 2), u32((thread + GRADIENT_THREADS) // 2)
-    source = ChunkDeltas(deltas, slot_bytes, thread % TEAM)
-    if thread < SPAN_PAIRS:
-        deltas[CHUNK * DELTA_STRIDE + thread] = 0  # what fills up a list
-    for number in range(ROUNDS):
-        for k in range(8):
-            hot[number, k] = ZERO
+        1. Two threads compute each slot's deltas into shared memory, so a batch's deltas never reach global memory.
+        2. Each team owns one row at a time, with eight columns to a lane, and adds up the slots on that row's list.
 
-    while chunk < end:
-        first, count = current
-        words = plans[u32(chunk * PLAN_WORDS + 1)]
-        early_perspective = perspectives[u32(first + min(early, u32(count - 1)))]
-        late_perspective = perspectives[u32(first + min(late, u32(count - 1)))]
-        early_pairs = _fetch_pairs(accumulators, early_perspective, column + 16 * part, width, has_back)
-        late_pairs = _fetch_pairs(accumulators, late_perspective, column + 16 * part, width, has_back)
-        cuda.syncthreads()
-
-        word = u32(4 * thread)
-        while word < words:
-            store(plan, word, load4(plans, chunk * PLAN_WORDS + word))
-            word = u32(word + 4 * GRADIENT_THREADS)
-        if early < count:
-            _write_deltas(deltas, first, early, part, early_pairs, by_slot, weights)
-        if late < count:
-            _write_deltas(deltas, first, late, part, late_pairs, by_slot, weights)
-        cuda.syncthreads()
-
-        chunk = u32(chunk + 1)
-        if chunk < end:
-            current = load2(chunks, 4 * chunk)
-            _stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
+        Shared memory's bandwidth bounds the second part, so the deltas are float16; unlike int16, that loses no more
+        when there are outliers. The hot rows, which have nine entries in ten, stay in their teams' registers until the
+        segment ends. The cold ones are added to the slab after each chunk.
+        """
+        deltas = cuda.shared.array(CHUNK_DELTAS, u32, alignment=16)
+        plan = cuda.shared.array(PLAN_WORDS, u32, alignment=16)
+        weights = cuda.shared.array(CHUNK_WEIGHTS, u32, alignment=16)
+        hot = cuda.local.array((ROUNDS, 8), f32)
+        thread, block, spans = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32((width + SPAN - 1) // SPAN)
+        column = u32(u32(block % spans) * SPAN)
+        has_back = column + SPAN <= width  # a width that is an odd multiple of 32 ends in half a span
+        slab_number, chunk, chunk_count, _ = load4(segments, 4 * u32(block // spans))
+        if chunk_count == 0:
+            return
+        end = u32(chunk + chunk_count)
+        current, last = load2(chunks, 4 * chunk), load2(chunks, 4 * (end - 1))
+        stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
+        float16_unit = segment_unit(_largest_unit(slot_units, current[0], u32(last[0] + last[1]), plan, thread))
+        lane_at = u32(slab_number * BUCKET_ROWS * width + column + thread % TEAM * 4)
+        slab = LaneColumns(slabs, lane_at, width, float16_unit, has_back)
+        by_slot = SlotInputs(matrices, slot_shorts, slot_units, slot_count, float16_unit)
+        # A thread computes one of two parts of an early and of a late slot, so that two lanes read one whole sector.
+        part, early, late = u32(thread % 2), u32(thread // 2), u32((thread + GRADIENT_THREADS) // 2)
+        source = ChunkDeltas(deltas, slot_bytes, thread % TEAM)
+        if thread < SPAN_PAIRS:
+            deltas[CHUNK * DELTA_STRIDE + thread] = 0  # what fills up a list
         for number in range(ROUNDS):
-            _add_list(hot[number], plan, plan[HOT_LISTS + number * TEAMS + thread // TEAM], source)
-        _add_cold_rows(slab, plan, source, thread)
-    _store_hot_rows(slab, hot, rankings, slab_number * BUCKET_ROWS, thread)
+            for k in range(8):
+                hot[number, k] = ZERO
+
+        while chunk < end:
+            first, count = current
+            words = plans[u32(chunk * PLAN_WORDS + 1)]
+            early_perspective = perspectives[u32(first + min(early, u32(count - 1)))]
+            late_perspective = perspectives[u32(first + min(late, u32(count - 1)))]
+            early_pairs = fetch(accumulators, early_perspective, column + 16 * part, width, has_back)
+            late_pairs = fetch(accumulators, late_perspective, column + 16 * part, width, has_back)
+            cuda.syncthreads()
+
+            word = u32(4 * thread)
+            while word < words:
+                store(plan, word, load4(plans, chunk * PLAN_WORDS + word))
+                word = u32(word + 4 * GRADIENT_THREADS)
+            if early < count:
+                write_deltas(deltas, first, early, part, early_pairs, by_slot, weights)
+            if late < count:
+                write_deltas(deltas, first, late, part, late_pairs, by_slot, weights)
+            cuda.syncthreads()
+
+            chunk = u32(chunk + 1)
+            if chunk < end:
+                current = load2(chunks, 4 * chunk)
+                stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
+            for number in range(ROUNDS):
+                _add_list(hot[number], plan, plan[HOT_LISTS + number * TEAMS + thread // TEAM], source)
+            _add_cold_rows(slab, plan, source, thread)
+        _store_hot_rows(slab, hot, rankings, slab_number * BUCKET_ROWS, thread)
+
+    return _sum_ft_gradient
 
 
-def sum_ft_gradient(stream: LaunchStream, batch: PlannedBatch, l1_quantized: Buffer, work: Workspace) -> None:
+def sum_ft_gradient(stream: LaunchStream, batch: PlannedBatch, l1_seen: Buffer, work: Workspace) -> None:
     width, counts = batch.topology.width, batch.counts
     lists = batch.segments, batch.chunks, batch.perspectives, batch.matrices, batch.rankings, batch.plans
-    values = work.accumulators.view(u32), work.slot_shorts.view(u32), work.slot_units, l1_quantized, work.gradients.ft
-    blocks = counts.segments * ceil_div(width, SPAN)
-    stream.launch(_sum_ft_gradient, blocks, *lists, *values, width, 2 * counts.positions, 4 * DELTA_STRIDE)
+    source = work.accumulators if work.accumulator_deltas is None else work.accumulator_deltas
+    values = source.view(u32), work.slot_deltas.view(u32), work.slot_units, l1_seen.view(i32), work.gradients.ft
+    chosen, blocks = _ft_gradient_kernel(batch.topology.has_byte_l1), counts.segments * ceil_div(width, SPAN)
+    stream.launch(chosen, blocks, *lists, *values, width, 2 * counts.positions, 4 * DELTA_STRIDE)
+
+
+def ft_room(topology: Topology, positions: int) -> Room:
+    if topology.is_flat:
+        return Room(flat.segments(topology, positions) * math.prod(topology.table_layers[0].shape))
+    deltas = 0 if topology.has_byte_l1 else positions * topology.width
+    return Room(max_slabs(topology) * BUCKET_ROWS * topology.width, deltas)

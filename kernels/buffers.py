@@ -1,10 +1,11 @@
 """What the launchers are handed. The network's own words are in `spec.py`; these are about how a batch is laid out.
 
 quantized  a layer's weights as the integers that the engine would load. The optimizer keeps this copy current
+seen       a layer's weights as the training passes read them: that copy, or floats if the net is not rounded
 delta      the gradient of one position's loss at a sum, before that sum's activation
 head       all that follows L1's sums: their activation, L2, L3 and the loss
 owner      the one CUDA thread, team or block, or the one CPU task, that writes a sum
-tile       16 pairs
+tile       32 columns of the accumulators; if they are paired, 16 pairs
 group      up to GROUP consecutive positions of one variant; a batch's positions are sorted by variant
 matrix     the L1 weights that a perspective meets, numbered 2 * variant + side (side 0 is to move)
 slot       a perspective's place when the batch is sorted by king bucket, and then by matrix
@@ -14,11 +15,14 @@ slab       768 rows of the FT gradient. Slab b is bucket b's; further segments o
 plan       a chunk transposed: for each FT row, the list of the slots that use it. Each of those is an entry
 turn       a step's number, counted from the last time that every FT row was up to date
 
+burst      several batches of a flat net, which are uploaded and trained in one go
+board      a position and its target in 32 bytes, from which a device makes a flat net's features
+
 Perspectives are numbered 2 * position + side.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -26,8 +30,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from kernels.formulas import AdamStep
-from kernels.limits import L1_OUTPUTS, WIDTH_MULTIPLE
+from kernels.limits import WIDTH_MULTIPLE
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, Layer, Topology, ceil_div
+from kernels.units import L1Pass
 
 GROUP = 128
 TILE = WIDTH_MULTIPLE  # columns
@@ -76,8 +81,11 @@ class FtOrder(Enum):
     BY_ROW = "[row][pair][2]"
     BY_TILE = "[tile][row][2][pair in tile]"
 
-    def rows_of(self, stored: NDArray[Number], width: int) -> NDArray[Number]:
-        """A view in the order of a file, as [row][2][tile][pair in tile]."""
+    def rows_of(self, stored: NDArray[Number], width: int, is_paired: bool) -> NDArray[Number]:
+        """A view in the order of a file, with several axes for a row. Columns without a partner keep their order."""
+        if not is_paired:
+            by_tile = self is FtOrder.BY_TILE
+            return stored.reshape(width // TILE, -1, TILE).swapaxes(0, 1) if by_tile else stored.reshape(-1, width)
         if self is FtOrder.BY_TILE:
             return stored.reshape(width // TILE, -1, 2, TILE_PAIRS).transpose(1, 2, 0, 3)
         return stored.reshape(-1, width // TILE, TILE_PAIRS, 2).transpose(0, 3, 1, 2)
@@ -89,6 +97,15 @@ class Counts(NamedTuple):
     chunks: int
     segments: int
     king_rows: int
+
+
+def lay_out(parts: Mapping[str, tuple[DTypeLike, int]]) -> tuple[dict[str, slice], int]:
+    """Each part's bytes within one block, at the start of a cache line, and the size of the block."""
+    spans, end = {}, 0
+    for name, (dtype, count) in parts.items():
+        spans[name] = slice(end, end + np.dtype(dtype).itemsize * count)
+        end = 128 * ceil_div(spans[name].stop, 128)
+    return spans, end
 
 
 class Batch(Generic[B]):
@@ -122,11 +139,10 @@ class Batch(Generic[B]):
             "bucket_spills": (np.uint32, topology.ft.buckets + 1),
             "king_rows": (np.uint32, (SPILL_SLABS + 1) * 64),
         }
-        sizes = [np.dtype(dtype).itemsize * count for dtype, count in parts.values()]
-        starts = np.cumsum([0] + [128 * ceil_div(size, 128) for size in sizes]).tolist()
-        self.memory = allocate(starts[-1], np.uint8)
-        for (name, (dtype, _)), start, size in zip(parts.items(), starts, sizes, strict=False):
-            setattr(self, name, self.memory[start : start + size].view(dtype))
+        spans, size = lay_out(parts)
+        self.memory = allocate(size, np.uint8)
+        for name, (dtype, _) in parts.items():
+            setattr(self, name, self.memory[spans[name]].view(dtype))
         self.topology = topology
         self.capacity = capacity
         self.counts = Counts(0, 0, 0, 0, 0)
@@ -155,13 +171,15 @@ class LayerBuffers(NamedTuple):
 class Parameters(NamedTuple):
     """A layer on the device. FT's quantized copy is int16: its weights, its biases, and the row of the padding.
 
-    That of a dense layer is int32, and shaped like its float weights.
+    That of a dense layer is shaped like its float weights. It is int32, or float32 in a net with a float head.
+    In a net that is not rounded, FT is seen as floats in the shape of its quantized copy, with the factorizer added in.
     """
 
     weights: Buffer
     first_moments: Buffer
     second_moments: Buffer
     quantized: Buffer
+    seen: Buffer
 
     @property
     def floats(self) -> tuple[Buffer, Buffer, Buffer]:
@@ -196,20 +214,28 @@ class FtStep(NamedTuple):
     turn: int
 
 
+class Room(NamedTuple):
+    """What a device needs for FT's gradient."""
+
+    slabs: int = 0  # floats
+    accumulator_deltas: int = 0  # words
+
+
 class Workspace:
     """What a training step passes from launch to launch. Each device orders the large buffers its own way."""
 
-    def __init__(self, topology: Topology, positions: int, ft_slabs: int, allocate: Allocate) -> None:
-        groups = max_groups(topology, positions)
-        self.accumulators = allocate(2 * positions * topology.width, np.uint8)  # clamped to 0..255
-        self.l1_sums = allocate(positions * L1_OUTPUTS, np.float32)  # unscaled, without the bias
-        self.l1_deltas = allocate(positions * L1_OUTPUTS, np.float32)  # by position
-        self.slot_shorts = allocate(positions * L1_OUTPUTS, np.int32)  # the same by slot, rounded to int16
-        self.slot_units = allocate(2 * positions, np.float32)  # what 1 is worth there, towards an accumulator delta
+    def __init__(self, topology: Topology, positions: int, room: Room, allocate: Allocate) -> None:
+        groups, l1 = max_groups(topology, positions), L1Pass.in_training(topology)
+        self.accumulators = allocate(2 * positions * topology.width, l1.accumulator_type)  # clamped
+        self.l1_sums = allocate(positions * l1.outputs, np.float32)  # without the bias
+        self.l1_deltas = allocate(positions * l1.outputs, np.float32)  # by position
+        self.slot_deltas = allocate(2 * positions * l1.outputs, np.int32)  # the same by slot, as int16 or as floats
+        self.slot_units = allocate(2 * positions, np.float32)  # what 1 is worth in a slot's accumulator deltas
+        self.accumulator_deltas = allocate(room.accumulator_deltas, np.uint32) if room.accumulator_deltas else None
         self.losses = allocate(groups, np.float32)  # squared error by group, summed over steps
         self.schedule = RowSchedule.allocated(topology, allocate)
         # FT's gradient is held by slab. The others are held by group, and the optimizer adds them in order.
         self.gradients = LayerBuffers(
-            allocate(max(ft_slabs * BUCKET_ROWS * topology.width, 1), np.float32),
+            allocate(max(room.slabs, 1), np.float32),
             tuple(allocate(groups * math.prod(layer.shape[1:]), np.float32) for layer in topology.dense_layers),
         )

@@ -13,9 +13,9 @@ from typing import ParamSpec, cast
 from numba import cuda
 
 from kernels import formulas
-from kernels.cuda_types import Four, Parameter, i32
+from kernels.cuda_types import Floats, Four, Parameter, i32
 from kernels.formulas import JUST_UNDER_HALF, ONE, ZERO, Formula, f32
-from kernels.intrinsics import multiply_add, multiply_rounded, pick_bytes, reciprocal, square_root
+from kernels.intrinsics import multiply_add, multiply_rounded, pick_bytes, reciprocal, shuffle_xor, square_root
 
 Choices = ParamSpec("Choices")
 
@@ -123,3 +123,12 @@ def pack_bytes(a: int, b: int, c: int, d: int) -> int:
 @device_function
 def add4(a: Four[float], b: Four[float]) -> Four[float]:
     return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]
+
+
+@device_function
+def fold_across_lanes(values: Floats, count: int, lane: int, distance: int) -> None:
+    """Two lanes add their `2 * count` values. The lower lane keeps the first half of the sums, the upper the second."""
+    is_upper = lane & distance != 0
+    for k in range(count):
+        low, high = values[k], values[count + k]
+        values[k] = (high if is_upper else low) + shuffle_xor(low if is_upper else high, distance)

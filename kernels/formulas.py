@@ -19,7 +19,8 @@ Value: TypeAlias = float  # on the CPU, a vector of them
 Formula = TypeVar("Formula", bound=Callable[..., object])
 
 f32 = cast(type[float], np.float32)
-ZERO, ONE, TWO = f32(0), f32(1), f32(2)
+ZERO, HALF, ONE, TWO = f32(0), f32(0.5), f32(1), f32(2)
+SHORT_ONE = f32(65535)
 INTEGER_ZERO = cast(int, np.int32(0))
 ADAM_EPSILON = f32(1e-8)
 # Adding this with the value's sign, then truncating, rounds every float32 half away from zero.
@@ -93,6 +94,20 @@ def crelu_as_engine(value: Value, one: int) -> Value:
     return clamp(value, INTEGER_ZERO, one)
 
 
+def screlu(value: Value) -> Value:
+    clamped = clamp(value, ZERO, ONE)
+    return clamped * clamped
+
+
+def screlu_backward(delta: Value, output: Value) -> Value:
+    return where((output > ZERO) & (output < ONE), delta * square_root(output) * TWO, ZERO)
+
+
+def screlu_as_engine(value: Value, one: int) -> Value:
+    clamped = clamp(value, INTEGER_ZERO, one)
+    return clamped * clamped // one
+
+
 class ActivationFormulas(NamedTuple):
     forward: Callable[[Value], Value]
     # From the loss's gradient at the output to that at the input. It gets the output, since the input is not kept.
@@ -101,7 +116,35 @@ class ActivationFormulas(NamedTuple):
 
 
 # What may follow a hidden dense layer. A new activation is an entry here, and one in diagnostics/reference.py.
-ACTIVATIONS = {Activation.CRELU: ActivationFormulas(crelu, crelu_backward, crelu_as_engine)}
+ACTIVATIONS = {
+    Activation.CRELU: ActivationFormulas(crelu, crelu_backward, crelu_as_engine),
+    Activation.SCRELU: ActivationFormulas(screlu, screlu_backward, screlu_as_engine),
+}
+
+
+class AccumulatorFormulas(NamedTuple):
+    """Of an accumulator that is clamped already, at any scale. `partner` is the other column of its pair."""
+
+    forward: Callable[[Value, Value], Value]
+    backward: Callable[[Value, Value, Value], Value]  # the kernels make it zero where `own` was clamped
+    degree: int  # the power to which `forward` raises the scale
+
+
+ACCUMULATOR_ACTIVATIONS = {
+    Activation.CRELU: AccumulatorFormulas(lambda own, partner: own, lambda delta, own, partner: delta, 1),
+    Activation.SCRELU: AccumulatorFormulas(
+        lambda own, partner: own * own, lambda delta, own, partner: delta * (own + own), 2
+    ),
+    Activation.PAIRWISE: AccumulatorFormulas(
+        lambda own, partner: own * partner, lambda delta, own, partner: delta * partner, 2
+    ),
+}
+
+
+def in_16_bits(accumulator: Value) -> Value:
+    """A float accumulator, clamped, to be truncated to uint16. It becomes 0 or SHORT_ONE only if it was clamped."""
+    inside = clamp(accumulator * SHORT_ONE + HALF, ONE, SHORT_ONE - ONE)
+    return where(accumulator > ZERO, where(accumulator < ONE, inside, SHORT_ONE), ZERO)
 
 
 def squared_error(logit: float, target: float) -> tuple[float, float]:
@@ -126,6 +169,9 @@ class AdamStep(NamedTuple):
     def at(cls, t: int, rate: float, beta1: float, beta2: float, decay: float) -> Self:
         values = beta1, beta2, 1 - beta1, 1 - beta2, rate / (1 - beta1**t), 1 / (1 - beta2**t), rate * decay
         return cls(*map(f32, values))
+
+
+STEP_FLOATS = 8  # the room that an AdamStep takes in a device's memory
 
 
 def adamw(

@@ -1,16 +1,17 @@
-"""The forward pass in CUDA.
+"""The forward pass in CUDA. `general_l1.py` and `heads.py` have the parts in which other nets differ from Caissa's.
 
 FT tables keep a pair's two columns side by side: one word of the quantized copy, or one uint16 of the accumulators, is
-one pair. Accumulators are stored as [perspective][pair], so a position's row is L1's inputs in order.
+one pair. Accumulators are stored as [perspective][pair], so a position's row is L1's inputs in order. In a net without
+pairs, any two neighbouring columns count as one here.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
 
-from kernels import formulas
+from kernels import formulas, general_l1, heads
 from kernels.buffers import GROUP, Batch, Buffer, LayerBuffers
 from kernels.cuda_types import U32, F32s, Floats, Four, I32s, U8s, U32s, Words, i32, u32
 from kernels.definition import (
@@ -21,15 +22,18 @@ from kernels.definition import (
     byte,
     device_formula,
     device_function,
+    fold_across_lanes,
     kernel,
     kernel_factory,
     pack_bytes,
+    pack_shorts,
 )
 from kernels.formulas import ACTIVATIONS, ZERO, f32
-from kernels.intrinsics import add_high_half, dot4_unsigned, load4, shuffle_xor, store
+from kernels.intrinsics import add_high_half, dot4_unsigned, load4, store
 from kernels.launchers import LaunchStream
-from kernels.limits import ACCUMULATOR_ONE, L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, Hidden, ceil_div
+from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
+from kernels.spec import BUCKET_ROWS, BYTE_ONE, MAX_PIECES, Hidden, ceil_div
+from kernels.units import L1Pass
 
 FEATURE_WORDS = MAX_PIECES // 2
 
@@ -73,57 +77,169 @@ def _add_rows(
     return _add_pairs(words, highs, first, second)
 
 
-@device_function
-def _clamped_pairs(words: Four[int], highs: Four[int], k: int) -> int:
-    return pack_bytes(_clamped(words[k]), _clamped(highs[k]), _clamped(words[k + 1]), _clamped(highs[k + 1]))
+@kernel_factory
+def _accumulate_kernel(one: int) -> Kernel:
+    @device_function
+    def clamped(total: int) -> int:
+        return min(max(i32(np.int16(total)), i32(0)), i32(one))
+
+    @device_function
+    def keep_bytes(out: Words, perspective: int, pairs: int, pair: int, lows: Four[int], highs: Four[int]) -> None:
+        front = pack_bytes(clamped(lows[0]), clamped(highs[0]), clamped(lows[1]), clamped(highs[1]))
+        back = pack_bytes(clamped(lows[2]), clamped(highs[2]), clamped(lows[3]), clamped(highs[3]))
+        store(out, perspective * (pairs >> 1) + (pair >> 1), (front, back))
+
+    @device_function
+    def keep_shorts(out: Words, perspective: int, pairs: int, pair: int, lows: Four[int], highs: Four[int]) -> None:
+        front = pack_shorts(clamped(lows[0]), clamped(highs[0])), pack_shorts(clamped(lows[1]), clamped(highs[1]))
+        back = pack_shorts(clamped(lows[2]), clamped(highs[2])), pack_shorts(clamped(lows[3]), clamped(highs[3]))
+        store(out, perspective * pairs + pair, front + back)
+
+    keep = keep_bytes if one <= BYTE_ONE else keep_shorts
+
+    @kernel(ACCUMULATE_THREADS, resident=2)
+    def _accumulate(
+        features: U32s, perspectives: U32s, quantized: U32s, out: U32s, slots: U32, pairs: U32, pad: U32
+    ) -> None:
+        """Sums the rows of each perspective's features. This reads more bytes than the rest of a step together.
+
+        A block takes 32 pairs of a run of 512 slots. A team owns one slot at a time, and each of its lanes four pairs,
+        so the team reads a row's share as one whole line. Slots are sorted by king bucket, so the run lies in one
+        bucket or two. The block therefore keeps reading the same few hundred lines, and finds them in the SM's cache.
+        """
+        thread, block, spans = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32((pairs + SPAN_PAIRS - 1) // SPAN_PAIRS)
+        pair, first = u32(block % spans) * SPAN_PAIRS + thread % TEAM * 4, u32(block // spans) * BLOCK_SLOTS
+        if pair >= pairs:
+            return
+        biases = load4(quantized, (pad - 1) * pairs + pair)
+        slot, end = u32(first + thread // TEAM), min(u32(first + BLOCK_SLOTS), slots)
+        while slot < end:
+            perspective = perspectives[slot]
+            words, highs = (
+                biases,
+                (u32(biases[0] >> 16), u32(biases[1] >> 16), u32(biases[2] >> 16), u32(biases[3] >> 16)),
+            )
+            word = u32(0)
+            while word < FEATURE_WORDS:
+                a, b, c, d = load4(features, slot * FEATURE_WORDS + word)
+                if a & 0xFFFF == pad:
+                    break
+                words, highs = _add_rows(words, highs, quantized, a, pairs, pair)
+                words, highs = _add_rows(words, highs, quantized, b, pairs, pair)
+                if c & 0xFFFF == pad:
+                    break
+                words, highs = _add_rows(words, highs, quantized, c, pairs, pair)
+                words, highs = _add_rows(words, highs, quantized, d, pairs, pair)
+                word = u32(word + 4)
+            keep(out, perspective, pairs, pair, words, highs)
+            slot = u32(slot + ACCUMULATE_THREADS // TEAM)
+
+    return _accumulate
 
 
-@device_function
-def _clamped(total: int) -> int:
-    return min(max(i32(np.int16(total)), i32(0)), i32(ACCUMULATOR_ONE))
-
-
-@kernel(ACCUMULATE_THREADS, resident=2)
-def _accumulate(
-    features: U32s, perspectives: U32s, quantized: U32s, out: U32s, slots: U32, pairs: U32, pad: U32
-) -> None:
-    """Sums the rows of each perspective's features. This reads more bytes than the rest of a step together.
-
-    A block takes 32 pairs of a run of 512 slots. A team owns one slot at a time, and each of its lanes four pairs, so
-    the team reads a row's share as one whole line. Slots are sorted by king bucket, so the run lies in one bucket or
-    two. The block therefore keeps reading the same few hundred lines, and finds them in the SM's cache.
-    """
-    thread, block, spans = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32((pairs + SPAN_PAIRS - 1) // SPAN_PAIRS)
-    pair, first = u32(block % spans) * SPAN_PAIRS + thread % TEAM * 4, u32(block // spans) * BLOCK_SLOTS
-    if pair >= pairs:
-        return
-    biases = load4(quantized, (pad - 1) * pairs + pair)
-    slot, end = u32(first + thread // TEAM), min(u32(first + BLOCK_SLOTS), slots)
-    while slot < end:
-        perspective = perspectives[slot]
-        words, highs = biases, (u32(biases[0] >> 16), u32(biases[1] >> 16), u32(biases[2] >> 16), u32(biases[3] >> 16))
-        word = u32(0)
-        while word < FEATURE_WORDS:
-            a, b, c, d = load4(features, slot * FEATURE_WORDS + word)
-            if a & 0xFFFF == pad:
-                break
-            words, highs = _add_rows(words, highs, quantized, a, pairs, pair)
-            words, highs = _add_rows(words, highs, quantized, b, pairs, pair)
-            if c & 0xFFFF == pad:
-                break
-            words, highs = _add_rows(words, highs, quantized, c, pairs, pair)
-            words, highs = _add_rows(words, highs, quantized, d, pairs, pair)
-            word = u32(word + 4)
-        clamped = _clamped_pairs(words, highs, 0), _clamped_pairs(words, highs, 2)
-        store(out, perspective * (pairs >> 1) + (pair >> 1), clamped)
-        slot = u32(slot + ACCUMULATE_THREADS // TEAM)
-
-
-def accumulate(stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer) -> None:
-    topology, slots = batch.topology, 2 * batch.counts.positions
-    blocks = ceil_div(slots, BLOCK_SLOTS) * ceil_div(topology.neurons, SPAN_PAIRS)
+def accumulate_as_engine(stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer) -> None:
+    ft, slots, pairs = batch.topology.ft, 2 * batch.counts.positions, batch.topology.width // 2
+    blocks = ceil_div(slots, BLOCK_SLOTS) * ceil_div(pairs, SPAN_PAIRS)
     buffers = batch.features.view(u32), batch.perspectives, ft_quantized.view(u32), accumulators.view(u32)
-    stream.launch(_accumulate, blocks, *buffers, slots, topology.neurons, topology.ft.padding)
+    stream.launch(_accumulate_kernel(round(ft.weights.scale)), blocks, *buffers, slots, pairs, ft.padding)
+
+
+FLOAT_BLOCK_SLOTS = 256
+SPAN_FLOATS = 4 * TEAM
+in_16_bits = device_formula(formulas.in_16_bits)
+
+
+class FloatTable(NamedTuple):
+    """The four columns of FT that one lane reads."""
+
+    rows: Floats
+    width: int
+    column: int
+    inputs: int
+    is_factorized: int
+
+
+@device_function
+def _add_float_rows(sums: Four[float], table: FloatTable, features: int) -> Four[float]:
+    """Adds the rows of the two features in one word."""
+    first = load4(table.rows, (features & 0xFFFF) * table.width + table.column)
+    return add4(add4(sums, first), load4(table.rows, (features >> 16) * table.width + table.column))
+
+
+@device_function
+def _add_seen_rows(sums: Four[float], table: FloatTable, features: Words, slot: int) -> Four[float]:
+    pad, word = u32(table.inputs + 1), u32(0)
+    while word < FEATURE_WORDS:
+        a, b, c, d = load4(features, slot * FEATURE_WORDS + word)
+        if a & 0xFFFF == pad:
+            break
+        sums = _add_float_rows(_add_float_rows(sums, table, a), table, b)
+        if c & 0xFFFF == pad:
+            break
+        sums = _add_float_rows(_add_float_rows(sums, table, c), table, d)
+        word = u32(word + 4)
+    return sums
+
+
+@device_function
+def _add_weight_rows(sums: Four[float], table: FloatTable, features: Words, slot: int) -> Four[float]:
+    """From the optimizer's own weights, which have the factorizer apart and no row for the padding."""
+    rows, width, column, inputs, is_factorized = table
+    for entry in range(MAX_PIECES):
+        feature = u32(features[slot * FEATURE_WORDS + entry // 2] >> 16 * (entry % 2) & 0xFFFF)
+        if feature >= inputs:
+            break
+        shared_part = load4(rows, (inputs + feature % BUCKET_ROWS) * width + column) if is_factorized else NOTHING
+        sums = add4(sums, add4(load4(rows, feature * width + column), shared_part))
+    return sums
+
+
+@kernel_factory
+def _accumulate_floats_kernel(is_seen: bool) -> Kernel:
+    add_rows = _add_seen_rows if is_seen else _add_weight_rows
+
+    @kernel(ACCUMULATE_THREADS, resident=2, suffix="" if is_seen else "_of_weights")
+    def _accumulate_floats(
+        features: U32s,
+        perspectives: U32s,
+        rows: F32s,
+        out: U32s,
+        slots: U32,
+        width: U32,
+        inputs: U32,
+        bias_row: U32,
+        is_factorized: U32,
+    ) -> None:
+        """As `_accumulate`, with 32 float32 columns to a line. Keeping the sums in 16 bits halves later reads."""
+        thread, block, spans = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32(width // SPAN_FLOATS)
+        column = u32(u32(block % spans) * SPAN_FLOATS + thread % TEAM * 4)
+        first, table = u32(block // spans) * FLOAT_BLOCK_SLOTS, FloatTable(rows, width, column, inputs, is_factorized)
+        biases = load4(rows, bias_row * width + column)
+        slot, end = u32(first + thread // TEAM), min(u32(first + FLOAT_BLOCK_SLOTS), slots)
+        while slot < end:
+            at = u32(perspectives[slot] * (width >> 1) + (column >> 1))
+            a, b, c, d = add_rows(biases, table, features, slot)
+            front = pack_shorts(i32(in_16_bits(a)), i32(in_16_bits(b)))
+            store(out, at, (front, pack_shorts(i32(in_16_bits(c)), i32(in_16_bits(d)))))
+            slot = u32(slot + ACCUMULATE_THREADS // TEAM)
+
+    return _accumulate_floats
+
+
+def _launch_accumulate_floats(stream: LaunchStream, batch: Batch, rows: Buffer, out: Buffer, is_seen: bool) -> None:
+    topology, slots = batch.topology, 2 * batch.counts.positions
+    ft, blocks = topology.ft, ceil_div(slots, FLOAT_BLOCK_SLOTS) * topology.width // SPAN_FLOATS
+    bias_row = ft.rows if is_seen else topology.table_layers[0].shape[1] - 1
+    buffers = batch.features.view(u32), batch.perspectives, rows, out.view(u32)
+    sizes = slots, topology.width, ft.rows, bias_row, ft.is_factorized
+    stream.launch(_accumulate_floats_kernel(is_seen), blocks, *buffers, *sizes)
+
+
+def accumulate(stream: LaunchStream, batch: Batch, ft_seen: Buffer, accumulators: Buffer) -> None:
+    if batch.topology.is_rounded:
+        accumulate_as_engine(stream, batch, ft_seen, accumulators)
+    else:
+        _launch_accumulate_floats(stream, batch, ft_seen, accumulators, is_seen=True)
 
 
 TEAM_POSITIONS = 4
@@ -147,15 +263,6 @@ def _stage_l1_panel(panel: Words, quantized: Words, first_row: int, inputs: int,
         high = pack_bytes(a[2], b[2], c[2], d[2]), pack_bytes(a[3], b[3], c[3], d[3])
         store(panel, (quad >> 1) * OCTET_WORDS + (quad & 1) * L1_OUTPUTS + output, low + high)
         item = u32(item + L1_THREADS)
-
-
-@device_function
-def _fold_across_lanes(values: Floats, count: int, lane: int, distance: int) -> None:
-    """Two lanes add their `2 * count` values. The lower lane keeps the first half of the sums, the upper the second."""
-    is_upper = lane & distance != 0
-    for k in range(count):
-        low, high = values[k], values[count + k]
-        values[k] = (high if is_upper else low) + shuffle_xor(low if is_upper else high, distance)
 
 
 @kernel_factory
@@ -218,9 +325,9 @@ def _sum_l1_kernel(as_engine: bool, product_shift: int) -> Kernel:
 
             for k in range(LANE_SUMS):
                 sums[k] = exact[k]
-            _fold_across_lanes(sums, 32, lane, 4)
-            _fold_across_lanes(sums, 16, lane, 2)
-            _fold_across_lanes(sums, 8, lane, 1)
+            fold_across_lanes(sums, 32, lane, 4)
+            fold_across_lanes(sums, 16, lane, 2)
+            fold_across_lanes(sums, 8, lane, 1)
             for k in range(8):
                 totals[k] += sums[k]
             start = u32(start + PANEL)
@@ -233,13 +340,18 @@ def _sum_l1_kernel(as_engine: bool, product_shift: int) -> Kernel:
     return _sum_l1
 
 
-def sum_l1(stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer) -> None:
-    buffers = batch.groups, accumulators.view(u32), quantized, sums
-    stream.launch(_sum_l1_kernel(False, 0), batch.counts.groups, *buffers, batch.topology.width)
+def sum_l1(stream: LaunchStream, batch: Batch, accumulators: Buffer, seen: Buffer, sums: Buffer) -> None:
+    topology = batch.topology
+    if not topology.has_byte_l1:
+        return general_l1.sum_l1(stream, batch, L1Pass.in_training(topology), accumulators, seen, sums)
+    buffers = batch.groups, accumulators.view(u32), seen, sums
+    stream.launch(_sum_l1_kernel(False, 0), batch.counts.groups, *buffers, topology.width)
 
 
 def sum_l1_as_engine(stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer) -> None:
     topology, buffers = batch.topology, (batch.groups, accumulators.view(u32), quantized, sums)
+    if not topology.has_byte_l1:
+        return general_l1.sum_l1(stream, batch, L1Pass.in_the_engine(topology), accumulators, quantized, sums)
     stream.launch(_sum_l1_kernel(True, topology.product_shift), batch.counts.groups, *buffers, topology.width)
 
 
@@ -264,7 +376,7 @@ def _score_kernel(as_engine: bool, hidden: tuple[Hidden, ...]) -> Kernel:
     Numbers: Any = I32s if as_engine else F32s
 
     @kernel(GROUP, suffix="_as_engine" if as_engine else "_float")
-    def _score(groups: U32s, sums: Numbers, l1: Numbers, l2: Numbers, l3: Numbers, out: Numbers, width: U32) -> None:
+    def _score(groups: U32s, sums: Numbers, l1: Numbers, l2: Numbers, l3: Numbers, out: Numbers, inputs: U32) -> None:
         """A block takes a group, and a thread a position. All lanes read the same weights, which is one broadcast."""
         h1 = cuda.local.array(L1_OUTPUTS, number)
         variant, first, count, _ = load4(groups, 4 * cuda.blockIdx.x)
@@ -272,7 +384,7 @@ def _score_kernel(as_engine: bool, hidden: tuple[Hidden, ...]) -> Kernel:
             return
         position = first + u32(cuda.threadIdx.x)
         for output in range(0, L1_OUTPUTS, 4):
-            biases = load4(l1, (variant * (width + 1) + width) * L1_OUTPUTS + output)
+            biases = load4(l1, (variant * (inputs + 1) + inputs) * L1_OUTPUTS + output)
             z1 = add4(load4(sums, position * L1_OUTPUTS + output), biases)
             for k in range(4):
                 h1[output + k] = activate_l1(z1[k])
@@ -289,12 +401,18 @@ def _score_kernel(as_engine: bool, hidden: tuple[Hidden, ...]) -> Kernel:
 
 def score_as_engine(stream: LaunchStream, batch: Batch, sums: Buffer, quantized: LayerBuffers, raw: Buffer) -> None:
     topology, buffers = batch.topology, (batch.groups, sums, *quantized.dense, raw)
-    stream.launch(_score_kernel(True, topology.hidden), batch.counts.groups, *buffers, topology.width)
+    if len(topology.dense) == 1:
+        return heads.score_one_layer(stream, batch, sums, quantized, raw, as_engine=True)
+    if topology.has_float_head:
+        return heads.score_float_head(stream, batch, sums, quantized, raw)
+    stream.launch(_score_kernel(True, topology.hidden), batch.counts.groups, *buffers, 2 * topology.neurons)
 
 
 def score_float(stream: LaunchStream, batch: Batch, sums: Buffer, weights: LayerBuffers, logits: Buffer) -> None:
     topology, buffers = batch.topology, (batch.groups, sums, *weights.dense, logits)
-    stream.launch(_score_kernel(False, topology.hidden), batch.counts.groups, *buffers, topology.width)
+    if len(topology.dense) == 1:
+        return heads.score_one_layer(stream, batch, sums, weights, logits, as_engine=False)
+    stream.launch(_score_kernel(False, topology.hidden), batch.counts.groups, *buffers, 2 * topology.neurons)
 
 
 FLOAT_THREADS = 128
@@ -304,17 +422,9 @@ crelu = device_formula(formulas.crelu)
 
 
 @device_function
-def _float_products(
-    ft: Floats, features: Words, slot: int, column: int, width: int, inputs: int, is_factorized: int
-) -> tuple[float, float]:
+def _float_products(table: FloatTable, bias_row: int, features: Words, slot: int) -> tuple[float, float]:
     """Two pairs' products, from the float weights."""
-    sums = load4(ft, (inputs + BUCKET_ROWS) * width + column)
-    for entry in range(MAX_PIECES):
-        feature = u32(features[slot * FEATURE_WORDS + entry // 2] >> 16 * (entry % 2) & 0xFFFF)
-        if feature >= inputs:
-            break
-        shared_part = load4(ft, (inputs + feature % BUCKET_ROWS) * width + column) if is_factorized else NOTHING
-        sums = add4(sums, add4(load4(ft, feature * width + column), shared_part))
+    sums = _add_weight_rows(load4(table.rows, bias_row * table.width + table.column), table, features, slot)
     return crelu(sums[0]) * crelu(sums[1]), crelu(sums[2]) * crelu(sums[3])
 
 
@@ -328,6 +438,7 @@ def _sum_l1_float(
     out: F32s,
     width: U32,
     inputs: U32,
+    bias_row: U32,
     is_factorized: U32,
 ) -> None:
     """A block takes a position. Each thread sums a share of L1's inputs; then a thread an output adds the shares."""
@@ -340,7 +451,7 @@ def _sum_l1_float(
     for side in range(2):
         slot, column = slots[2 * position + side], u32(4 * thread)
         while column < width:
-            x = _float_products(ft, features, slot, column, width, inputs, is_factorized)
+            x = _float_products(FloatTable(ft, width, column, inputs, is_factorized), bias_row, features, slot)
             at = (variant * (width + 1) + ((side * width + column) >> 1)) * L1_OUTPUTS
             for output in range(0, L1_OUTPUTS, 4):
                 a, b = load4(l1, at + output), load4(l1, at + L1_OUTPUTS + output)
@@ -358,7 +469,10 @@ def _sum_l1_float(
         out[position * L1_OUTPUTS + thread] = total
 
 
-def sum_l1_float(stream: LaunchStream, batch: Batch, weights: LayerBuffers, sums: Buffer) -> None:
+def sum_l1_float(stream: LaunchStream, batch: Batch, weights: LayerBuffers, accumulators: Buffer, sums: Buffer) -> None:
     topology, lists = batch.topology, (batch.features.view(u32), batch.slots, batch.matrices)
-    sizes = topology.width, topology.ft.rows, topology.ft.is_factorized
+    if not topology.has_byte_l1:
+        _launch_accumulate_floats(stream, batch, weights.ft, accumulators, is_seen=False)
+        return general_l1.sum_l1(stream, batch, L1Pass.on_floats(topology), accumulators, weights.dense[0], sums)
+    sizes = topology.width, topology.ft.rows, topology.table_layers[0].shape[1] - 1, topology.ft.is_factorized
     stream.launch(_sum_l1_float, batch.counts.positions, *lists, weights.ft, weights.dense[0], sums, *sizes)

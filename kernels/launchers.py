@@ -15,6 +15,7 @@ from kernels.buffers import (
     LayerBuffers,
     Parameters,
     PlannedBatch,
+    Room,
     RowSchedule,
     Workspace,
 )
@@ -30,24 +31,31 @@ class LaunchStream(Protocol):
 
 
 class ForwardLaunchers(Protocol):
-    def accumulate(self, stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer) -> None:
-        """Sums each perspective's FT rows in wrapping int16, and clamps the sums to 0..255."""
+    def accumulate(self, stream: LaunchStream, batch: Batch, ft_seen: Buffer, accumulators: Buffer) -> None:
+        """Sums each perspective's FT rows, and keeps the sums clamped. A rounded net's are the engine's own."""
 
-    def sum_l1(self, stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer) -> None:
-        """Multiplies the pairs' whole products by L1's weights, into float32 sums."""
+    def accumulate_as_engine(
+        self, stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer
+    ) -> None:
+        """The same in wrapping int16."""
+
+    def sum_l1(self, stream: LaunchStream, batch: Batch, accumulators: Buffer, seen: Buffer, sums: Buffer) -> None:
+        """Multiplies the activated accumulators by L1's weights, into float32 sums."""
 
     def sum_l1_as_engine(
         self, stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer
     ) -> None:
-        """The same with the products cut short as in the engine, into int32 sums."""
+        """The same with the inputs cut short as in the engine, into int32 sums."""
 
     def score_as_engine(
         self, stream: LaunchStream, batch: Batch, sums: Buffer, quantized: LayerBuffers, raw: Buffer
     ) -> None:
         """Goes from L1's int32 sums to the engine's output."""
 
-    def sum_l1_float(self, stream: LaunchStream, batch: Batch, weights: LayerBuffers, sums: Buffer) -> None:
-        """Goes from the features to L1's sums with the float weights."""
+    def sum_l1_float(
+        self, stream: LaunchStream, batch: Batch, weights: LayerBuffers, accumulators: Buffer, sums: Buffer
+    ) -> None:
+        """Goes from the features to L1's sums with the float weights. It may overwrite the accumulators."""
 
     def score_float(
         self, stream: LaunchStream, batch: Batch, sums: Buffer, weights: LayerBuffers, logits: Buffer
@@ -56,13 +64,13 @@ class ForwardLaunchers(Protocol):
 
 
 class BackwardLaunchers(Protocol):
-    def backpropagate_head(self, stream: LaunchStream, batch: Batch, quantized: LayerBuffers, work: Workspace) -> None:
+    def backpropagate_head(self, stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace) -> None:
         """Goes from L1's sums to the loss and back: L1's deltas, and the gradients of L2 and L3."""
 
-    def sum_l1_gradient(self, stream: LaunchStream, batch: Batch, work: Workspace) -> None:
-        """Sums L1's gradient in parts, which `update_dense` adds up."""
+    def sum_l1_gradient(self, stream: LaunchStream, batch: Batch, l1_seen: Buffer, work: Workspace) -> None:
+        """Sums L1's gradient in parts, which `update_dense` adds up. It fills any room for accumulator deltas."""
 
-    def sum_ft_gradient(self, stream: LaunchStream, batch: PlannedBatch, l1_quantized: Buffer, work: Workspace) -> None:
+    def sum_ft_gradient(self, stream: LaunchStream, batch: PlannedBatch, l1_seen: Buffer, work: Workspace) -> None:
         """Computes the accumulator deltas and sums them by row, each sum in a fixed order.
 
         A device may leave this to `update_ft`, and so use each gradient while it is in the cache.
@@ -75,11 +83,14 @@ class OptimizerLaunchers(Protocol):
         stream: LaunchStream,
         batch: PlannedBatch,
         parameters: Parameters,
-        l1_quantized: Buffer,
+        l1_seen: Buffer,
         work: Workspace,
         step: FtStep,
     ) -> None:
-        """Steps the factorizer, the biases and the bucket rows that are due, and rewrites their quantized copy."""
+        """Steps the factorizer, the biases and the bucket rows that are due, and rewrites them as they are seen."""
+
+    def quantize_ft(self, stream: LaunchStream, topology: Topology, parameters: Parameters) -> None:
+        """Brings FT's quantized copy up to date, in a net whose passes do not read it."""
 
     def update_dense(
         self,
@@ -89,7 +100,7 @@ class OptimizerLaunchers(Protocol):
         variants: range,
         parameters: Parameters,
         parts: Buffer,
-        step: AdamStep,
+        step: AdamStep | Buffer,
     ) -> None:
         """Adds up the parts of a dense layer's gradient, steps those variants and rewrites their quantized copy."""
 
@@ -111,10 +122,32 @@ class PlanLaunchers(Protocol):
         """Makes the rows due that `batch` has a gradient for, or that `following` reads; with None, all rows."""
 
 
+class FlatLaunchers(Protocol):
+    """A flat net has these in place of the plans, `sum_ft_gradient` and `update_ft`."""
+
+    def decode_boards(self, stream: LaunchStream, boards: Buffer, batch: PlannedBatch) -> None:
+        """Fills the batch's lists and targets. A matrix's slots are in the order of their positions."""
+
+    def sum_flat_gradient(self, stream: LaunchStream, batch: PlannedBatch, l1_seen: Buffer, work: Workspace) -> None:
+        """Sums FT's gradient in parts. A device may leave this to `update_flat`."""
+
+    def update_flat(
+        self,
+        stream: LaunchStream,
+        batch: PlannedBatch,
+        parameters: Parameters,
+        l1_seen: Buffer,
+        work: Workspace,
+        step: Buffer,
+    ) -> None:
+        """Steps all of FT, and rewrites it as it is seen."""
+
+
 class Launchers(NamedTuple):
     forward: ForwardLaunchers
     backward: BackwardLaunchers
     optimizer: OptimizerLaunchers
     plans: PlanLaunchers
+    flat: FlatLaunchers
     ft_order: FtOrder
-    ft_slabs: Callable[[Topology], int]  # how much room the FT gradient takes
+    ft_room: Callable[[Topology, int], Room]  # for a batch of so many positions

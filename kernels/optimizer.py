@@ -1,6 +1,7 @@
-"""AdamW in CUDA. Each kernel also rewrites its layer's quantized copy, so nothing is quantized in the passes."""
+"""AdamW in CUDA. Each kernel also rewrites the copy that the passes read, so nothing is quantized in them."""
 
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 from numba import cuda
 
@@ -20,14 +21,13 @@ from kernels.definition import (
     quantize,
 )
 from kernels.formulas import ZERO, AdamStep, f32
-from kernels.intrinsics import load4, lowest_bit, store
+from kernels.intrinsics import float_bits, load4, lowest_bit, store
 from kernels.launchers import LaunchStream
-from kernels.limits import ACCUMULATOR_ONE, MAX_BUCKETS
+from kernels.limits import MAX_BUCKETS
 from kernels.plans import SLABS_SHIFT
-from kernels.spec import BUCKET_ROWS, Layer, ceil_div
-from kernels.units import DenseRanges, FtClips
+from kernels.spec import BUCKET_ROWS, Layer, Topology, ceil_div
+from kernels.units import DenseRanges, FtRanges
 
-SCALE = f32(ACCUMULATOR_ONE)
 THREADS = 256
 WARPS = THREADS // WARP
 WARP_BUCKETS = MAX_BUCKETS // WARPS
@@ -45,22 +45,21 @@ class KingRows(NamedTuple):
     rows: Words
     row_count: int
     row_entries: Words
-    share_buckets: int  # true if a bucket has several king squares, so that a segment may not use each
 
 
 @device_function
-def _load_state(layer: Arrays, at: int) -> State:
+def load_state(layer: Arrays, at: int) -> State:
     return load4(layer[0], at), load4(layer[1], at), load4(layer[2], at)
 
 
 @device_function
-def _store_state(layer: Arrays, at: int, state: State) -> None:
+def store_state(layer: Arrays, at: int, state: State) -> None:
     for k in range(3):
         store(layer[k], at, state[k])
 
 
 @device_function
-def _step4(state: State, gradient: Four[float], step: AdamStep, decay: float, clip: float) -> State:
+def step4(state: State, gradient: Four[float], step: AdamStep, decay: float, clip: float) -> State:
     weights, firsts, seconds = state
     a = adamw(weights[0], firsts[0], seconds[0], gradient[0], step, decay, clip)
     b = adamw(weights[1], firsts[1], seconds[1], gradient[1], step, decay, clip)
@@ -75,7 +74,7 @@ def _catch_up(state: State, steps: Floats, turn: int, end: int, step: AdamStep, 
     while turn != end:
         rate, unbias2, decay, _ = load4(steps, 4 * turn)
         earlier = AdamStep(step.beta1, step.beta2, step.gain1, step.gain2, rate, unbias2, decay)
-        state, turn = _step4(state, NOTHING, earlier, decay, clip), u32(turn + 1)
+        state, turn = step4(state, NOTHING, earlier, decay, clip), u32(turn + 1)
     return state
 
 
@@ -91,26 +90,53 @@ def _row_gradient(slabs: Floats, holders: int, bucket: int, spills: Words, slab_
 
 
 @device_function
-def _write_quantized(quantized: Words, at: int, weights: Four[float]) -> None:
+def _write_quantized(quantized: Words, at: int, weights: Four[float], scale: float) -> None:
     a, b, c, d = weights
-    words = pack_shorts(quantize(a, SCALE), quantize(b, SCALE)), pack_shorts(quantize(c, SCALE), quantize(d, SCALE))
+    words = pack_shorts(quantize(a, scale), quantize(b, scale)), pack_shorts(quantize(c, scale), quantize(d, scale))
     store(quantized, u32(at) >> 1, words)
 
 
+def seen_writer(ranges: FtRanges) -> Callable[[Words, int, Four[float]], None]:
+    """Gives the function that writes four of FT's weights as the passes see them."""
+    scale = ranges.scale
+
+    @device_function
+    def as_shorts(seen: Words, at: int, weights: Four[float]) -> None:
+        _write_quantized(seen, at, weights, scale)
+
+    @device_function
+    def as_floats(seen: Words, at: int, weights: Four[float]) -> None:
+        a, b, c, d = weights
+        store(seen, at, (float_bits(a), float_bits(b), float_bits(c), float_bits(d)))
+
+    return as_shorts if ranges.is_rounded else as_floats
+
+
 @device_function
-def _bias_gradient(slabs: Floats, kings: KingRows, width: int, column: int) -> Four[float]:
-    """Of four biases. Every perspective has exactly one own king, so it is the sum of those rows' gradients."""
+def read_step(stored: Floats) -> AdamStep:
+    beta1, beta2, gain1, gain2 = load4(stored, 0)
+    rate, unbias2, decay, _ = load4(stored, 4)
+    return AdamStep(beta1, beta2, gain1, gain2, rate, unbias2, decay)
+
+
+@device_function
+def _bias_gradient(slabs: Floats, kings: KingRows, share_buckets: bool, width: int, column: int) -> Four[float]:
+    """Of four biases. Every perspective has exactly one own king, so it is the sum of those rows' gradients.
+
+    If several king squares share a bucket, a segment may not use each. A row that no slot used was never written.
+    """
     gradient = NOTHING
     for k in range(kings.row_count):
         row = kings.rows[k]
-        if not kings.share_buckets or kings.row_entries[row]:  # a row that no slot used was never written
+        if not share_buckets or kings.row_entries[row]:
             gradient = add4(gradient, load4(slabs, row * width + column))
     return gradient
 
 
 @kernel_factory
-def _update_ft_kernel(clips: FtClips) -> Kernel:
-    weight_clip, bias_clip, factorizer_clip, is_factorized = clips
+def _update_ft_kernel(ranges: FtRanges, kings_share_buckets: bool) -> Kernel:
+    weight_clip, bias_clip, factorizer_clip, has_factorizer, is_factorized, *_ = ranges
+    factorizer_slabs, write_seen = int(has_factorizer), seen_writer(ranges)
 
     @kernel(THREADS, resident=3)
     def _update_ft(
@@ -123,16 +149,15 @@ def _update_ft_kernel(clips: FtClips) -> Kernel:
         weights: F32s,
         firsts: F32s,
         seconds: F32s,
-        quantized: U32s,
+        seen: U32s,
         step: Step,
         turn: U32,
         king_row_count: U32,
-        kings_share_buckets: U32,
         bias_blocks: U32,
         buckets: U32,
         width: U32,
     ) -> None:
-        """Steps FT's due rows, its factorizer and its biases, and rewrites their quantized copy.
+        """Steps FT's due rows, its factorizer and its biases, and rewrites them as they are seen.
 
         A block owns the same 128 weights in every bucket and in the factorizer. A warp owns them in four buckets,
         with four weights to a lane. The factorizer's gradient is the sum of the buckets', so the block has it on the
@@ -151,12 +176,12 @@ def _update_ft_kernel(clips: FtClips) -> Kernel:
         if block < bias_blocks:
             bias = u32(block * BLOCK_BIASES + 4 * thread)
             if bias < width:
-                at = (buckets + 1) * slab_size + bias
-                kings = KingRows(king_rows, king_row_count, row_entries, kings_share_buckets)
-                gradient = _bias_gradient(slabs, kings, width, bias)
-                state = _step4(_load_state(layer, at), gradient, step, ZERO, bias_clip)
-                _store_state(layer, at, state)
-                _write_quantized(quantized, buckets * slab_size + bias, state[0])
+                at = (buckets + factorizer_slabs) * slab_size + bias
+                kings = KingRows(king_rows, king_row_count, row_entries)
+                gradient = _bias_gradient(slabs, kings, kings_share_buckets, width, bias)
+                state = step4(load_state(layer, at), gradient, step, ZERO, bias_clip)
+                store_state(layer, at, state)
+                write_seen(seen, buckets * slab_size + bias, state[0])
             return
 
         warp, column, first_weight = thread // WARP, thread % WARP * 4, u32((block - bias_blocks) * SPAN)
@@ -173,11 +198,11 @@ def _update_ft_kernel(clips: FtClips) -> Kernel:
         for k in range(WARP_BUCKETS):
             if orders[k]:
                 bucket, turns = u32(k * WARPS + warp), u32(orders[k] % (1 << SLABS_SHIFT))
-                state = _load_state(layer, bucket * slab_size + offset)
+                state = load_state(layer, bucket * slab_size + offset)
                 gradient = _row_gradient(slabs, orders[k] >> SLABS_SHIFT, bucket, spills, slab_size, offset)
                 state = _catch_up(state, steps, u32(turn + 1 - turns), turn, step, weight_clip)
-                state = _step4(state, gradient, step, step.decay, weight_clip)
-                _store_state(layer, bucket * slab_size + offset, state)
+                state = step4(state, gradient, step, step.decay, weight_clip)
+                store_state(layer, bucket * slab_size + offset, state)
                 updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3] = state[0]
                 share = add4(share, gradient)
 
@@ -198,7 +223,7 @@ def _update_ft_kernel(clips: FtClips) -> Kernel:
                 whole = updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3]
                 if is_factorized:
                     whole = add4(whole, load4(factorizer, column))
-                _write_quantized(quantized, (k * WARPS + warp) * slab_size + offset, whole)
+                write_seen(seen, (k * WARPS + warp) * slab_size + offset, whole)
 
     return _update_ft
 
@@ -207,48 +232,72 @@ def update_ft(
     stream: LaunchStream,
     batch: PlannedBatch,
     parameters: Parameters,
-    l1_quantized: Buffer,
+    l1_seen: Buffer,
     work: Workspace,
     step: FtStep,
 ) -> None:
     ft, width = batch.topology.ft, batch.topology.width
     lists = batch.king_rows, batch.row_entries, batch.bucket_spills, work.schedule.due, work.schedule.steps
-    values = work.gradients.ft, *parameters.floats, parameters.quantized.view(u32)
-    kings = batch.counts.king_rows, max(map(len, ft.king_squares)) > 1
+    values = work.gradients.ft, *parameters.floats, parameters.seen.view(u32)
+    chosen = _update_ft_kernel(FtRanges.of(batch.topology), max(map(len, ft.king_squares)) > 1)
     bias_blocks = ceil_div(width, BLOCK_BIASES)
     blocks, sizes = bias_blocks + BUCKET_ROWS * width // SPAN, (bias_blocks, ft.buckets, width)
-    stream.launch(_update_ft_kernel(FtClips.of(ft)), blocks, *lists, *values, *step, *kings, *sizes)
+    stream.launch(chosen, blocks, *lists, *values, *step, batch.counts.king_rows, *sizes)
 
 
 @kernel(THREADS)
-def _update_dense(
-    variant_groups: U32s,
-    parts: F32s,
-    weights: F32s,
-    firsts: F32s,
-    seconds: F32s,
-    quantized: I32s,
-    step: Step,
-    weight_scale: F32,
-    bias_scale: F32,
-    weight_clip: F32,
-    bias_clip: F32,
-    variants: U32,
-    size: U32,
-    outputs: U32,
-) -> None:
-    """A thread owns one parameter, and adds up the groups of its variant in order."""
-    at = u32(cuda.grid(1))
-    variant, index = u32(at // size), u32(at % size)
-    if variant >= variants:
-        return
-    gradient = ZERO
-    for group in range(variant_groups[variant], variant_groups[variant + 1]):
-        gradient += parts[u32(group * size + index)]
-    is_bias = index + outputs >= size
-    scale, clip, decay = (bias_scale, bias_clip, ZERO) if is_bias else (weight_scale, weight_clip, step.decay)
-    weight, firsts[at], seconds[at] = adamw(weights[at], firsts[at], seconds[at], gradient, step, decay, clip)
-    weights[at], quantized[at] = weight, quantize(weight, scale)
+def _quantize_ft(seen: F32s, quantized: U32s, scale: F32, size: U32) -> None:
+    at = u32(4 * cuda.grid(1))
+    if at < size:
+        _write_quantized(quantized, at, load4(seen, at), scale)
+
+
+def quantize_ft(stream: LaunchStream, topology: Topology, parameters: Parameters) -> None:
+    size, buffers = parameters.seen.size, (parameters.seen, parameters.quantized.view(u32))
+    stream.launch(_quantize_ft, ceil_div(size, 4 * THREADS), *buffers, topology.ft.weights.scale, size)
+
+
+@kernel_factory
+def dense_update_kernel(has_float_head: bool, step_is_stored: bool) -> Kernel:
+    Quantized: Any = F32s if has_float_head else I32s
+    GivenStep: Any = F32s if step_is_stored else Step
+    step_from: Any = read_step if step_is_stored else device_function(lambda step: step)
+
+    @kernel(THREADS)
+    def _update_dense(
+        variant_groups: U32s,
+        parts: F32s,
+        weights: F32s,
+        firsts: F32s,
+        seconds: F32s,
+        quantized: Quantized,
+        given_step: GivenStep,
+        weight_scale: F32,
+        bias_scale: F32,
+        weight_clip: F32,
+        bias_clip: F32,
+        variants: U32,
+        size: U32,
+        outputs: U32,
+    ) -> None:
+        """A thread owns one parameter, and adds up the groups of its variant in order."""
+        at = u32(cuda.grid(1))
+        variant, index = u32(at // size), u32(at % size)
+        if variant >= variants:
+            return
+        gradient, step = ZERO, step_from(given_step)
+        for group in range(variant_groups[variant], variant_groups[variant + 1]):
+            gradient += parts[u32(group * size + index)]
+        is_bias = index + outputs >= size
+        scale, clip, decay = (bias_scale, bias_clip, ZERO) if is_bias else (weight_scale, weight_clip, step.decay)
+        weight, firsts[at], seconds[at] = adamw(weights[at], firsts[at], seconds[at], gradient, step, decay, clip)
+        weights[at] = weight
+        if has_float_head and scale == ZERO:
+            quantized[at] = weight
+        else:
+            quantized[at] = quantize(weight, scale)
+
+    return _update_dense
 
 
 def update_dense(
@@ -258,9 +307,10 @@ def update_dense(
     variants: range,
     parameters: Parameters,
     parts: Buffer,
-    step: AdamStep,
+    step: AdamStep | Buffer,
 ) -> None:
-    _, rows, outputs = layer.shape
-    buffers = batch.variant_groups[variants.start :], parts, *parameters.of_variants(layer, variants)
+    (_, rows, outputs), own = layer.shape, parameters.of_variants(layer, variants)
+    buffers = batch.variant_groups[variants.start :], parts, *own.floats, own.quantized
     blocks, sizes = ceil_div(len(variants) * rows * outputs, THREADS), (len(variants), rows * outputs, outputs)
-    stream.launch(_update_dense, blocks, *buffers, step, *DenseRanges.of(layer), *sizes)
+    chosen = dense_update_kernel(batch.topology.has_float_head, not isinstance(step, AdamStep))
+    stream.launch(chosen, blocks, *buffers, step, *DenseRanges.of(layer), *sizes)

@@ -8,7 +8,8 @@ factorizer   one more bucket's worth of rows, which training adds to those of ev
 perspective  a position as one side sees it. Each of the two has its own accumulator
 neuron       one output of an activation. After PAIRWISE it is a pair: accumulator columns k and k + width/2
 variant      one of the copies of the dense layers, chosen by the material; the field's "output bucket"
-L1, L2, L3   the dense layers (never a cache)
+L1, L2, L3   the dense layers (never a cache). A net has all three, or only L1, with one output
+flat         a net with one king bucket and one dense layer
 """
 
 import itertools
@@ -21,6 +22,8 @@ from typing import NamedTuple
 BUCKET_ROWS = 768  # 12 piece kinds on 64 squares
 OWN_KING_ROWS = 5 * 64  # where they begin within a bucket
 MAX_PIECES = 32
+BYTE_ONE = 255  # the highest accumulator of 1 that fits a byte
+FLOAT_HEAD_SCALE = 1 << 20  # makes a whole number of a float output, and keeps all the digits that it has
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -28,11 +31,11 @@ def ceil_div(count: int, unit: int) -> int:
 
 
 class Activation(Enum):
-    """`formulas.py` has the arithmetic of those that can follow a dense layer."""
+    """`formulas.py` has their arithmetic."""
 
     NONE = "none"
     CRELU = "CReLU"  # clamped to 0..1
-    SCRELU = "SCReLU"  # and then squared; it has no formulas yet
+    SCRELU = "SCReLU"  # and then squared
     PAIRWISE = "pairwise CReLU"  # the product of two clamped values
 
 
@@ -43,6 +46,11 @@ class Quantization:
     dtype: str
     scale: float
     clip: float
+
+    @property
+    def is_float(self) -> bool:
+        """Then the engine holds the value itself, and the scale is 1."""
+        return self.dtype == "float32"
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,8 @@ class Table:
     weights: Quantization
     biases: Quantization | None = None  # the tables share an accumulator, so only one of them needs any
     factorizer: Factorizer | None = None
-    king_squares: tuple[tuple[int, ...], ...] = ()  # by bucket, where the own king can stand; none in a flat table
+    king_squares: tuple[tuple[int, ...], ...] = ()  # by bucket, where the own king can stand; none without kings
+    is_mirrored: bool = False  # whether a king on the files e to h flips the board
 
     @property
     def buckets(self) -> int:
@@ -141,15 +150,37 @@ class Topology:
     activation: Activation  # of the accumulators
     dense: tuple[Dense, ...]
     variants: int
+    is_rounded: bool = True  # whether the training passes see the weights as the engine will
 
     @property
     def ft(self) -> Table:
         return self.tables[0]
 
     @property
+    def is_paired(self) -> bool:
+        return self.activation is Activation.PAIRWISE
+
+    @property
+    def is_flat(self) -> bool:
+        return self.ft.buckets == 1 and len(self.dense) == 1
+
+    @property
+    def has_float_head(self) -> bool:
+        """Whether the engine goes on in floats from L1's integer sums."""
+        return self.dense[-1].weights.is_float
+
+    @cached_property
+    def has_byte_l1(self) -> bool:
+        """Whether L1 trains on pairs of bytes and on int8, as Caissa's does. Its kernels then multiply integers."""
+        l1 = self.dense[0].weights
+        is_int8 = l1.dtype == "int8" and round(l1.clip * l1.scale) <= 127
+        is_on_bytes = self.is_rounded and self.ft.weights.scale == BYTE_ONE and is_int8
+        return is_on_bytes and self.is_paired and len(self.dense) > 1 and not self.has_float_head
+
+    @property
     def neurons(self) -> int:
         """Of one perspective. The first dense layer takes those of the side to move, and then the other side's."""
-        return self.width // 2 if self.activation is Activation.PAIRWISE else self.width
+        return self.width // 2 if self.is_paired else self.width
 
     @cached_property
     def table_layers(self) -> tuple[Layer, ...]:
@@ -172,10 +203,30 @@ class Topology:
     def packed_tensors(self) -> tuple[Tensor, ...]:
         return tuple(tensor for layer in self.layers for tensor in layer.packed_tensors)
 
+    @property
+    def activation_scale(self) -> float:
+        """What an activated accumulator of 1 is in the engine."""
+        return self.ft.weights.scale ** (1 if self.activation is Activation.CRELU else 2)
+
+    @cached_property
+    def l1_divisor(self) -> int:
+        """What the engine divides by to reach the scale of L1's biases: a last layer's sum, or else each input."""
+        return 1 if self.has_float_head else round(self.activation_scale / self.dense[0].input_scale)
+
     @cached_property
     def product_shift(self) -> int:
-        """How far the engine shifts a pair's product right, to make it an input of the first dense layer."""
-        return round(math.log2(self.ft.weights.scale**2 / self.dense[0].input_scale))
+        """How far the engine shifts an activated accumulator right, to make it an input of L1."""
+        return round(math.log2(self.l1_divisor)) if len(self.dense) > 1 else 0
+
+    @property
+    def l1_sum_unit(self) -> float:
+        """What 1 is worth in the integer sums that a float head starts from."""
+        return 1 / (self.activation_scale * self.dense[0].weights.scale)
+
+    @property
+    def output_scale(self) -> float:
+        """The engine's raw output for a logit of 1."""
+        return FLOAT_HEAD_SCALE if self.has_float_head else self.dense[-1].biases.scale
 
     @cached_property
     def hidden(self) -> tuple[Hidden, ...]:

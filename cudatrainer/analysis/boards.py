@@ -48,6 +48,8 @@ def _king_places(architecture: Architecture, bucket: int) -> str:
         return " ".join(f"{'abcdefgh'[square % 8]}{square // 8 + 1}" for square in squares)
 
     squares = architecture.topology.ft.king_squares[bucket]
+    if architecture.topology.ft.buckets == 1:
+        return "any square"
     mirrored = f" or, mirrored, {named(square ^ 7 for square in squares)}" if architecture.pieces.is_mirrored else ""
     return named(squares) + mirrored
 

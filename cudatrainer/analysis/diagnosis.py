@@ -9,7 +9,7 @@ from cudatrainer.dataset.features import Examples
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.evals import score_of
 from cudatrainer.nets.initialization import dead_neurons, hidden_layers
-from cudatrainer.nets.model import Integers, PackedNet
+from cudatrainer.nets.model import PackedNet, Stored
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, Tensor
 
 INT16 = np.iinfo(np.int16)
@@ -20,12 +20,12 @@ def _share(count: int, total: int) -> str:
     return "<0.01%" if 0 < count < total / 20000 else f"{count / total:.2%}"
 
 
-def _weight_row(tensor: Tensor, integers: Integers) -> list[str]:
+def _weight_row(tensor: Tensor, integers: Stored) -> list[str]:
     scale, clip = tensor.quantization.scale, tensor.quantization.clip
-    limit = round(clip * scale)
+    limit = np.float32(clip) if tensor.quantization.is_float else round(clip * scale)
     clipped = np.count_nonzero(integers >= limit) + np.count_nonzero(integers <= -limit)
     zeros = integers.size - np.count_nonzero(integers)
-    ends = (f"{int(end) / scale:+.4f}" for end in (integers.min(), integers.max()))
+    ends = (f"{float(end) / scale:+.4f}" for end in (integers.min(), integers.max()))
     shares = (_share(int(count), integers.size) for count in (clipped, zeros))
     return [tensor.name, f"{integers.size:,}", *ends, f"{clip:.4g}", *shares]
 
@@ -59,7 +59,7 @@ class _Extremes:
     """The lowest and highest value that each neuron took."""
 
     def __init__(self, *shape: int) -> None:
-        self.lowest, self.highest = np.full(shape, 2**40), np.full(shape, -(2**40))
+        self.lowest, self.highest = np.full(shape, np.inf), np.full(shape, -np.inf)
 
     def add(self, variant: int, lowest: np.ndarray, highest: np.ndarray) -> None:
         self.lowest[variant] = np.minimum(self.lowest[variant], lowest)
@@ -77,20 +77,18 @@ class Census:
     def __init__(self, net: PackedNet, examples: Examples) -> None:
         self._topology = topology = net.architecture.topology
         self.positions, layers = len(examples.variants), topology.dense_layers[:-1]
-        self.accumulators, self.products = _Extremes(1, topology.width), _Extremes(1, topology.neurons)
+        self.accumulators, self.inputs = _Extremes(1, topology.width), _Extremes(1, topology.neurons)
         self.hidden = [_Extremes(topology.variants, layer.shape[2]) for layer in layers]
         self.active_inputs = self.live_groups = 0
         for chunk in transform(net, examples):
-            products = chunk.products
+            inputs, is_active = chunk.inputs, chunk.inputs != 0
             self.accumulators.add(0, chunk.lowest, chunk.highest)
-            self.products.add(0, products.min(axis=(0, 1)), products.max(axis=(0, 1)))
-            self.active_inputs += int(np.count_nonzero(products))
-            self.live_groups += int(np.count_nonzero(products.view(f"u{L1_GROUP}")))
-            for variant in np.unique(chunk.variants):
-                values = products[chunk.variants == variant].reshape(-1, topology.width)
-                for layer, hidden, extremes in zip(layers, topology.hidden, self.hidden, strict=True):
-                    weights, biases = net.of_layer(layer)
-                    values = hidden_outputs(values, weights[variant], biases[variant], hidden)
+            self.inputs.add(0, inputs.min(axis=(0, 1)), inputs.max(axis=(0, 1)))
+            self.active_inputs += int(np.count_nonzero(is_active))
+            self.live_groups += int(np.count_nonzero(is_active.view(f"u{L1_GROUP}")))
+            for variant in np.unique(chunk.variants) if layers else ():
+                own = inputs[chunk.variants == variant].reshape(-1, 2 * topology.neurons)
+                for values, extremes in zip(hidden_outputs(net, own, variant), self.hidden, strict=True):
                     extremes.add(variant, values.min(axis=0), values.max(axis=0))
 
     @property
@@ -103,9 +101,12 @@ class Census:
         neurons = [
             ["layer", "never active", "always saturated"],
             [topology.ft.name, *self.accumulators.counts(round(topology.ft.weights.scale))],
-            [f"{topology.ft.name} pairs", *self.products.counts(round(topology.dense[0].input_scale))],
-            *([dense.name, *extremes.counts(hidden.one)] for dense, hidden, extremes in layers),
         ]
+        if topology.is_paired:
+            highest = round(topology.activation_scale) >> topology.product_shift
+            neurons.append([f"{topology.ft.name} pairs", *self.inputs.counts(highest)])
+        for dense, hidden, extremes in layers:
+            neurons.append([dense.name, *extremes.counts(1 if topology.has_float_head else hidden.one)])
         inputs = 2 * self.positions * topology.neurons
         sparsity = [
             ["unit", "non-zero"],

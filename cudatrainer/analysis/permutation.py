@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.analysis.activations import L1_GROUP, transform
-from cudatrainer.board.bits import popcount
 from cudatrainer.dataset.features import Examples
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.support.compile_cache import compiled
+from kernels.cpu.simd import popcount
 from kernels.spec import ceil_div
 
 Bits: TypeAlias = NDArray[np.int64]  # [set][word]
@@ -34,7 +34,7 @@ class Activity(NamedTuple):
         octets = np.zeros((pairs, 8 * ceil_div(samples, WORD_BITS)), np.uint8)
         at = 0
         for chunk in transform(net, examples):
-            packed = np.packbits(chunk.products.reshape(-1, pairs), axis=0).T
+            packed = np.packbits(chunk.inputs.reshape(-1, pairs) != 0, axis=0).T
             octets[:, at : at + packed.shape[1]] = packed
             at += packed.shape[1]
         return cls(octets.view(np.int64), samples)

@@ -24,6 +24,7 @@ VALIDATION_KEYS = (
     "pieceCountTarget",
     "hmcSkipFrom20",
     "frozenVariantsMask",
+    "evalScale",  # it makes the targets
 )
 TRUTHS = {"true": "true", "on": "true", "false": "false", "off": "false"}
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.board.bits import highest_bit, lowest_bit, popcount, swap_bytes
+from cudatrainer.board.bits import highest_bit, swap_bytes
 from cudatrainer.board.records import BAD_KINGS, BAD_PIECE, TOO_MANY_PIECES, VALID
-from kernels.cpu.simd import inline
+from kernels.cpu.simd import inline, lowest_bit, popcount
 from kernels.spec import MAX_PIECES
 
 

@@ -14,18 +14,6 @@ int64 = cast(type[int], np.int64)
 
 
 @intrinsic
-def popcount(_: object, word: types.Type) -> Generated:
-    return types.int64(types.int64), lambda _, builder, __, arguments: builder.ctpop(arguments[0])
-
-
-@intrinsic
-def lowest_bit(_: object, word: types.Type) -> Generated:
-    """The index of the lowest set bit; 64 if there is none."""
-    zero_is_undefined = ir.IntType(1)(0)
-    return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], zero_is_undefined)
-
-
-@intrinsic
 def highest_bit(_: object, word: types.Type) -> Generated:
     """The index of the highest set bit; -1 if there is none."""
 

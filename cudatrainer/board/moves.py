@@ -17,9 +17,8 @@ from cudatrainer.board.bitboards import (
     with_piece,
     without,
 )
-from cudatrainer.board.bits import lowest_bit
 from cudatrainer.board.records import BLACK, KING, KNIGHT, PAWN, ROOK, VALID
-from kernels.cpu.simd import inline
+from kernels.cpu.simd import inline, lowest_bit
 
 BACK_RANKS = 0xFF - (1 << 56)
 RANK_THREE = 0xFF << 16

@@ -5,9 +5,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.board.bits import popcount
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline
+from kernels.cpu.simd import inline, popcount
 from kernels.spec import MAX_PIECES
 
 RECORD = np.dtype(

@@ -20,7 +20,12 @@ COMMANDS = {
     "evalNet": ("eval_net", "print a net's evaluations of FENs"),
     "shell": ("shell", "try the nets of a folder at a prompt"),
     "inspectCheckpoint": ("inspect_checkpoint", "describe and verify a checkpoint or a net"),
-    "convertCheckpoint": ("convert_checkpoint", "convert between Caissa's checkpoint, circle and .pnn"),
+    "convertCheckpoint": (
+        "convert_checkpoint",
+        "convert between Caissa's checkpoint, circle and the net; import bullet's",
+    ),
+    "printArch": ("print_arch", "print an architecture file to start from"),
+    "exportInference": ("export_inference", "write a C header that evaluates a net"),
     "selfTest": ("self_test", "check the installation and every kernel on this machine"),
     "benchmark": ("benchmark", "time each kernel, the step, the loader and validation"),
     "convertData": ("convert_data", "convert other engines' training data"),
@@ -50,7 +55,7 @@ def _dispatch(arguments: Sequence[str], ranks: Ranks) -> int | None:
     listing = "".join(f"\n  {name:25}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = Parser(
         prog="cudatrainer",
-        description="A trainer for the NNUE network of the Caissa chess engine.",
+        description="A trainer for the NNUE networks of chess engines.",
         epilog=f"commands:{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

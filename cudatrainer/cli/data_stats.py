@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from cudatrainer.cli.options import add_setting, checked
 from cudatrainer.errors import TrainerError
-from cudatrainer.nets.presets import DEFAULT_PRESET, PRESETS
+from cudatrainer.nets.presets import DEFAULT_PRESET, architecture_spelled
 from cudatrainer.settings import OPTIONS
 from cudatrainer.support import values
 
@@ -62,7 +62,9 @@ def run(arguments: argparse.Namespace) -> None:
     from cudatrainer.dataset.statistics import Statistics
 
     data = DataSet(arguments.paths)
-    found = Statistics(SkipRules.of(arguments.decisiveSkip, arguments.hmcSkipFrom20), PRESETS[arguments.arch])
+    found = Statistics(
+        SkipRules.of(arguments.decisiveSkip, arguments.hmcSkipFrom20), architecture_spelled(arguments.arch)
+    )
     found.gather(data, arguments.sample)
     print("topic\titem\tvalue\tshare")
     print(f"data\tfiles\t{len(data.files)}\t\ndata\trecords\t{data.records}\t")

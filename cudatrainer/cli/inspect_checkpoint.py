@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from cudatrainer.cli.options import add_setting, asked_by
 from cudatrainer.formats import exchange, pnn
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary
 from cudatrainer.formats.circle import read_circle
-from cudatrainer.formats.circle_model import fitting_presets, side_file
+from cudatrainer.formats.circle_model import fitting_architectures, side_file
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.runs.identity import LATER_DEFAULTS, as_text
 from cudatrainer.runs.state import RunState
@@ -19,6 +20,7 @@ Facts = Iterator[tuple[str, object]]
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE")
+    add_setting(parser, "arch", None, "of a net without a header")
 
 
 def _architecture_facts(architecture: Architecture) -> Facts:
@@ -44,21 +46,22 @@ def _checkpoint_facts(path: Path, checkpoint: Checkpoint) -> Facts:
         yield from ((flag, value) for flag, value in (LATER_DEFAULTS | state.settings).items() if flag != "arch")
 
 
-def _facts(path: Path) -> Facts:
-    layout, has_checksum = exchange.layout_of(path), False
+def _facts(path: Path, asked: Architecture | None) -> Facts:
+    layout, has_checksum = exchange.layout_of(path, asked), False
     if layout == "pnn":
-        net = pnn.read_net(path)
-        yield "layout", f"packed net (.pnn), format {pnn.read_version(path)}"
+        net = pnn.read_net(path, asked)
+        has_header = net.architecture.layout.version is not None
+        yield "layout", f"packed net (.pnn), format {pnn.read_version(path)}" if has_header else "packed net, no header"
         yield from _architecture_facts(net.architecture)
         for layer in net.architecture.topology.layers:
-            arrays = net.of_layer(layer)
-            yield layer.name, f"integers from {min(map(np.min, arrays))} to {max(map(np.max, arrays))}"
+            arrays, kind = net.of_layer(layer), "values" if net.architecture.topology.has_float_head else "integers"
+            yield layer.name, f"{kind} from {min(map(np.min, arrays))} to {max(map(np.max, arrays))}"
     elif layout == "caissa":
         summary = read_summary(path)
         has_checksum = summary.run is not None
         yield "layout", f"Caissa checkpoint, {'with' if has_checksum else 'without'} a trailer"
         if summary.foreign_bytes:
-            yield "unknown bytes after L3", summary.foreign_bytes
+            yield f"unknown bytes after {summary.architecture.dense[-1].name}", summary.foreign_bytes
         yield from _checkpoint_facts(path, exchange.read_any(path))
     else:
         circle, has_checksum = read_circle(path)[0], side_file(path).exists()
@@ -66,7 +69,7 @@ def _facts(path: Path) -> Facts:
         yield "tensors", f"{len(circle.weights)}, of {', '.join(str(t.size) for t in circle.weights)} floats"
         yield "optimizer state", "Adam" if circle.moments else "none"
         yield from (("step", circle.step), ("epoch", circle.epoch))
-        if has_checksum or fitting_presets(circle.weights):
+        if has_checksum or fitting_architectures(path, circle.weights):
             yield from _checkpoint_facts(path, exchange.read_any(path))
         else:
             yield "network", "not Caissa's"
@@ -74,5 +77,5 @@ def _facts(path: Path) -> Facts:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for key, value in list(_facts(arguments.file)):
+    for key, value in list(_facts(arguments.file, asked_by(arguments))):
         print(f"{key}: {as_text(value) or 'none'}")

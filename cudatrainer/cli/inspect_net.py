@@ -14,7 +14,7 @@ from cudatrainer.support.outputs import check_output
 from cudatrainer.support.text import printable
 from kernels.limits import MAX_BUCKETS, MAX_WIDTH
 
-CASTLED_BUCKET = 1
+CASTLED_SQUARE = 1  # b1, which is g1 on a mirrored board
 MOST_NEURONS = 64
 
 
@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--bucket",
         type=checked(values.integer(0, MAX_BUCKETS - 1)),
         metavar="N",
-        help=f"the king bucket to draw, 4 * rank + file (default: {CASTLED_BUCKET}, a king on b1 or g1)",
+        help="the king bucket to draw, in Caissa's nets 4 * rank + file (default: that of a king on b1)",
     )
     add_device(parser, "cpu")
 
@@ -51,7 +51,10 @@ def _picture(net: PackedNet, arguments: argparse.Namespace) -> bytes:
     width = net.architecture.width
     if arguments.neurons and max(arguments.neurons) >= width:
         raise TrainerError(f"--neurons {max(arguments.neurons)}: the neurons of {arguments.net} are 0 to {width - 1}")
-    bucket = CASTLED_BUCKET if arguments.bucket is None else arguments.bucket
+    buckets = net.architecture.topology.ft.buckets
+    bucket = net.architecture.pieces.king_map[CASTLED_SQUARE] if arguments.bucket is None else arguments.bucket
+    if bucket >= buckets:
+        raise TrainerError(f"--bucket {bucket}: the king buckets of {arguments.net} are 0 to {buckets - 1}")
     with styled():
         figure = boards_figure(net, printable(arguments.net.name), bucket, arguments.neurons)
         return render(figure, arguments.out.suffix)
@@ -93,5 +96,5 @@ def run(arguments: argparse.Namespace) -> None:
     if picture:
         with atomic_write(arguments.out) as file:
             file.write(picture)
-    sections = diagnosis.weight_section(net), diagnosis.dead_section(net), diagnosis.headroom_section(reaches)
-    print(*sections, *findings, sep="\n\n")
+    dead = [diagnosis.dead_section(net)] if net.architecture.topology.hidden else []
+    print(diagnosis.weight_section(net), *dead, diagnosis.headroom_section(reaches), *findings, sep="\n\n")

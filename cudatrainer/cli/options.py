@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cudatrainer.formats.exchange import read_packed, require_architecture
+from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import PackedNet
-from cudatrainer.nets.presets import DEFAULT_PRESET
+from cudatrainer.nets.presets import DEFAULT_PRESET, architecture_spelled
 from cudatrainer.settings import DEVICE, NAMES, OPTIONS, THREADS, Settings
 
 
@@ -29,7 +30,7 @@ def add_device(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--threads", type=checked(THREADS), metavar="N", help="CPU threads; otherwise all cores")
 
 
-def add_setting(parser: argparse.ArgumentParser, name: str, default: object, help: str) -> None:
+def add_setting(parser: argparse._ActionsContainer, name: str, default: object, help: str) -> None:
     """One of the trainer's options, with the same spelling and limits."""
     option = OPTIONS[name]
     help += " (default: %(default)s)" * (default is not None)
@@ -51,10 +52,14 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
 
 def add_net(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--net", type=Path, required=True, metavar="FILE", help="a packed net or a checkpoint")
-    add_setting(parser, "arch", None, "refuse a net of another architecture")
+    add_setting(parser, "arch", None, "needed for a net without a header; a net of another is refused")
+
+
+def asked_by(arguments: argparse.Namespace) -> Architecture | None:
+    return architecture_spelled(arguments.arch) if arguments.arch else None
 
 
 def net_of(arguments: argparse.Namespace) -> PackedNet:
-    net = read_packed(arguments.net)
-    require_architecture(arguments.arch, net.architecture, arguments.net)
+    net = read_packed(arguments.net, asked_by(arguments))
+    require_architecture(asked_by(arguments), net.architecture, arguments.net)
     return net

@@ -23,7 +23,7 @@ HELD_OUT_ONE_IN = 5
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, nargs="+", metavar="DATA", help="training data: folders or files")
     add_net(parser)
-    parser.add_argument("--out", type=Path, metavar="FILE", help="(default: <net>-permuted.pnn)")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="(default: <net>-permuted.pnn, or .bin)")
     parser.add_argument(
         "--maxPositions",
         type=checked(values.count(HELD_OUT_ONE_IN)),
@@ -45,9 +45,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     source, data = arguments.net, DataSet(arguments.data)
     net = net_of(arguments)
+    if not net.architecture.topology.hidden:
+        raise TrainerError(f"{source}: {net.architecture.name} has one dense layer, and no sparse L1 to speed up")
     # An engine that reads format 14 must be able to load the result too.
-    version = pnn.read_version(source) if layout_of(source) == "pnn" else None
-    out = arguments.out or source.with_name(f"{source.stem}-permuted.pnn")
+    layout = net.architecture.layout
+    version = pnn.read_version(source) if layout.version and layout_of(source) == "pnn" else None
+    out = arguments.out or source.with_name(f"{source.stem}-permuted{layout.suffix}")
     check_output(out, [source, *data.files])
     records = draw_positions(data, arguments.maxPositions)
     held_out = len(records) // HELD_OUT_ONE_IN

@@ -36,7 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
         def every_check() -> Iterator[Check]:
             yield from check_kernels(harness, model, batches[0])
             yield from check_steps(harness, model, batches, peer)
-            yield check_catch_up(device, MAX_TURNS + 6)
+            if not model.architecture.topology.is_flat:  # none of its rows is ever idle
+                yield check_catch_up(device, MAX_TURNS + 6, model.architecture)
 
         for check in every_check():
             found = f"error {check.error:.1e}, limit {check.limit:.0e}" if check.limit else f"{check.error} differ"

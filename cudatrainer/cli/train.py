@@ -1,4 +1,4 @@
-"""Trains Caissa's network. Repeating a command continues its run."""
+"""Trains a network. Repeating a command continues its run."""
 
 import argparse
 import os

@@ -6,10 +6,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.dataset.features import Examples
+from cudatrainer.dataset.features import Boards, Examples
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.support.compile_cache import compiled
-from kernels.buffers import CHUNK, CHUNK_MATRICES, GROUP, SPILL_SLABS, Batch, Counts
+from kernels.buffers import CHUNK, CHUNK_MATRICES, GROUP, SPILL_SLABS, Batch, Counts, max_groups
+from kernels.bursts import BOARD_WORDS, TARGET_WORD, BoardBatch
 from kernels.cpu.simd import load, peek, prefetch, store
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, OWN_KING_ROWS
 
@@ -47,11 +48,10 @@ def _rank(keys: Array, classes: int) -> tuple[Array, Array]:
 
 
 @compiled
-def _sort_positions(examples: Examples, targets: Array, groups: Array, variant_groups: Array) -> Array:
+def _sort_positions(own_variants: Array, groups: Array, variant_groups: Array) -> tuple[Array, Array]:
+    """Returns each example's position, and where each variant starts."""
     variants = len(variant_groups) - 1
-    positions, starts = _rank(examples.variants, variants)
-    for index, position in enumerate(positions):
-        targets[position] = examples.targets[index]
+    positions, starts = _rank(own_variants, variants)
     group = 0
     for variant in range(variants):
         variant_groups[variant] = group
@@ -60,18 +60,26 @@ def _sort_positions(examples: Examples, targets: Array, groups: Array, variant_g
             groups[4 * group], groups[4 * group + 1], groups[4 * group + 2] = variant, first, count
             group += 1
     variant_groups[variants] = group
-    return positions
+    groups[4 * group :] = 0
+    return positions, starts
 
 
 @compiled
-def _sort_perspectives(examples: Examples, positions: Array, geometry: _Geometry, lists: tuple[Array, ...]) -> Array:
+def _place_targets(own_targets: Array, positions: Array, targets: Array) -> None:
+    for index, position in enumerate(positions):
+        targets[position] = own_targets[index]
+
+
+@compiled
+def _sort_perspectives(
+    given: Array, own_variants: Array, positions: Array, geometry: _Geometry, lists: tuple[Array, ...]
+) -> Array:
     """Returns where each matrix of each bucket starts. Within a matrix, neighbours mostly share a list length."""
     buckets, variants = len(geometry.has_king), len(geometry.short_lengths)
     features, perspectives, matrices, slots = lists
-    given = examples.features.reshape(-1)
     keys = np.empty(2 * len(positions), np.uint16)
     for index in range(len(keys)):
-        at, variant = index * MAX_PIECES, peek(examples.variants, index >> 1)
+        at, variant = index * MAX_PIECES, peek(own_variants, index >> 1)
         is_long = peek(given, at + peek(geometry.short_lengths, variant)) != geometry.padding
         bucket, matrix = peek(given, at) // BUCKET_ROWS, 2 * variant + (index & 1)
         keys[index] = 2 * (bucket * 2 * variants + matrix) + is_long
@@ -101,7 +109,7 @@ def _cut_chunks(starts: Array, matrices: Array, chunks: Array, chunk: int) -> in
 def _cut_buckets(starts: Array, matrices: Array, chunks: Array, segments: Array, spills: Array) -> tuple[int, int]:
     """Cuts popular buckets into even segments, so that no owner has much more to do than another."""
     buckets = len(spills) - 1
-    bucket_matrices = len(starts) // buckets
+    bucket_matrices = (len(starts) - 1) // buckets
     first_chunks = np.zeros(buckets + 1, np.int64)
     for bucket in range(buckets):
         own_starts = starts[bucket * bucket_matrices : (bucket + 1) * bucket_matrices + 1]
@@ -144,11 +152,37 @@ def arrange(examples: Examples, architecture: Architecture, batch: Batch[Array])
     """Fills a host batch with at least one example. Returns the position that each of them got."""
     geometry = _geometry(architecture)
     assert 0 < len(examples.targets) <= batch.capacity
-    positions = _sort_positions(examples, batch.targets, batch.groups, batch.variant_groups)
+    positions, _ = _sort_positions(examples.variants, batch.groups, batch.variant_groups)
+    _place_targets(examples.targets, positions, batch.targets)
     lists = batch.features, batch.perspectives, batch.matrices, batch.slots
-    starts = _sort_perspectives(examples, positions, geometry, lists)
+    starts = _sort_perspectives(examples.features.reshape(-1), examples.variants, positions, geometry, lists)
     batch.matrix_starts[:] = starts
     chunks, segments = _cut_buckets(starts, batch.matrices, batch.chunks, batch.segments, batch.bucket_spills)
     king_rows = _list_king_rows(batch.segments[: 4 * segments], geometry.has_king, batch.king_rows)
     batch.counts = Counts(len(positions), int(batch.variant_groups[-1]), chunks, segments, king_rows)
     return positions
+
+
+@compiled
+def _place_boards(boards: Boards, positions: Array, words: Array, floats: Array) -> None:
+    given = boards.words.reshape(-1)
+    for index in range(len(positions)):
+        position = peek(positions, index)
+        store(words, 4 * position, load(given, 4 * index, 4))
+        store(floats, position * BOARD_WORDS + TARGET_WORD, load(boards.targets, index, 1))
+
+
+def arrange_boards(boards: Boards, batch: BoardBatch[Array]) -> None:
+    """Fills a step of a host burst. The positions are in the order that `arrange` would give them."""
+    assert len(boards.targets) * BOARD_WORDS == batch.boards.size
+    positions, starts = _sort_positions(boards.variants, batch.groups, batch.variant_groups)
+    _place_boards(boards, positions, batch.boards.view(np.int64), batch.boards.view(np.float32))
+    batch.matrix_starts[::2], batch.matrix_starts[1::2] = 2 * starts, starts[:-1] + starts[1:]
+
+
+def cut_evenly(batch: Batch[Array]) -> None:
+    """Gives a flat net's host batch the chunks, segments and counts that serve whatever boards it will get."""
+    starts = np.array([0, 2 * batch.capacity])
+    batch.matrices[:] = 0
+    chunks, segments = _cut_buckets(starts, batch.matrices, batch.chunks, batch.segments, batch.bucket_spills)
+    batch.counts = Counts(batch.capacity, max_groups(batch.topology, batch.capacity), chunks, segments, 0)

@@ -6,12 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.board.bits import lowest_bit, random_bits, uniform
+from cudatrainer.board.bits import random_bits, uniform
 from cudatrainer.board.records import (
-    BLACK,
     BLACK_WINS,
     DRAW,
-    KING,
     PAWN,
     QUEEN,
     UNKNOWN,
@@ -24,26 +22,37 @@ from cudatrainer.board.records import (
 from cudatrainer.dataset.variants import FEWER, OWN, VariantDraw, variant_draw
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import Vec, inline, load, peek, scratch, store, where
-from kernels.spec import BUCKET_ROWS, MAX_PIECES
-
-SIDE_ROWS = BUCKET_ROWS // 2
-LANES = np.arange(MAX_PIECES, dtype=np.int16)
-FLIP_RANKS, TRANSPOSE = 1, 2  # the bits of a symmetry
-OTHER_RANK, OTHER_FILE = 56, 7  # an exclusive or with one of these flips a square
+from kernels.cpu.boards import Board, KingPlaces, king_places, write_features
+from kernels.cpu.simd import inline, peek
+from kernels.spec import MAX_PIECES
 
 WEIGHT_BY_MOVE = np.exp(-np.arange(65536) / 120).round(30).astype(np.float32)
 WHITE_POINTS = np.zeros(256)
 WHITE_POINTS[[WHITE_WINS, DRAW, BLACK_WINS]] = 1, 0.5, 0
 
 
+class Boards(NamedTuple):
+    """Positions for a flat net, whose features the device makes."""
+
+    words: NDArray[np.int64]  # [position][4], as `kernels.bursts` describes them but without the target
+    variants: NDArray[np.uint8]
+    targets: NDArray[np.float32]
+
+
 class Examples(NamedTuple):
     features: NDArray[np.uint16]  # [position][side][MAX_PIECES], the side to move first
     variants: NDArray[np.uint8]
     targets: NDArray[np.float32]  # for the side to move
+    board_words: NDArray[np.int64] | None = None  # if the net is flat
 
     def part(self, span: slice | NDArray[np.intp]) -> "Examples":
-        return Examples(self.features[span], self.variants[span], self.targets[span])
+        words = None if self.board_words is None else self.board_words[span]
+        return Examples(self.features[span], self.variants[span], self.targets[span], words)
+
+    @property
+    def boards(self) -> Boards:
+        assert self.board_words is not None
+        return Boards(self.board_words, self.variants, self.targets)
 
 
 class Labelling(NamedTuple):
@@ -56,102 +65,82 @@ class Labelling(NamedTuple):
     frozen_variants: tuple[int, ...] = ()  # for records that the skip rules have thinned to match
 
 
-class _Encoding(NamedTuple):
-    """What compiled code needs of an architecture. The king's square is as its own side sees the board."""
+class _Choices(NamedTuple):
+    """What compiled code needs of a labelling and an architecture."""
 
-    file_flips: NDArray[np.int64]  # by the king's square
-    first_rows: NDArray[np.int64]  # of the bucket, by the king's square
-    padding: int
+    draw: VariantDraw
     expected_by_score: NDArray[np.float32]  # from -32768 on
+    score_weight: float
+    symmetries: bool
+    key: int
 
 
 @functools.lru_cache
-def _encoding(architecture: Architecture) -> _Encoding:
-    ft, squares = architecture.topology.ft, np.arange(64)
-    file_flips = np.where(architecture.pieces.is_mirrored & (squares % 8 >= 4), OTHER_FILE, 0)
-    buckets = np.zeros(64, np.int64)
-    for bucket, king_squares in enumerate(ft.king_squares):
-        buckets[list(king_squares)] = bucket
-    expected = 1 / (1 + 10.0 ** (-np.arange(-32768, 32768) / architecture.ten_to_one))
-    return _Encoding(file_flips, BUCKET_ROWS * buckets[squares ^ file_flips], ft.padding, expected.astype(np.float32))
+def _expected_by_score(ten_to_one: float) -> NDArray[np.float32]:
+    with np.errstate(over="ignore"):
+        return (1 / (1 + 10.0 ** (-np.arange(-32768, 32768) / ten_to_one))).astype(np.float32)
+
+
+def _choices(architecture: Architecture, labelling: Labelling) -> _Choices:
+    draw = variant_draw(architecture.variant_table, labelling.bucket_leak, labelling.frozen_variants)
+    expected = _expected_by_score(architecture.ten_to_one)
+    return _Choices(draw, expected, float(labelling.score_weight), labelling.symmetries, labelling.key)
 
 
 @inline
-def _turn(square: int, symmetry: int) -> int:
-    if symmetry & FLIP_RANKS:
-        square ^= OTHER_RANK
-    rank, file = square >> 3, square & 7
-    return 8 * file + rank if symmetry & TRANSPOSE else square
-
-
-@inline
-def _perspective(rows: Vec, present: Vec, king: int, rank_flip: int, encoding: _Encoding) -> Vec:
-    """A row's lowest six bits are its square, so flipping the board is one exclusive or on all the rows."""
-    king ^= rank_flip
-    flip = rank_flip | peek(encoding.file_flips, king)
-    return where(present, (rows ^ flip) + peek(encoding.first_rows, king), encoding.padding)
-
-
-@inline
-def _write_features(
-    out: NDArray[np.int16], at: int, position: Position, symmetry: int, lanes: Vec, encoding: _Encoding
-) -> None:
-    rows, squares = scratch(np.int16, MAX_PIECES), scratch(np.int64, 16)
-    store(rows, 0, lanes)
-    occupied, codes = position.occupied, position.low_codes
-    for k in range(position.piece_count):
-        code, square = codes & 15, lowest_bit(occupied)
-        if symmetry:
-            square = _turn(square, symmetry)
-        is_black = code >> 3
-        kind = code - 2 * is_black  # Black's codes begin at 8, and its kinds at 6
-        rows[k] = 64 * kind + square
-        squares[code] = square
-        occupied &= occupied - 1
-        codes = position.high_codes if k == 15 else codes >> 4
-    for_white, present = load(rows, 0, MAX_PIECES), lanes < position.piece_count
-    for_black = where(for_white < SIDE_ROWS, for_white + SIDE_ROWS, for_white - SIDE_ROWS)
-    white_at = position.black_to_move * MAX_PIECES
-    store(out, at + white_at, _perspective(for_white, present, squares[KING], 0, encoding))
-    store(
-        out, at + MAX_PIECES - white_at, _perspective(for_black, present, squares[BLACK + KING], OTHER_RANK, encoding)
-    )
-
-
-@inline
-def _target(position: Position, score_weight: float, encoding: _Encoding) -> float:
-    expected, points = peek(encoding.expected_by_score, position.score + 32768), WHITE_POINTS[position.result]
+def _target(position: Position, choices: _Choices) -> float:
+    expected, points = peek(choices.expected_by_score, position.score + 32768), WHITE_POINTS[position.result]
     if position.tablebase != UNKNOWN:
         target = WHITE_POINTS[position.tablebase]
     elif position.result == UNKNOWN:
         target = expected
     else:
-        target = points + score_weight * WEIGHT_BY_MOVE[position.fullmove] * (expected - points)
+        target = points + choices.score_weight * WEIGHT_BY_MOVE[position.fullmove] * (expected - points)
     return 1 - target if position.black_to_move else target
 
 
+@inline
+def _labelled(records: Records, index: int, choices: _Choices) -> tuple[Board, int, float]:
+    """A record's board, its variant and its target."""
+    position, bits = unpack(records, index), random_bits(choices.key, index)
+    # One random number serves three choices, with other bits for each.
+    chance, symmetry, leak_direction = uniform(bits), (bits >> 32) & 3, FEWER + ((bits >> 35) & 1)
+    may_turn = choices.symmetries & (count_type(position, PAWN) == 0)
+    pieces, has_queen = position.piece_count, min(count_type(position, QUEEN), 1)
+    leaks = chance < choices.draw.leak_chances[pieces, has_queen]
+    variant = choices.draw.variants[pieces, has_queen, leak_direction if leaks else OWN]
+    turn = symmetry if may_turn else 0
+    board = Board(position.occupied, position.low_codes, position.high_codes, position.black_to_move, turn)
+    return board, variant, _target(position, choices)
+
+
 @compiled
-def _make_examples(
-    records: Records, encoding: _Encoding, draw: VariantDraw, score_weight: float, symmetries: bool, key: int
-) -> Examples:
+def _make_lists(records: Records, choices: _Choices, places: KingPlaces) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     count = len(records)
     features = np.empty(count * 2 * MAX_PIECES, np.int16)
     variants, targets = np.empty(count, np.uint8), np.empty(count, np.float32)
-    lanes = load(LANES, 0, MAX_PIECES)
     for index in range(count):
-        position, bits = unpack(records, index), random_bits(key, index)
-        # One random number serves three choices, with other bits for each.
-        chance, symmetry, leak_direction = uniform(bits), (bits >> 32) & 3, FEWER + ((bits >> 35) & 1)
-        may_turn = symmetries & (count_type(position, PAWN) == 0)
-        _write_features(features, index * 2 * MAX_PIECES, position, symmetry if may_turn else 0, lanes, encoding)
-        pieces, has_queen = position.piece_count, min(count_type(position, QUEEN), 1)
-        leaks = chance < draw.leak_chances[pieces, has_queen]
-        variants[index] = draw.variants[pieces, has_queen, leak_direction if leaks else OWN]
-        targets[index] = _target(position, score_weight, encoding)
-    return Examples(features.view(np.uint16).reshape(count, 2, MAX_PIECES), variants, targets)
+        board, variants[index], targets[index] = _labelled(records, index, choices)
+        write_features(features, 2 * index * MAX_PIECES, (2 * index + 1) * MAX_PIECES, board, places)
+    return features.view(np.uint16).reshape(count, 2, MAX_PIECES), variants, targets
+
+
+@compiled
+def _make_boards(records: Records, choices: _Choices) -> Boards:
+    count = len(records)
+    words, variants, targets = np.empty((count, 4), np.int64), np.empty(count, np.uint8), np.empty(count, np.float32)
+    for index in range(count):
+        board, variants[index], targets[index] = _labelled(records, index, choices)
+        words[index, 0], words[index, 1], words[index, 2] = board.occupied, board.low_codes, board.high_codes
+        words[index, 3] = (board.black_to_move | board.symmetry << 1) << 32
+    return Boards(words, variants, targets)
+
+
+def make_boards(records: Records, architecture: Architecture, labelling: Labelling) -> Boards:
+    return _make_boards(records, _choices(architecture, labelling))
 
 
 def make_examples(records: Records, architecture: Architecture, labelling: Labelling = Labelling()) -> Examples:  # noqa: B008
-    draw = variant_draw(architecture.variant_table, labelling.bucket_leak, labelling.frozen_variants)
-    choices = float(labelling.score_weight), labelling.symmetries, labelling.key
-    return _make_examples(records, _encoding(architecture), draw, *choices)
+    choices, topology = _choices(architecture, labelling), architecture.topology
+    words = _make_boards(records, choices).words if topology.is_flat else None
+    return Examples(*_make_lists(records, choices, king_places(topology.ft)), words)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.board.bits import lowest_bit, popcount, random_bits, uniform
+from cudatrainer.board.bits import random_bits, uniform
 from cudatrainer.board.records import (
     BISHOP,
     BLACK,
@@ -22,7 +22,7 @@ from cudatrainer.board.records import (
     unpack,
 )
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline
+from kernels.cpu.simd import inline, lowest_bit, popcount
 from kernels.spec import MAX_PIECES
 
 # The share of positions that --pieceCountTarget aims at, by pieces // 2.

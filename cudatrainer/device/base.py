@@ -1,13 +1,15 @@
 """What `network.py` needs of a device. The CPU keeps CUDA's rules: work is asynchronous, and events order it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from kernels.buffers import Batch, Buffer
+from kernels.bursts import Burst
 from kernels.launchers import Launchers, LaunchStream
 from kernels.spec import Topology
 
@@ -38,6 +40,9 @@ class Stream(LaunchStream, Protocol[OwnBuffer, OwnEvent]):
     def synchronize(self) -> None: ...
 
 
+Launches: TypeAlias = Callable[[Stream], None]
+
+
 class Device(ABC):
     """Owns what it allocates and creates, until it is closed."""
 
@@ -60,6 +65,10 @@ class Device(ABC):
 
     @abstractmethod
     def event(self, timed: bool = False) -> Event: ...
+
+    def recorded(self, launches: Launches) -> Launches:
+        """Launches that will be the same every time, in the form that is cheapest to enqueue again."""
+        return launches
 
     def in_use(self) -> AbstractContextManager[None]:
         """Promises that this thread uses no other device within the block, which makes its calls cheaper."""
@@ -92,6 +101,19 @@ def download(stream: Stream, source: Buffer) -> np.ndarray:
 class PinnedBatch(Batch[np.ndarray]):
     """A host batch. It may be rewritten once `uploaded` is reached."""
 
+    steps = 1
+
     def __init__(self, device: Device, topology: Topology, capacity: int) -> None:
         super().__init__(topology, capacity, device.allocate_pinned)
         self.uploaded = device.event()
+
+
+class PinnedBurst(Burst[np.ndarray]):
+    """The same for a flat net. Only its first `steps` batches count."""
+
+    def __init__(self, device: Device, topology: Topology, capacity: int) -> None:
+        super().__init__(topology, capacity, device.allocate_pinned)
+        self.steps, self.uploaded = 0, device.event()
+
+
+Pinned: TypeAlias = PinnedBatch | PinnedBurst

@@ -10,19 +10,20 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self, TypeAlias
+from types import SimpleNamespace
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
 from cudatrainer.device import cuda_compiler
-from cudatrainer.device.base import Device
+from cudatrainer.device.base import Device, Launches, Stream
 from cudatrainer.device.driver import driver_version
 from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, extra_for, find_toolkit
 from cudatrainer.errors import TrainerError
-from kernels import backward, forward, optimizer, plans
-from kernels.buffers import FtOrder, max_slabs
+from kernels import backward, flat, forward, optimizer, plans
+from kernels.buffers import FtOrder
 from kernels.definition import Kernel
 from kernels.formulas import AdamStep
 from kernels.launchers import Launchers
@@ -147,6 +148,19 @@ class CudaStream:
     def synchronize(self) -> None:
         self._call(driver.cuStreamSynchronize, self._handle)
 
+    def capture(self, launches: Launches) -> driver.CUgraphExec:
+        """Makes a graph of launches whose kernels are loaded. They do not run now."""
+        # The other modes forbid some calls meanwhile, which a loader thread or a finalizer may well make.
+        self._call(driver.cuStreamBeginCapture, self._handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            launches(self)
+        finally:
+            graph = self._device.create(driver.cuStreamEndCapture, driver.cuGraphDestroy, self._handle)
+        return self._device.create(driver.cuGraphInstantiate, driver.cuGraphExecDestroy, graph, 0)
+
+    def replay(self, graph: driver.CUgraphExec) -> None:
+        self._call(driver.cuGraphLaunch, graph, self._handle)
+
 
 def device_count() -> int:
     try:
@@ -189,7 +203,7 @@ def _free_pinned(context: driver.CUcontext, address: int) -> None:
 
 class CudaDevice(Device):
     is_host = False
-    launchers = Launchers(forward, backward, optimizer, plans, FtOrder.BY_ROW, max_slabs)
+    launchers = Launchers(forward, backward, optimizer, plans, flat, FtOrder.BY_ROW, backward.ft_room)
 
     def __init__(self, ordinal: int, threads: int) -> None:
         if ordinal >= (count := device_count()):
@@ -212,7 +226,8 @@ class CudaDevice(Device):
         memory = self.call(driver.cuMemGetInfo)[1]
         self.description = "{}, sm_{}{}, {:.0f} GB".format(name, *self.capability, memory / 2**30)
         try:
-            self.load(optimizer._update_dense)  # proves the whole toolchain before any output is touched
+            # This proves the whole toolchain before any output is touched.
+            self.load(optimizer.dense_update_kernel(False, False))
         except TrainerError:
             raise
         except Exception as error:
@@ -252,6 +267,12 @@ class CudaDevice(Device):
             function = self.call(driver.cuModuleGetFunction, module, binary.entry.encode())
             self.kernels[kernel] = LoadedKernel(kernel, function)
         return self.kernels[kernel]
+
+    def recorded(self, launches: Launches) -> Launches:
+        only_loading = SimpleNamespace(launch=lambda kernel, *_: self.load(kernel))
+        launches(cast(Stream, only_loading))
+        graph = self.stream().capture(launches)
+        return lambda stream: cast(CudaStream, stream).replay(graph)
 
     def allocate(self, count: int, dtype: DTypeLike) -> CudaBuffer:
         buffer = CudaBuffer(0, count, np.dtype(dtype))

@@ -19,7 +19,7 @@ from cudatrainer.diagnostics.harness import Harness
 from cudatrainer.diagnostics.profile import profile_step
 from cudatrainer.nets.initialization import random_model
 from cudatrainer.nets.model import Model
-from cudatrainer.settings import Settings, architecture_of
+from cudatrainer.settings import Settings, architecture_of, for_random_weights
 from cudatrainer.support.values import paths
 from cudatrainer.training.data import TrainingData
 from cudatrainer.training.loader import pinned_ring
@@ -91,10 +91,12 @@ def loader_rate(
 
         def take() -> None:
             for _ in range(8 * len(ring)):
-                with loader.next_batch():
-                    pass
+                with loader.next_batch() as batch:
+                    steps.append(batch.steps)
 
-        return 8 * len(ring) * batch_size * 1000 / median_milliseconds(take, seconds)
+        steps: list[int] = []
+        milliseconds = median_milliseconds(take, seconds)
+        return 8 * len(ring) * statistics.mean(steps) * batch_size * 1000 / milliseconds
 
 
 class Benchmark:
@@ -103,7 +105,7 @@ class Benchmark:
         self._settings, self._seconds = settings, seconds
         self._data = data = TrainingData(settings, DataSet(map(Path, paths(settings.data))), None)
         self.architecture = architecture_of(settings)
-        self.model: Model = random_model(self.architecture, settings.seed, settings.ft_init)
+        self.model: Model = random_model(self.architecture, settings.seed, for_random_weights(settings).ft_init)
         records = np.split(data.draw("benchmark", BATCHES * settings.batch_size), BATCHES)
         self.batches = [make_examples(batch, self.architecture, Labelling(symmetries=True)) for batch in records]
 
@@ -123,9 +125,11 @@ class Benchmark:
             while sum(times) < self._seconds:
                 began = time.perf_counter()
                 validation.begin()
-                for _ in range(settings.batches_per_iteration):
+                steps = 0
+                while steps < settings.batches_per_iteration:
                     with loader.next_batch() as batch:
                         harness.network.train(batch, settings.lr)
+                        steps += batch.steps
                 validation.result()
                 harness.network.finish()
                 times.append(time.perf_counter() - began)

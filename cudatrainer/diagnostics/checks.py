@@ -11,17 +11,20 @@ from cudatrainer.device.base import Device, download
 from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
 from cudatrainer.diagnostics.reference import Array, relative_error, stacked
+from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import FloatTensors, Model, pack
+from cudatrainer.nets.presets import DEFAULT_PRESET
 from cudatrainer.network import Network, OptimizerSettings
 from cudatrainer.training.scoring import ResidentPositions
-from kernels.limits import ACCUMULATOR_ONE, L1_OUTPUTS
-from kernels.units import units_of
+from kernels.spec import Topology
+from kernels.units import L1Pass, units_of
 
 GRADIENT_LIMIT = 1e-3
 ROUNDING_LIMIT = 1e-5
+# Float accumulators are kept in steps of 1/65535. Their mean is about a quarter, and SCReLU doubles an error.
+SIXTEEN_BIT_LIMIT = 4 * 2 * 0.5 / 65535
 RATE = 1e-3
 WHOLE_STEPS = 3
-GRADIENT_KERNELS = "sum_ft_gradient", "sum_l1_gradient", "backpropagate_head", "backpropagate_head"  # by layer
 
 
 class Check(NamedTuple):
@@ -33,6 +36,12 @@ class Check(NamedTuple):
     @property
     def passed(self) -> bool:
         return self.error <= self.limit
+
+
+def _gradient_kernels(topology: Topology) -> list[str]:
+    """By layer."""
+    of_ft = "sum_flat_gradient" if topology.is_flat else "sum_ft_gradient"
+    return [of_ft, "sum_l1_gradient", *("backpropagate_head" for _ in topology.dense[1:])]
 
 
 def _differing(found: Array, expected: Array) -> int:
@@ -54,7 +63,8 @@ def _check_scoring(network: Network, model: Model, examples: Examples) -> Iterat
     positions.score_float(stream, network.weights, logits)
     expected = reference.forward(model, examples, quantized=False).logits
     error = relative_error(download(stream, logits)[positions.order], expected)
-    yield Check("sum_l1_float", "the unquantized outputs", error, ROUNDING_LIMIT)
+    limit = ROUNDING_LIMIT if model.architecture.topology.has_byte_l1 else SIXTEEN_BIT_LIMIT
+    yield Check("sum_l1_float", "the unquantized outputs", error, limit)
 
 
 def _check_passes(harness: Harness, model: Model, examples: Examples, gradients: FloatTensors) -> Iterator[Check]:
@@ -66,21 +76,23 @@ def _check_passes(harness: Harness, model: Model, examples: Examples, gradients:
     gradients |= harness.first_gradients()
 
     # Each device orders the accumulators its own way. Their order is proven by the sums that follow.
-    clamped = np.rint(expected.accumulators.clip(0, 1) * ACCUMULATOR_ONE).astype(np.uint8)
-    histograms = (
-        np.bincount(values.ravel(), minlength=256) for values in (download(stream, work.accumulators), clamped)
-    )
-    yield Check("accumulate", "the accumulators' histogram", _differing(*histograms), 0)
+    l1, limit = L1Pass.in_training(topology), ROUNDING_LIMIT if topology.is_rounded else SIXTEEN_BIT_LIMIT
+    clamped = np.rint(expected.accumulators.clip(0, 1) * l1.one).astype(l1.accumulator_type)
+    found, wanted = (np.sort(each, axis=None, kind="stable") for each in (download(stream, work.accumulators), clamped))
+    if topology.is_rounded:
+        yield Check("accumulate", "the accumulators, sorted", _differing(found, wanted), 0)
+    else:
+        yield Check("accumulate", "the accumulators, sorted", relative_error(found / l1.one, wanted / l1.one), limit)
     sums, deltas = (
-        download(stream, b).reshape(-1, L1_OUTPUTS)[harness.places[0]] for b in (work.l1_sums, work.l1_deltas)
+        download(stream, b).reshape(-1, l1.outputs)[harness.places[0]] for b in (work.l1_sums, work.l1_deltas)
     )
     l1_weights = expected.tensors[topology.dense_layers[0].weights.name]
     unbiased = reference.weighted_sums(expected.inputs[0], l1_weights, examples.variants)
-    yield Check("sum_l1", "L1's sums", relative_error(sums * units_of(topology.dense).l1_sum, unbiased), ROUNDING_LIMIT)
+    yield Check("sum_l1", "L1's sums", relative_error(sums * units_of(topology).l1_sum, unbiased), limit)
     expected_loss = np.sum((expected.scores - examples.targets) ** 2)
-    yield Check("backpropagate_head", "the loss", relative_error(loss, expected_loss), ROUNDING_LIMIT)
+    yield Check("backpropagate_head", "the loss", relative_error(loss, expected_loss), limit)
     yield Check("backpropagate_head", "L1's deltas", relative_error(deltas, backward.l1_deltas), GRADIENT_LIMIT)
-    for layer, kernel in reversed(list(zip(topology.layers, GRADIENT_KERNELS, strict=True))):
+    for layer, kernel in reversed(list(zip(topology.layers, _gradient_kernels(topology), strict=True))):
         # Tensor by tensor, or a wrong bias would hide among the many weights.
         trained = (tensor.name for tensor in layer.tensors if backward.gradients[tensor.name].any())
         error = max((relative_error(gradients[name], backward.gradients[name]) for name in trained), default=0.0)
@@ -103,7 +115,8 @@ def _check_optimizer(harness: Harness, model: Model, gradients: FloatTensors) ->
     packed = pack(after)
     for layer in topology.layers:
         is_table = layer in topology.table_layers
-        kernel, decay = ("update_ft", OptimizerSettings().ft_decay) if is_table else ("update_dense", 0.0)
+        of_table = "update_flat" if topology.is_flat else "update_ft"
+        kernel, decay = (of_table, OptimizerSettings().ft_decay) if is_table else ("update_dense", 0.0)
         expected = [stacked(arrays, layer) for arrays in reference.adamw(before, layer, gradients, RATE, decay)]
         found, old_weights = [stacked(arrays, layer) for arrays in after.floats], stacked(before.weights, layer)
         error = max(map(relative_error, found[1:], expected[1:]))
@@ -139,12 +152,12 @@ def check_steps(harness: Harness, model: Model, batches: list[Examples], peer: D
     yield Check(name, f"the loss on {peer.label} ({peer.description})", relative_error(loss, peer_loss), GRADIENT_LIMIT)
 
 
-def check_catch_up(device: Device, steps: int) -> Check:
+def check_catch_up(device: Device, steps: int, like: Architecture = DEFAULT_PRESET) -> Check:
     """One long iteration, in which idle FT rows wait, against iterations of one step, in which none does.
 
     The batches are so small that rows are idle for one step, for many, and for all.
     """
-    architecture = small_architecture(32, buckets=2, variants=1)
+    architecture = small_architecture(32, buckets=2, variants=1, like=like)
     model, batches = lively_model(architecture), [random_examples(architecture, 4, seed) for seed in range(23)]
     harness, results = Harness(device, model, batches), []
     for is_dense in (False, True):

@@ -1,35 +1,50 @@
 """A network with fixed batches and no run around it, and made-up inputs that reach every branch of the kernels."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from cudatrainer.dataset.batches import arrange
-from cudatrainer.dataset.features import Examples
-from cudatrainer.device.base import Device, PinnedBatch
+from cudatrainer.board.records import BLACK, KING, KNIGHT, PAWN, RECORD, UNKNOWN, Records, as_words
+from cudatrainer.dataset.batches import arrange, arrange_boards
+from cudatrainer.dataset.features import Examples, Labelling, make_examples
+from cudatrainer.device.base import Device, Pinned, PinnedBatch, PinnedBurst
+from cudatrainer.flat_network import network_type
 from cudatrainer.nets.architecture import Architecture, by_material
 from cudatrainer.nets.initialization import random_model
 from cudatrainer.nets.model import FloatTensors, Model
 from cudatrainer.nets.presets import DEFAULT_PRESET
-from cudatrainer.network import Network, OptimizerSettings, StepTotals
+from cudatrainer.network import OptimizerSettings, StepTotals
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, OWN_KING_ROWS
 
 
 class Harness:
     def __init__(self, device: Device, model: Model, batches: Sequence[Examples], trains_ft: bool = True) -> None:
         architecture, size = model.architecture, len(batches[0].targets)
-        self.network = Network(device, architecture, size, OptimizerSettings(trains_ft=trains_ft))
+        self.network = network_type(architecture)(device, architecture, size, OptimizerSettings(trains_ft=trains_ft))
         self.network.load(model)
         self.batches = [PinnedBatch(device, architecture.topology, size) for _ in batches]
         self.places = [arrange(each, architecture, batch) for each, batch in zip(batches, self.batches, strict=True)]
         self._upcoming = itertools.cycle(self.batches)
+        self.bursts = [
+            PinnedBurst(device, architecture.topology, size) for _ in range(2 * architecture.topology.is_flat)
+        ]
+        for burst in self.bursts:
+            for batch, examples in zip(burst.batches, itertools.cycle(batches)):
+                arrange_boards(examples.boards, batch)
 
     def enqueue(self, steps: int, rate: float = 1e-4) -> None:
-        """Takes the batches in turn."""
-        for _ in range(steps):
-            self.network.train(next(self._upcoming), rate)
+        """Takes the batches in turn. A flat net's bursts each begin with the first."""
+        while steps:
+            pinned: Pinned = next(self._upcoming)
+            if self.bursts:
+                self.bursts.reverse()
+                pinned = self.bursts[0]
+                pinned.steps = min(steps, len(pinned.batches))
+            self.network.train(pinned, rate)
+            steps -= pinned.steps
 
     def train(self, steps: int, rate: float = 1e-4) -> StepTotals:
         """A whole iteration, from the first batch on."""
@@ -43,12 +58,12 @@ class Harness:
         return {name: moments / gain for name, moments in self.network.read_model().first_moments.items()}
 
 
-def small_architecture(width: int, buckets: int, variants: int) -> Architecture:
-    """The default preset with other counts. Unlike the preset's, its buckets have several king squares each."""
+def small_architecture(width: int, buckets: int, variants: int, like: Architecture = DEFAULT_PRESET) -> Architecture:
+    """An architecture with other counts. Its buckets have several king squares each."""
     return replace(
-        DEFAULT_PRESET,
+        like,
         name=f"{buckets} buckets and {variants} variants",
-        pieces=replace(DEFAULT_PRESET.pieces, king_map=tuple(square % buckets for square in range(32))),
+        pieces=replace(like.pieces, king_map=tuple(square % buckets for square in range(32))),
         width=width,
         variant_table=by_material(lambda pieces, has_queen: pieces % variants),
     )
@@ -57,11 +72,11 @@ def small_architecture(width: int, buckets: int, variants: int) -> Architecture:
 def lively_model(architecture: Architecture, seed: int = 1) -> Model:
     """Unlike a new net, it has biases, a factorizer and unequal variants, and its gates are open, shut and full."""
     model, random = random_model(architecture, seed, ft_deviation=0.1), np.random.default_rng(seed)
-    _, factorizer, biases = (model.weights[tensor.name] for tensor in architecture.topology.table_layers[0].tensors)
-    factorizer += random.normal(0.01, 0.04, factorizer.shape)
-    biases += random.normal(0.21, 0.04, biases.shape)
+    _, *others = (model.weights[tensor.name] for tensor in architecture.topology.table_layers[0].tensors)
+    for values, mean in zip(others, (0.01, 0.21) if architecture.pieces.factorizer else (0.31,), strict=True):
+        values += random.normal(mean, 0.04, values.shape)
     for layer in architecture.topology.dense_layers:
-        deviation = model.weights[layer.weights.name].std()
+        deviation = math.sqrt(2 / layer.weights.shape[1])
         for tensor in layer.tensors:
             values, clip = model.weights[tensor.name], min(1.9, tensor.quantization.clip)
             values += random.normal(0.3 if tensor is layer.biases else 0, deviation, tensor.shape)
@@ -69,9 +84,27 @@ def lively_model(architecture: Architecture, seed: int = 1) -> Model:
     return model
 
 
+def _random_records(count: int, random: np.random.Generator) -> Records:
+    """Boards with any number of pieces, some without pawns, and with a score for a target."""
+    records, pieces = np.zeros(count, RECORD), random.integers(2, MAX_PIECES + 1, (count, 1))
+    is_occupied = random.random((count, 64)).argsort(axis=1) < pieces
+    records["occupied"] = np.packbits(is_occupied, axis=1, bitorder="little").view("<u8")[:, 0]
+    is_present, shape = np.arange(MAX_PIECES) < pieces, (count, MAX_PIECES)
+    kinds = random.integers(random.integers(PAWN, KNIGHT + 1, (count, 1)), KING, shape)
+    codes = is_present * (kinds + BLACK * random.integers(2, size=shape))
+    kings = np.where(is_present, random.random(shape), 1).argsort(axis=1)[:, :2]
+    np.put_along_axis(codes, kings, np.array([KING, BLACK + KING]), axis=1)
+    records["pieces"] = codes[:, ::2] | codes[:, 1::2] << 4
+    records["side_and_clock"], records["score"] = random.integers(2, size=count), random.integers(-900, 900, count)
+    records["result"] = records["tablebase"] = UNKNOWN
+    return as_words(records)
+
+
 def random_examples(architecture: Architecture, count: int, seed: int = 1) -> Examples:
     """Lists of every length. As in real games, a few buckets, variants and rows take most of the entries."""
     random, topology = np.random.default_rng(seed), architecture.topology
+    if topology.is_flat:  # its device decodes boards
+        return make_examples(_random_records(count, random), architecture, Labelling(symmetries=True, key=seed))
 
     def skewed(choices: int, size: int | tuple[int, ...]) -> np.ndarray:
         return (random.random(size) ** 3 * choices).astype(np.int64)

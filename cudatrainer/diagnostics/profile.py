@@ -13,9 +13,10 @@ from cudatrainer.device.base import Device, Event, PinnedBatch, Stream
 from cudatrainer.diagnostics.harness import Harness
 from cudatrainer.nets.model import Model
 from kernels.buffers import MAX_TURNS
+from kernels.bursts import BOARD_WORDS
 from kernels.launchers import Launchers
-from kernels.limits import L1_OUTPUTS
 from kernels.spec import BUCKET_ROWS, MAX_PIECES
+from kernels.units import L1Pass
 
 
 class KernelTime(NamedTuple):
@@ -60,23 +61,37 @@ def least_traffic(batch: PinnedBatch, following: PinnedBatch, keeps_slabs: bool)
     l1_parts, *head_parts = (groups * size // topology.variants for size in dense)
     if not keeps_slabs:
         l1_parts = dense[0]  # the CPU sums it by variant
-    accumulators, deltas = 2 * positions * topology.width, 4 * positions * L1_OUTPUTS
+    l1, seen_bytes = L1Pass.in_training(topology), 2 if topology.is_rounded else 4
+    columns, deltas = 2 * positions * topology.width, 4 * positions * l1.outputs
+    accumulators = columns * l1.accumulator_type.itemsize
+    # CUDA's general L1 leaves the accumulator deltas in memory, as float16.
+    written_deltas = 2 * columns if keeps_slabs and not (topology.has_byte_l1 or topology.is_flat) else 0
     slabs, plans = 4 * _slab_rows(batch) * topology.width, int(np.count_nonzero(batch.features != topology.ft.padding))
-    # Once in MAX_TURNS steps every row is due. Its three floats are read and written, and its int16 is written.
+    # Once in MAX_TURNS steps every row is due. Its three floats are read and written, and its copy is written.
     due = np.count_nonzero(np.union1d(batch.features, following.features) != topology.ft.padding)
     due += (topology.ft.rows - due) // MAX_TURNS
-    ft_rows = int(26 * due + 24 * (BUCKET_ROWS + 1)) * topology.width
-    ft_gradient = accumulators + deltas + plans
-    return {
-        "prepare_ft_gradient": batch.features.nbytes + plans,
-        "schedule_rows": 4 * 5 * topology.ft.rows,
-        "accumulate": batch.features.nbytes + 2 * len(np.unique(batch.features)) * topology.width + accumulators,
+    ft_rows = int((24 + seen_bytes) * due + 24 * (BUCKET_ROWS * topology.ft.is_factorized + 1)) * topology.width
+    ft_gradient = (written_deltas or accumulators) + deltas + plans
+    used_rows = len(np.unique(batch.features))
+    traffic = {
+        "accumulate": batch.features.nbytes + seen_bytes * used_rows * topology.width + accumulators,
         "sum_l1": accumulators + dense[0] + deltas,
         "backpropagate_head": 3 * deltas + sum(head_parts),
-        "sum_l1_gradient": accumulators + deltas + l1_parts,
+        "sum_l1_gradient": accumulators + deltas + l1_parts + written_deltas,
+        "update_dense": l1_parts + sum(head_parts) + 7 * sum(dense),
+    }
+    if topology.is_flat:
+        gradient = batch.features.nbytes + accumulators + deltas
+        return traffic | {
+            "decode_boards": 4 * BOARD_WORDS * positions + batch.features.nbytes,
+            "sum_flat_gradient": gradient if keeps_slabs else batch.features.nbytes + plans,
+            "update_flat": ft_rows + (0 if keeps_slabs else ft_gradient),
+        }
+    return traffic | {
+        "prepare_ft_gradient": batch.features.nbytes + plans,
+        "schedule_rows": 4 * 5 * topology.ft.rows,
         "sum_ft_gradient": ft_gradient + slabs if keeps_slabs else 0,
         "update_ft": ft_rows + (slabs if keeps_slabs else ft_gradient),
-        "update_dense": l1_parts + sum(head_parts) + 7 * sum(dense),
     }
 
 
@@ -84,9 +99,9 @@ def profile_step(device: Device, model: Model, batches: list[Examples], steps: i
     """Medians over `steps`. All the work goes to one stream here, so that no launcher is timed beside another."""
     spans: list[tuple[str, Event, Event]] = []
     serial, stream = copy.copy(device), device.stream()
-    forward, backward, optimizer, plans = (_Timed(module, device, spans) for module in device.launchers[:4])
-    launchers = Launchers(forward, backward, optimizer, plans, *device.launchers[4:])
-    vars(serial).update(stream=lambda: stream, launchers=launchers)
+    forward, backward, optimizer, plans, flat = (_Timed(module, device, spans) for module in device.launchers[:5])
+    launchers = Launchers(forward, backward, optimizer, plans, flat, *device.launchers[5:])
+    vars(serial).update(stream=lambda: stream, launchers=launchers, recorded=lambda launches: launches)
     harness = Harness(serial, model, batches)
     harness.train(2)  # compiles, and touches every page
     spans.clear()
@@ -95,5 +110,7 @@ def profile_step(device: Device, model: Model, batches: list[Examples], steps: i
     for name, began, ended in spans:
         times[name].append(ended.milliseconds_since(began))
     traffic = least_traffic(harness.batches[0], harness.batches[1 % len(batches)], keeps_slabs=not device.is_host)
-    by_step = {name: np.reshape(launches, (steps, -1)).sum(axis=1) for name, launches in times.items()}
+    by_step = {
+        name: np.reshape(launches, (steps, -1)).sum(axis=1) for name, launches in times.items() if name in traffic
+    }
     return [KernelTime(name, float(np.median(each)), traffic[name]) for name, each in by_step.items()]

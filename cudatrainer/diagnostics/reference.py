@@ -26,7 +26,26 @@ def gate(values: Array) -> Array:
 CURVES = {
     Activation.NONE: Curve(lambda z: z, np.ones_like, lambda z, one: z),
     Activation.CRELU: Curve(lambda z: z.clip(0, 1), gate, lambda z, one: z.clip(0, one)),
+    Activation.SCRELU: Curve(
+        lambda z: z.clip(0, 1) ** 2, lambda z: 2 * z * gate(z), lambda z, one: z.clip(0, one) ** 2 // one
+    ),
 }
+
+
+def activated(topology: Topology, accumulators: Array, one: int = 1) -> Array:
+    """L1's inputs, [position][input]."""
+    clamped = accumulators.clip(0, one)
+    first, second = np.split(clamped, 2, axis=2)
+    outputs = {Activation.CRELU: clamped, Activation.SCRELU: clamped**2, Activation.PAIRWISE: first * second}
+    return outputs[topology.activation].reshape(len(clamped), -1)
+
+
+def _at_accumulators(topology: Topology, accumulators: Array, at_inputs: Array) -> Array:
+    at_inputs = at_inputs.reshape(len(accumulators), 2, -1)
+    if topology.activation is not Activation.PAIRWISE:
+        return at_inputs * CURVES[topology.activation].slope(accumulators)
+    first, second = np.split(accumulators.clip(0, 1), 2, axis=2)
+    return np.concatenate([at_inputs * second, at_inputs * first], axis=2) * gate(accumulators)
 
 
 def round_away(values: Array) -> Array:
@@ -48,7 +67,10 @@ def integers(model: Model) -> dict[str, Array]:
     """The packed net. The files hold float32, so that is what is multiplied."""
     topology = model.architecture.topology
     tensors = folded(topology, model.weights)
-    return {t.name: round_away(tensors[t.name] * np.float32(t.quantization.scale)) for t in topology.packed_tensors}
+    for tensor in topology.packed_tensors:
+        scaled = tensors[tensor.name] * np.float32(tensor.quantization.scale)
+        tensors[tensor.name] = scaled.astype(np.float64) if tensor.quantization.is_float else round_away(scaled)
+    return tensors
 
 
 def _of_layer(tensors: Tensors, layer: Layer) -> list[Array]:
@@ -86,9 +108,10 @@ class Forward(NamedTuple):
 
 
 def forward(model: Model, examples: Examples, quantized: bool = True) -> Forward:
+    """As in training, or without `quantized` on the float weights in any case."""
     topology = model.architecture.topology
     ft = topology.table_layers[0]
-    if quantized:
+    if quantized and topology.is_rounded:
         whole = integers(model)
         tensors = {t.name: whole[t.name] / t.quantization.scale for t in topology.packed_tensors}
         weights, biases = _of_layer(whole, ft)  # whole sums keep the gates exact
@@ -97,8 +120,7 @@ def forward(model: Model, examples: Examples, quantized: bool = True) -> Forward
         tensors = folded(topology, {name: array.astype(np.float64) for name, array in model.weights.items()})
         weights, biases = _of_layer(tensors, ft)
         accumulators = accumulate(weights, biases, examples.features)
-    first, second = np.split(accumulators.clip(0, 1), 2, axis=2)
-    values, inputs, sums = (first * second).reshape(len(first), -1), [], []
+    values, inputs, sums = activated(topology, accumulators), [], []
     for dense, layer in zip(topology.dense, topology.dense_layers, strict=True):
         weights, biases = _of_layer(tensors, layer)
         inputs.append(values)
@@ -129,9 +151,7 @@ def backward(passed: Forward, examples: Examples) -> Backward:
             weight_gradient[variant], bias_gradient[variant] = inputs[own].T @ deltas[own], deltas[own].sum(0)
             at_outputs[own] = deltas[own] @ weights.T
 
-    first, second = np.split(passed.accumulators.clip(0, 1), 2, axis=2)
-    at_products = at_outputs.reshape(first.shape)
-    at_columns = np.concatenate([at_products * second, at_products * first], axis=2) * gate(passed.accumulators)
+    at_columns = _at_accumulators(topology, passed.accumulators, at_outputs)
     ft = topology.table_layers[0]
     weight_gradient, bias_gradient = _of_layer(gradients, ft)
     for features, columns in zip(np.concatenate(examples.features), np.concatenate(at_columns), strict=True):
@@ -165,17 +185,40 @@ def adamw(
     return after
 
 
+def _float_head(net: PackedNet, sums: Array, variants: Array) -> Array:
+    """In float32, where each sum is a chain of fused multiply-adds in the order of its inputs."""
+
+    def fused(a: Array, b: Array, c: Array) -> Array:
+        return (a.astype(np.float64) * b + c).astype(np.float32)
+
+    topology = net.architecture.topology
+    unit = np.array(topology.l1_sum_unit, np.float32)
+    values = fused(sums.astype(np.float32), unit, net.of_layer(topology.dense_layers[0])[1][variants, 0])
+    for before, layer in zip(topology.dense, topology.dense_layers[1:], strict=False):
+        inputs, (weights, biases) = CURVES[before.activation].value(values), net.of_layer(layer)
+        values = biases[variants, 0]
+        for k in range(inputs.shape[1]):
+            values = fused(inputs[:, k, None], weights[variants, k], values)
+    return round_away(values[:, 0].clip(-2047, 2047) * topology.output_scale).astype(np.int64)
+
+
 def engine(net: PackedNet, examples: Examples) -> Array:
     """The engine's raw outputs."""
-    topology, tensors = net.architecture.topology, {name: array.astype(np.int64) for name, array in net.tensors.items()}
+    topology, variants = net.architecture.topology, examples.variants
+    tensors = {name: array.astype(np.int64) for name, array in net.tensors.items() if array.dtype.kind == "i"}
     weights, biases = _of_layer(tensors, topology.table_layers[0])
     accumulators = accumulate(weights, biases, examples.features).astype(np.int16).astype(np.int64)
-    one = round(topology.ft.weights.scale)
-    first, second = np.split(accumulators.clip(0, one), 2, axis=2)
-    values = (first * second // round(one**2 / topology.dense[0].input_scale)).reshape(len(first), -1)
+    values = activated(topology, accumulators, round(topology.ft.weights.scale))
+    if topology.has_float_head or len(topology.dense) == 1:
+        l1 = topology.dense_layers[0]
+        sums = weighted_sums(values, tensors[l1.weights.name], variants).astype(np.int32).astype(np.int64)
+        if topology.has_float_head:
+            return _float_head(net, sums, variants)
+        return np.trunc(sums[:, 0] / topology.l1_divisor).astype(np.int64) + _of_layer(tensors, l1)[1][variants, 0, 0]
+    values //= topology.l1_divisor
     for number, (dense, layer) in enumerate(zip(topology.dense, topology.dense_layers, strict=True), 1):
         weights, biases = _of_layer(tensors, layer)
-        values = weighted_sums(values, weights, examples.variants) + biases[examples.variants, 0]
+        values = weighted_sums(values, weights, variants) + biases[variants, 0]
         if number < len(topology.dense):
             one = round(topology.dense[number].input_scale)
             values = CURVES[dense.activation].as_engine(values // round(dense.weights.scale), one)

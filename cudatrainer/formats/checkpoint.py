@@ -1,11 +1,10 @@
 """Caissa's checkpoint, followed by a trailer that Caissa ignores."""
 
 import json
-import math
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
@@ -15,7 +14,7 @@ import numpy as np
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import FloatArray, Model
-from cudatrainer.nets.presets import CAISSA_15, PRESETS
+from cudatrainer.nets.presets import CAISSA_15, PRESETS, architecture_spelled
 from cudatrainer.support.atomic import atomic_write
 from kernels.limits import MAX_WIDTH, WIDTH_MULTIPLE
 from kernels.spec import Layer
@@ -30,6 +29,7 @@ TRAILER_VERSION = 1
 TRAILER_HEAD = struct.Struct("<8sII")  # magic, version, bytes of JSON
 TRAILER_FOOT = struct.Struct("<I8s")  # CRC-32 of all that comes before, magic
 MAX_TRAILER = 1 << 24
+MAX_LAYERS = 8
 
 Trailer: TypeAlias = dict[str, Any]  # JSON; runs/state.py gives it its meaning
 
@@ -63,16 +63,17 @@ def presets_of_width(width: int) -> list[Architecture]:
     return [preset.with_width(width) for preset in PRESETS.values()] if is_possible else []
 
 
-def recorded_architecture(path: Path, fitting: Sequence[Architecture], run: Trailer | None) -> Architecture:
-    """Of the presets that fit a file's tensors, the one that its trailer names. Without a trailer, the first."""
-    settings = (run or {}).get("settings")
-    if not isinstance(settings, dict):
-        return fitting[0]
-    name = settings.get("arch", CAISSA_15.name)
-    for architecture in fitting:
-        if architecture.name == name:
-            return architecture.with_factorizer(settings.get("factorizer") is not False)
-    raise TrainerError(f"{path}: it says {name!r} and holds {fitting[0].name}: damaged, or from a newer cudatrainer")
+def candidates(path: Path, width: int, run: Trailer | None) -> list[Architecture]:
+    """What a file may hold: the architecture that its trailer records. Without a trailer, any preset."""
+    settings, presets = (run or {}).get("settings"), presets_of_width(width)
+    if not presets or not isinstance(settings, dict):
+        return presets
+    spelled = str(settings.get("arch", CAISSA_15.name))
+    try:
+        recorded = architecture_spelled(spelled)
+    except TrainerError:
+        raise TrainerError(f"{path}: it says {spelled[:40]!r}: damaged, or from a newer cudatrainer") from None
+    return [recorded.with_width(width).with_factorizer(settings.get("factorizer") is not False)]
 
 
 def _sizes(layer: Layer) -> tuple[int, int, int]:
@@ -111,42 +112,36 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
             file.write(TRAILER_FOOT.pack(checksum, TRAILER_MAGIC))
 
 
-def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[list[Architecture], int]:
-    """The presets that every layer's header fits, and the positions. It leaves the file just after the last layer."""
-    truncated = TrainerError(f"{path}: the checkpoint is truncated ({size} bytes)")
-    head = file.read(HEADER.size + LAYER_HEADER.size)
+def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[list[tuple[int, int, int]], int]:
+    """Each layer's sizes, and the positions. It leaves the file just after the last layer."""
+    truncated = TrainerError(f"{path}: the checkpoint is truncated ({size} bytes), or damaged")
+    head = file.read(HEADER.size)
     if not head.startswith(MAGIC[: len(head)]):
         raise TrainerError(f"{path}: not a Caissa checkpoint (.ckpt)")
-    if len(head) < HEADER.size + LAYER_HEADER.size:
+    if len(head) < HEADER.size:
         raise truncated
-    _, version, layers, _, positions = HEADER.unpack_from(head)
+    _, version, layers, _, positions = HEADER.unpack(head)
     if version != VERSION:
         raise TrainerError(f"{path}: unsupported checkpoint version {version}; version {VERSION} loads")
-    width = LAYER_HEADER.unpack_from(head, HEADER.size)[1]
-    fitting = [each for each in presets_of_width(width) if len(each.topology.layers) == layers]
-    if not fitting:
-        raise TrainerError(f"{path}: damaged, or another network: {layers} layers, {width} wide")
-    file.seek(HEADER.size)
-    for number in range(layers):
+    if not 0 < layers <= MAX_LAYERS:
+        raise TrainerError(f"{path}: damaged, or another network: {layers} layers")
+    sizes = []
+    for _ in range(layers):
         if len(head := file.read(LAYER_HEADER.size)) < LAYER_HEADER.size:
             raise truncated
-        layer, found = fitting[0].topology.layers[number], LAYER_HEADER.unpack(head)[:3]
-        fitting = [each for each in fitting if _sizes(each.topology.layers[number]) == found]
-        if not fitting:
-            raise TrainerError(f"{path}: damaged, or another network: {layer.name} is {' x '.join(map(str, found))}")
-        if file.seek(3 * 4 * math.prod(fitting[0].topology.layers[number].shape), os.SEEK_CUR) > size:
+        inputs, outputs, variants = LAYER_HEADER.unpack(head)[:3]
+        if (end := file.tell() + 3 * 4 * (inputs + 1) * outputs * variants) > size:
             raise truncated
-    return fitting, positions
+        file.seek(end)
+        sizes.append((inputs, outputs, variants))
+    return sizes, positions
 
 
-def _read_summary(path: Path, file: BinaryIO) -> Summary:
-    size = os.fstat(file.fileno()).st_size
-    fitting, positions = _read_header(path, file, size)
-    following = size - file.tell()
-    tail = file.read(min(following, MAX_TRAILER))
+def _read_trailer(path: Path, tail: bytes) -> tuple[Trailer | None, int | None]:
+    """With its checksum, or None twice if the bytes are foreign."""
     # With a magic at both ends, no cut and no flipped bit can pass a trailer off as foreign bytes.
     if not tail or not (tail.startswith(TRAILER_MAGIC[: len(tail)]) or tail.endswith(TRAILER_MAGIC)):
-        return Summary(fitting[0], positions, None, None, following)
+        return None, None
     try:
         magic, version, length = TRAILER_HEAD.unpack_from(tail)
         if magic == TRAILER_MAGIC and version != TRAILER_VERSION:
@@ -154,10 +149,24 @@ def _read_summary(path: Path, file: BinaryIO) -> Summary:
         checksum, end_magic = TRAILER_FOOT.unpack(tail[TRAILER_HEAD.size + length :])
         run = json.loads(tail[TRAILER_HEAD.size : TRAILER_HEAD.size + length])
         if magic == end_magic == TRAILER_MAGIC and isinstance(run, dict):
-            return Summary(recorded_architecture(path, fitting, run), positions, run, checksum, 0)
+            return run, checksum
     except (struct.error, ValueError, RecursionError):
         pass
     raise TrainerError(f"{path}: the checkpoint's trailer is truncated or damaged")
+
+
+def _read_summary(path: Path, file: BinaryIO) -> Summary:
+    size = os.fstat(file.fileno()).st_size
+    sizes, positions = _read_header(path, file, size)
+    following = size - file.tell()
+    run, checksum = _read_trailer(path, file.read(min(following, MAX_TRAILER)))
+    expected = candidates(path, sizes[0][1], run)
+    for architecture in expected:
+        if list(map(_sizes, architecture.topology.layers)) == sizes:
+            return Summary(architecture, positions, run, checksum, following if run is None else 0)
+    layers = ", ".join(" x ".join(map(str, layer)) for layer in sizes)
+    claim = f"it says {expected[0].name}, and " if len(expected) == 1 else ""
+    raise TrainerError(f"{path}: damaged, or another network: {claim}its layers are {layers}")
 
 
 def read_summary(path: Path) -> Summary:

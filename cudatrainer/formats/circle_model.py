@@ -10,9 +10,9 @@ from cudatrainer.formats import circle
 from cudatrainer.formats.checkpoint import (
     MAX_TRAILER,
     Checkpoint,
+    Trailer,
+    candidates,
     check_finite,
-    presets_of_width,
-    recorded_architecture,
 )
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import FloatArray, Model
@@ -70,20 +70,20 @@ def _read_side_file(path: Path, content: bytes) -> dict[str, Any]:
     )
 
 
-def fitting_presets(weights: list[FloatArray]) -> list[Architecture]:
+def fitting_architectures(path: Path, weights: list[FloatArray], run: Trailer | None = None) -> list[Architecture]:
     """Those whose tensors have these sizes. The file has no shapes, but FT's biases are as many as it is wide."""
     sizes = [tensor.size for tensor in weights]
-    candidates = (preset for width in set(sizes) for preset in presets_of_width(width))
-    return [each for each in candidates if [tensor.size for tensor in each.topology.tensors] == sizes]
+    possible = (each for width in set(sizes) for each in candidates(path, width, run))
+    return [each for each in possible if [tensor.size for tensor in each.topology.tensors] == sizes]
 
 
 def read_circle_model(path: Path) -> Checkpoint:
     found, content = circle.read_circle(path)
     extras = _read_side_file(path, content) if side_file(path).exists() else {}
-    if not (fitting := fitting_presets(found.weights)):
+    if not (fitting := fitting_architectures(path, found.weights, extras.get("run"))):
         floats = sum(tensor.size for tensor in found.weights)
         raise TrainerError(f"{path}: another network's checkpoint ({len(found.weights)} tensors, {floats} weights)")
-    model = Model.untrained(recorded_architecture(path, fitting, extras.get("run")), {})
+    model = Model.untrained(fitting[0], {})
     topology = model.architecture.topology
     for arrays, section in zip(model.floats, (found.weights, *(found.moments or ())), strict=False):
         for tensor, stored in zip(topology.tensors, section, strict=True):

@@ -1,5 +1,6 @@
 """Any file that holds the network, as a checkpoint: Caissa's layout, circle with its side file, or a packed net."""
 
+import os
 from pathlib import Path
 
 from cudatrainer.errors import TrainerError, file_errors
@@ -8,36 +9,53 @@ from cudatrainer.formats import circle, pnn
 from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.formats.circle_model import read_circle_model, write_circle_model
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import PackedNet, pack, unpack
+from cudatrainer.nets.model import Model, PackedNet, check_fits, pack, unpack
+from cudatrainer.nets.presets import PRESETS, differing_keys
 
 MAGICS = {"caissa": caissa.MAGIC, "circle": circle.MAGIC, "pnn": pnn.MAGIC}
+NET_LAYOUTS = "pnn", "bin"  # either word means the engine's file, whichever the architecture has
 
 
-def layout_of(path: Path) -> str:
+def layout_of(path: Path, asked: Architecture | None = None) -> str:
+    """A key of MAGICS. A net without a header counts as `pnn`, if such an architecture is asked for."""
     with file_errors(path, "read"), open(path, "rb") as file:
-        head = file.read(4)
-    for layout, magic in MAGICS.items():
-        if head.startswith(magic):
-            return layout
-    cause = f"truncated ({len(head)} bytes)" if len(head) < 4 else "not a checkpoint (.ckpt) or a packed net (.pnn)"
-    raise TrainerError(f"{path}: {cause}")
+        head, size = file.read(4), os.fstat(file.fileno()).st_size
+    found = [layout for layout, magic in MAGICS.items() if head.startswith(magic)]
+    if asked and asked.layout.version is None:
+        fits = any(pnn.fits_size(each, size) for each in pnn.nearest_widths(asked, size))
+        if not found or (found == ["circle"] and fits):  # its first weight may look like circle's short magic
+            return "pnn"
+    if found:
+        return found[0]
+    if len(head) < 4:
+        raise TrainerError(f"{path}: truncated ({len(head)} bytes)")
+    raise TrainerError(f"{path}: not a checkpoint (.ckpt) or a packed net (.pnn); {pnn.HEADERLESS_HINT}")
 
 
-def read_any(path: Path) -> Checkpoint:
-    layout = layout_of(path)
+def read_any(path: Path, asked: Architecture | None = None) -> Checkpoint:
+    layout = layout_of(path, asked)
     if layout == "pnn":
-        return Checkpoint(unpack(pnn.read_net(path)), 0)
+        return Checkpoint(unpack(pnn.read_net(path, asked)), 0)
     return caissa.read_checkpoint(path) if layout == "caissa" else read_circle_model(path)
 
 
-def read_packed(path: Path) -> PackedNet:
-    return pnn.read_net(path) if layout_of(path) == "pnn" else pack(read_any(path).model)
+def exported(model: Model, path: Path) -> PackedNet:
+    check_fits(model.architecture.topology, model.weights, path)
+    return pack(model)
 
 
-def require_architecture(asked: str | None, found: Architecture, path: Path) -> None:
+def read_packed(path: Path, asked: Architecture | None = None) -> PackedNet:
+    return pnn.read_net(path, asked) if layout_of(path, asked) == "pnn" else exported(read_any(path).model, path)
+
+
+def require_architecture(asked: Architecture | None, found: Architecture, path: Path) -> None:
     """A file decides its architecture. --arch may only agree."""
-    if asked not in (None, found.name):
-        raise TrainerError(f"--arch {asked}: {path} is {found.name}. Leave --arch out, or see convertCheckpoint --arch")
+    if asked and asked.name != found.name:
+        is_own = not {asked.name, found.name} <= PRESETS.keys()
+        keys = f", which differs in {', '.join(differing_keys(asked, found))}" * is_own
+        raise TrainerError(
+            f"--arch {asked.name}: {path} is {found.name}{keys}. Leave --arch out, or see convertCheckpoint --arch"
+        )
 
 
 def write_any(path: Path, checkpoint: Checkpoint, layout: str) -> None:
@@ -45,7 +63,7 @@ def write_any(path: Path, checkpoint: Checkpoint, layout: str) -> None:
         caissa.write_checkpoint(path, checkpoint)
     elif layout == "circle":
         write_circle_model(path, checkpoint)
-    elif layout == "pnn":
-        pnn.write_net(path, pack(checkpoint.model))
+    elif layout in NET_LAYOUTS:
+        pnn.write_net(path, exported(checkpoint.model, path))
     else:
         raise TrainerError(f"unknown layout {layout!r}; expected one of {', '.join(MAGICS)}")

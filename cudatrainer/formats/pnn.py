@@ -1,4 +1,4 @@
-"""The packed net that the engine loads: a header, and then the architecture's layout."""
+"""The packed net that the engine loads: the architecture's layout, in a .pnn after a header."""
 
 import bisect
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cudatrainer.errors import TrainerError, file_errors
+from cudatrainer.errors import OverflowingValue, TrainerError, file_errors
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.nets.presets import CAISSA_15, PRESETS
@@ -15,63 +15,109 @@ from cudatrainer.support.atomic import atomic_write
 from kernels.limits import MAX_WIDTH, WIDTH_MULTIPLE
 
 MAGIC = b"NNSC"
-HEADER = struct.Struct("<4sI56x")  # magic, version
+HEADERLESS_HINT = "a net without a header, such as bullet's, needs its --arch"
+HEADER = struct.Struct("<4sI4I4I24x")  # magic, version, and in format 12 each layer's inputs and then its variants
+FORMAT_12 = 12
 FORMAT_14 = 14  # format 15 at one width
 FORMAT_14_ARCHITECTURE = CAISSA_15.with_width(1024)
-BY_VERSION = {preset.layout.version: preset for preset in PRESETS.values()}
-assert len(BY_VERSION) == len(PRESETS), "two presets have one layout version"
+BY_VERSION = {preset.layout.version: preset for preset in PRESETS.values() if preset.layout.version}
+WIDTHS = range(WIDTH_MULTIPLE, MAX_WIDTH + 1, WIDTH_MULTIPLE)
+
+
+def header_of(architecture: Architecture, version: int | None = None) -> bytes:
+    """`version` replaces the architecture's own."""
+    if architecture.layout.version is None:
+        return b""
+    version, sizes = version or architecture.layout.version, [0] * 8
+    for number, layer in enumerate(architecture.topology.layers if version == FORMAT_12 else ()):
+        sizes[4 + number], sizes[number], _ = layer.weights.shape
+    return HEADER.pack(MAGIC, version, *sizes)
 
 
 def file_size(architecture: Architecture) -> int:
-    return HEADER.size + sum(part.bytes for part in architecture.layout.parts(architecture.topology))
+    return len(header_of(architecture)) + sum(part.bytes for part in architecture.layout.parts(architecture.topology))
 
 
 def write_net(path: Path, net: PackedNet, version: int | None = None) -> None:
-    """`version` replaces the architecture's own in the header."""
     layout = net.architecture.layout
     with atomic_write(path) as file:
-        file.write(HEADER.pack(MAGIC, version or layout.version))
+        file.write(header_of(net.architecture, version))
         for part in layout.parts(net.architecture.topology):
-            integers = part.within(net[part.tensor.name])
-            stored = np.ascontiguousarray(integers, part.dtype)
-            if stored.dtype != integers.dtype and (stored != integers).any():
-                raise TrainerError(f"{path}: cannot pack the {part.tensor.name}: they do not fit {part.dtype}")
+            values = part.within(net[part.tensor.name])
+            stored = np.ascontiguousarray(values, part.dtype)
+            if stored.dtype != values.dtype and (stored != values).any():
+                raise OverflowingValue(f"{path}: cannot pack the {part.tensor.name}: they do not fit {part.dtype}")
             file.write(stored.data)
             if part.padding:
-                file.write(bytes(part.padding))
+                file.write((layout.padding * part.padding)[: part.padding])
 
 
-def _architecture(path: Path, header: bytes, size: int) -> Architecture:
-    """The version names the preset. The header holds no width, so that follows from the size."""
+def nearest_widths(architecture: Architecture, size: int) -> list[Architecture]:
+    """The architecture at the widths on either side of a file's size."""
+    place = bisect.bisect_left(WIDTHS, size, key=lambda width: file_size(architecture.with_width(width)))
+    return [architecture.with_width(width) for width in WIDTHS[max(place - 1, 0) : place + 1]]
+
+
+def fits_size(architecture: Architecture, size: int) -> bool:
+    """A file without a header may lack its last padding, or have up to 64 bytes of it, as bullet's versions differ."""
+    if architecture.layout.version:
+        return size == file_size(architecture)
+    unpadded = file_size(architecture) - list(architecture.layout.parts(architecture.topology))[-1].padding
+    return size in (file_size(architecture), unpadded, unpadded + -unpadded % 64)
+
+
+def _at_the_files_width(path: Path, architecture: Architecture, size: int) -> Architecture:
+    nearest = nearest_widths(architecture, size)
+    for each in nearest:
+        if fits_size(each, size):
+            return each
+    sizes = " and ".join(f"width {each.width} has {file_size(each)}" for each in nearest)
+    problem = "truncated, damaged or another network"
+    raise TrainerError(f"{path}: the net is {problem}: {architecture.name} has no net of {size} bytes; {sizes}")
+
+
+def _architecture(path: Path, header: bytes, size: int, asked: Architecture | None) -> Architecture:
+    """The version names the preset, unless `asked` has that version too. The width follows from the size."""
+    if not header.startswith(MAGIC) and asked and asked.layout.version is None:
+        return _at_the_files_width(path, asked, size)
     if not header.startswith(MAGIC[: len(header)]):
-        raise TrainerError(f"{path}: not a packed net (.pnn)")
+        raise TrainerError(f"{path}: not a packed net (.pnn); {HEADERLESS_HINT}")
     if len(header) < HEADER.size:
         raise TrainerError(f"{path}: the net is truncated ({size} bytes)")
     version = HEADER.unpack(header)[1]
-    if version == FORMAT_14:
+    if asked and asked.layout.version == version:
+        found = _at_the_files_width(path, asked, size)
+    elif version == FORMAT_14 and fits_size(FORMAT_14_ARCHITECTURE, size):
         found = FORMAT_14_ARCHITECTURE
-    elif preset := BY_VERSION.get(version):
-        widths = range(WIDTH_MULTIPLE, MAX_WIDTH + 1, WIDTH_MULTIPLE)
-        place = bisect.bisect_left(widths[:-1], size, key=lambda width: file_size(preset.with_width(width)))
-        found = preset.with_width(widths[place])
-    else:
-        known = ", ".join(map(str, [FORMAT_14, *BY_VERSION]))
-        raise TrainerError(f"{path}: unsupported net format version {version}; these load: {known}")
-    if file_size(found) != size:
+    elif version == FORMAT_14:
         raise TrainerError(f"{path}: the net is truncated or damaged: format {version} has no net of {size} bytes")
+    elif version in BY_VERSION:
+        found = _at_the_files_width(path, BY_VERSION[version], size)
+    else:
+        known = ", ".join(map(str, sorted([FORMAT_14, *BY_VERSION])))
+        raise TrainerError(
+            f"{path}: unsupported net format version {version}; without an --arch file these load: {known}"
+        )
+    if version == FORMAT_12 and HEADER.unpack(header) != HEADER.unpack(header_of(found)):
+        raise TrainerError(f"{path}: the net is truncated or damaged: its header does not fit its {size} bytes")
     return found
 
 
-def read_net(path: Path) -> PackedNet:
+def read_net(path: Path, asked: Architecture | None = None) -> PackedNet:
     with file_errors(path, "read the net"), open(path, "rb") as file:
-        architecture = _architecture(path, file.read(HEADER.size), os.fstat(file.fileno()).st_size)
-        net = PackedNet.zeros(architecture)
-        for part in architecture.layout.parts(architecture.topology):
-            content = file.read(part.bytes - part.padding)
-            # Only the padding shows a net that was cut to the size of a narrower one.
-            if len(content) + file.read(part.padding).count(0) != part.bytes:
+        architecture = _architecture(path, file.read(HEADER.size), os.fstat(file.fileno()).st_size, asked)
+        net, layout = PackedNet.zeros(architecture), architecture.layout
+        # Where the header has no sizes, only the padding shows a net that was cut to the size of a narrower one.
+        checks_padding = layout.version not in (None, FORMAT_12) and not any(layout.padding)
+        file.seek(len(header_of(architecture)))
+        for part in layout.parts(architecture.topology):
+            content, padding = file.read(part.bytes - part.padding), file.read(part.padding)
+            if len(content) != part.bytes - part.padding or (checks_padding and padding != bytes(part.padding)):
                 raise TrainerError(f"{path}: the net is truncated or damaged: its padding is not zero")
-            part.within(net[part.tensor.name])[...] = np.frombuffer(content, part.dtype).reshape(part.shape)
+            place = part.within(net[part.tensor.name])
+            place[...] = np.frombuffer(content, part.dtype).reshape(place.shape)
+            if part.tensor.quantization.is_float and not np.isfinite(place).all():
+                raise TrainerError(f"{path}: damaged, or another network: NaN or infinite {part.tensor.name}")
     return net
 
 

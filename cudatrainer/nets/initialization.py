@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import FloatArray, Integers, Model, quantize
+from cudatrainer.nets.model import FloatArray, Model, Stored, stored_form
 from kernels.spec import Layer, Tensor, Topology
 
 
@@ -18,14 +18,19 @@ def _draw(random: np.random.Generator, shape: tuple[int, ...], deviation: float,
     return values.clip(-tensor.quantization.clip, tensor.quantization.clip, out=values)
 
 
+def initial_deviations(architecture: Architecture) -> list[float]:
+    """Of each layer's weights."""
+    layers = zip(architecture.topology.layers, architecture.initial_deviations, strict=True)
+    return [deviation or math.sqrt(2 / layer.weights.shape[1]) for layer, deviation in layers]
+
+
 def random_model(architecture: Architecture, seed: int, ft_deviation: float) -> Model:
-    """All variants start from one draw, and the biases and the factorizer from zero."""
-    model, topology = Model.untrained(architecture, {}), architecture.topology
-    for number, layer in enumerate(topology.layers):
-        _, inputs, outputs = layer.weights.shape
-        deviation = ft_deviation if layer in topology.table_layers else math.sqrt(2 / inputs)
+    """The biases and the factorizer start from zero."""
+    model, deviations = Model.untrained(architecture, {}), [ft_deviation, *initial_deviations(architecture)[1:]]
+    for number, (layer, deviation) in enumerate(zip(architecture.topology.layers, deviations, strict=True)):
+        shape = layer.weights.shape[1:] if architecture.variants_start_equal else layer.weights.shape
         random = np.random.default_rng([seed, number])
-        model.weights[layer.weights.name][:] = _draw(random, (inputs, outputs), deviation, layer.weights)
+        model.weights[layer.weights.name][:] = _draw(random, shape, deviation, layer.weights)
     return model
 
 
@@ -34,7 +39,7 @@ def hidden_layers(topology: Topology) -> Iterator[tuple[Layer, Layer]]:
     return itertools.pairwise(topology.dense_layers)
 
 
-def dead_neurons(weights: Integers, biases: Integers, outgoing: Integers) -> NDArray[np.bool_]:
+def dead_neurons(weights: Stored, biases: Stored, outgoing: Stored) -> NDArray[np.bool_]:
     """[variant][neuron] of a hidden layer, from its packed integers and the weights of the layer after it."""
     never_fires = ~weights.any(axis=1) & (biases[:, 0] <= 0)
     return never_fires | ~outgoing.any(axis=2)
@@ -48,13 +53,13 @@ def revive_dead_neurons(model: Model, seed: int) -> dict[str, int]:
         tensors = *layer.tensors, following.weights
         weights, biases, next_weights = (model.weights[tensor.name] for tensor in tensors)
         _, inputs, neurons = layer.weights.shape
-        dead = np.argwhere(dead_neurons(*(quantize(model.weights[t.name], t.quantization.scale) for t in tensors)))
+        dead = np.argwhere(dead_neurons(*(stored_form(model.weights[t.name], t.quantization) for t in tensors)))
         for variant, neuron in dead:
             weights[variant, :, neuron] = _draw(random, (inputs,), math.sqrt(2 / inputs), layer.weights)
             biases[variant, 0, neuron] = 0
             outgoing = next_weights[variant, neuron]
             outgoing[:] = 0
-            while (silent := quantize(outgoing, following.weights.quantization.scale) == 0).any():
+            while (silent := stored_form(outgoing, following.weights.quantization) == 0).any():
                 outgoing[silent] = _draw(random, (int(silent.sum()),), math.sqrt(2 / neurons), following.weights)
         counts[layer.name] = len(dead)
     return counts

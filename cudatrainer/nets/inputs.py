@@ -37,4 +37,5 @@ class PieceSquares:
         buckets = range(max(self.king_map) + 1)
         king_squares = tuple(tuple(square for square in squares if bucket_of[square] == each) for each in buckets)
         rows = len(buckets) * BUCKET_ROWS
-        return Table(self.name, rows, MAX_PIECES, self.weights, self.biases, self.factorizer, king_squares)
+        tensors = self.weights, self.biases, self.factorizer
+        return Table(self.name, rows, MAX_PIECES, *tensors, king_squares, self.is_mirrored)

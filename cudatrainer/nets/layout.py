@@ -17,10 +17,12 @@ class Field:
     """A tensor, in the type of its quantization, as [variant][input / run][output][input in the run].
 
     So a run of 1 is [input][output], and a run of all the inputs, which None stands for, is [output][input].
+    With `variants_inside`, the variant comes second instead.
     """
 
     tensor: str
     run: int | None = 1
+    variants_inside: bool = False
 
 
 class Part(NamedTuple):
@@ -28,7 +30,8 @@ class Part(NamedTuple):
 
     tensor: Tensor
     variants: slice
-    shape: tuple[int, int, int, int]  # as stored
+    shape: tuple[int, int, int, int]  # variants, runs, outputs, and inputs in a run
+    variants_inside: bool
     padding: int = 0
 
     @property
@@ -42,7 +45,8 @@ class Part(NamedTuple):
     def within(self, whole: NDArray[Number]) -> NDArray[Number]:
         """This part of the whole tensor's array, as a view in the order of the file."""
         variants, runs, outputs, run = self.shape
-        return whole[self.variants].reshape(variants, runs, run, outputs).swapaxes(2, 3)
+        by_variant = whole[self.variants].reshape(variants, runs, run, outputs).swapaxes(2, 3)
+        return by_variant.swapaxes(0, 1) if self.variants_inside else by_variant
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,11 @@ class Layout:
     shared: tuple[Field, ...]
     per_variant: tuple[Field, ...] = ()
     alignment: int = 64
+    padding: bytes = b"\0"  # repeated
+
+    @property
+    def suffix(self) -> str:
+        return ".bin" if self.version is None else ".pnn"
 
     def parts(self, topology: Topology) -> Iterator[Part]:
         yield from self._padded(topology, self.shared, slice(None))
@@ -64,6 +73,7 @@ class Layout:
         for each in fields:
             all_variants, inputs, outputs = tensors[each.tensor].shape
             count, run = len(range(all_variants)[variants]), each.run or inputs
-            parts.append(Part(tensors[each.tensor], variants, (count, inputs // run, outputs, run)))
+            shape = count, inputs // run, outputs, run
+            parts.append(Part(tensors[each.tensor], variants, shape, each.variants_inside))
         padding = -sum(part.bytes for part in parts) % self.alignment
         return [*parts[:-1], parts[-1]._replace(padding=padding)]

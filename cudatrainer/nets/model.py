@@ -3,20 +3,22 @@
 Every array is [variant][input][output], as its `Tensor` says.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cudatrainer.errors import OverflowingValue
 from cudatrainer.nets.architecture import Architecture
 from kernels.formulas import JUST_UNDER_HALF
-from kernels.spec import BUCKET_ROWS, Layer, Tensor
+from kernels.spec import BUCKET_ROWS, Layer, Quantization, Tensor, Topology
 
 FloatArray: TypeAlias = NDArray[np.float32]
 FloatTensors: TypeAlias = dict[str, FloatArray]
-Integers: TypeAlias = NDArray[np.signedinteger]
+Stored: TypeAlias = NDArray[np.signedinteger] | FloatArray  # as the engine has a tensor: nearly always as integers
 TensorChange: TypeAlias = Callable[[Tensor, np.ndarray], np.ndarray]
 
 
@@ -54,22 +56,23 @@ class PackedNet:
     """What the engine loads, with the factorizer added into the weights."""
 
     architecture: Architecture
-    tensors: dict[str, Integers]
+    tensors: dict[str, Stored]
 
     @classmethod
     def zeros(cls, architecture: Architecture) -> Self:
-        """The tables have the engine's type. The small dense layers are int32, in which an overflow still shows."""
+        """Tables and floats have the engine's type. Other tensors are int32, in which an overflow still shows."""
         topology, tensors = architecture.topology, {}
         for layer in topology.layers:
             for tensor in layer.packed_tensors:
-                dtype = tensor.quantization.dtype if layer in topology.table_layers else "int32"
+                keeps_type = layer in topology.table_layers or tensor.quantization.is_float
+                dtype = tensor.quantization.dtype if keeps_type else "int32"
                 tensors[tensor.name] = np.zeros(tensor.shape, dtype)
         return cls(architecture, tensors)
 
-    def __getitem__(self, name: str) -> Integers:
+    def __getitem__(self, name: str) -> Stored:
         return self.tensors[name]
 
-    def of_layer(self, layer: Layer) -> tuple[Integers, ...]:
+    def of_layer(self, layer: Layer) -> tuple[Stored, ...]:
         """Its weights and its biases."""
         return tuple(self.tensors[tensor.name] for tensor in layer.packed_tensors)
 
@@ -84,22 +87,71 @@ def quantize(values: FloatArray, scale: float) -> NDArray[np.int32]:
     return (scaled + np.copysign(JUST_UNDER_HALF, scaled)).astype(np.int32)
 
 
-def pack(model: Model) -> PackedNet:
-    net, topology = PackedNet.zeros(model.architecture), model.architecture.topology
+def stored_form(values: FloatArray, quantization: Quantization) -> Stored:
+    return values if quantization.is_float else quantize(values, quantization.scale)
+
+
+def folded_pieces(topology: Topology, weights: FloatTensors) -> Iterator[tuple[Tensor, slice, FloatArray]]:
+    """The engine's tensors as floats. A bucket at a time, which suits the factorizer and needs no large temporary."""
     for layer in topology.layers:
         for tensor in layer.packed_tensors:
-            # A bucket at a time, which suits the factorizer and needs no large temporary.
             for first in range(0, tensor.shape[1], BUCKET_ROWS):
                 rows = slice(first, first + BUCKET_ROWS)
-                values = model.weights[tensor.name][:, rows]
+                values = weights[tensor.name][:, rows]
                 if layer.factorizer and tensor is layer.weights and topology.ft.is_factorized:
-                    values = values + model.weights[layer.factorizer.name]
-                net[tensor.name][:, rows] = quantize(values, tensor.quantization.scale)
+                    values = values + weights[layer.factorizer.name]
+                yield tensor, rows, values
+
+
+def pack(model: Model) -> PackedNet:
+    """A value beyond its type wraps, as on a device. `check_fits` comes before any export."""
+    net = PackedNet.zeros(model.architecture)
+    for tensor, rows, values in folded_pieces(model.architecture.topology, model.weights):
+        net[tensor.name][:, rows] = stored_form(values, tensor.quantization)
     return net
 
 
+def _fits(value: float, quantization: Quantization) -> bool:
+    if quantization.is_float:
+        return True
+    limits, scaled = np.iinfo(quantization.dtype), float(np.float32(value) * np.float32(quantization.scale))
+    return limits.min - 0.5 < scaled < limits.max + 0.5
+
+
+def can_overflow(topology: Topology) -> bool:
+    """Whether the clips allow a value that its type cannot hold."""
+    shared = {topology.table_layers[0].weights: topology.ft.factorizer.clip} if topology.ft.factorizer else {}
+    return not all(_fits(t.quantization.clip + shared.get(t, 0), t.quantization) for t in topology.packed_tensors)
+
+
+def check_fits(topology: Topology, weights: FloatTensors, path: Path) -> None:
+    for tensor, _, values in folded_pieces(topology, weights):
+        quantization = tensor.quantization
+        for extreme in (values.min(), values.max()):
+            if not _fits(extreme, quantization):
+                raise OverflowingValue(
+                    f"{path}: cannot pack the {tensor.name}: {extreme:.6g} times the scale {quantization.scale:.6g} "
+                    f"does not fit {quantization.dtype}; an architecture with a lower clip or scale would"
+                )
+
+
+def _move_excess_to_factorizer(model: Model) -> None:
+    """A packed net has the sum of the two, which may be beyond the weights' own clip. The first step would cut it."""
+    ft = model.architecture.topology.table_layers[0]
+    assert ft.factorizer
+    by_bucket, clip = model.weights[ft.weights.name].reshape(-1, *ft.factorizer.shape[1:]), ft.weights.quantization.clip
+    shared, shared_clip = model.weights[ft.factorizer.name], ft.factorizer.quantization.clip
+    shared[0] = np.clip(0, by_bucket.max(axis=0) - clip, by_bucket.min(axis=0) + clip).clip(-shared_clip, shared_clip)
+    by_bucket -= shared
+
+
 def unpack(net: PackedNet) -> Model:
-    """Floats that pack to `net`, with the factorizer and the Adam state at zero."""
-    tensors = net.architecture.topology.packed_tensors
-    weights = {t.name: net[t.name].astype(np.float32) / np.float32(t.quantization.scale) for t in tensors}
-    return Model.untrained(net.architecture, weights)
+    """Floats that pack to `net`, with the Adam state at zero. So is the factorizer, as far as the clips allow."""
+    topology = net.architecture.topology
+    weights = {
+        t.name: net[t.name].astype(np.float32) / np.float32(t.quantization.scale) for t in topology.packed_tensors
+    }
+    model = Model.untrained(net.architecture, weights)
+    if topology.ft.is_factorized:
+        _move_excess_to_factorizer(model)
+    return model

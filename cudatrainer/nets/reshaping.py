@@ -1,7 +1,6 @@
 """One net from another: with some of its neurons, with them in another order, or with more variants."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -53,12 +52,25 @@ def variant_sources(old: Architecture, new: Architecture) -> list[int]:
     return sources
 
 
+def _function_of(architecture: Architecture) -> tuple[object, ...]:
+    """What decides the evals of given floats, but for the variants."""
+    shapes = [(tensor.name, tensor.shape[1:]) for tensor in architecture.topology.tensors]
+    activations = [architecture.activation, *(dense.activation for dense in architecture.dense)]
+    return architecture.pieces.king_map, shapes, activations, architecture.eval_scale
+
+
+def _packing_of(architecture: Architecture) -> list[tuple[str, float]]:
+    return [(tensor.quantization.dtype, tensor.quantization.scale) for tensor in architecture.topology.packed_tensors]
+
+
 def upgraded(net: Net, preset: Architecture) -> Net:
-    """The net with the same evals in another preset, which may only split its variants. Otherwise ValueError."""
+    """The same net in an architecture that may split its variants, or store it otherwise. Else ValueError."""
     old = net.architecture
     new = preset.with_width(old.width).with_factorizer(old.topology.ft.is_factorized)
-    if replace(old.topology, variants=new.topology.variants) != new.topology:
+    if _function_of(old) != _function_of(new):
         raise ValueError("their layers differ")
+    if isinstance(net, PackedNet) and _packing_of(old) != _packing_of(new):
+        raise ValueError("their types or scales differ, which takes the checkpoint and not the packed net")
     sources = variant_sources(old, new)
     by_variant = {tensor for layer in old.topology.dense_layers for tensor in layer.tensors}
     return net.changed(new, lambda tensor, array: array[sources] if tensor in by_variant else array)

@@ -17,12 +17,12 @@ from cudatrainer.support.values import billions
 MILESTONE = r"-([0-9]+(?:\.[0-9]+)?)B"
 CHECKPOINTS = rf"({MILESTONE}|-best)?\.ckpt"
 SETTINGS_FILES = r"-settings(-resume-.*)?\.txt"
-OUTPUTS = rf"({MILESTONE}|-best)?\.(ckpt|pnn)|{SETTINGS_FILES}|-(progress|weights|test-positions)\.tsv"
+OUTPUTS = rf"({MILESTONE}|-best)?\.(ckpt|pnn|bin)|{SETTINGS_FILES}|-(progress|weights|test-positions)\.tsv"
 
 
 def milestone_of(path: Path) -> int | None:
     """The positions that a snapshot is named by."""
-    found = re.search(rf"{MILESTONE}\.(ckpt|pnn)$", path.name)
+    found = re.search(rf"{MILESTONE}\.(ckpt|pnn|bin)$", path.name)
     return int(Decimal(found[1]).scaleb(9)) if found else None
 
 

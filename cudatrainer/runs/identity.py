@@ -10,7 +10,7 @@ import os
 from typing import TypeAlias, TypeVar
 
 from cudatrainer.nets.presets import CAISSA_15
-from cudatrainer.settings import OPTIONS, Kind, Settings
+from cudatrainer.settings import OPTIONS, Kind, Settings, asked_architecture
 
 RESUME_KEYWORDS = ("auto", "best")
 # Never add to these.
@@ -41,6 +41,12 @@ def as_text(value: object) -> str:
     return "" if value is None else str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
+def architecture_name(settings: Settings) -> str:
+    """A name stands for the whole definition of a user's own architecture, since it is a hash of that."""
+    asked = asked_architecture(settings)
+    return asked.name if asked else ""
+
+
 def anchored(settings: Settings) -> Settings:
     """The same settings with absolute input paths, which mean the same from any working folder."""
     paths: dict[str, object] = {}
@@ -57,6 +63,7 @@ def identity(settings: Settings, fingerprints: list[str]) -> Identity:
     settings = anchored(settings).changed(positions_per_iteration=settings.iteration_size)
     found = {o.flag: as_text(getattr(settings, name)) for name, o in OPTIONS.items() if o.kind != Kind.PROCESS}
     del found["data"], found["validationData"]
+    found["arch"] = architecture_name(settings)
     for flag in ("arch", "accumulatorSize"):
         if not found[flag]:  # the loaded net decides it
             del found[flag]

@@ -19,11 +19,11 @@ from cudatrainer.runs.commands import Command
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import CHECKPOINTS, RunFolder
 from cudatrainer.runs.identity import Identity, anchored, as_stored, as_text, differences, digest, identity
-from cudatrainer.runs.recipe import check_frozen_variants, fit_together
+from cudatrainer.runs.recipe import check_recipe, fit_together
 from cudatrainer.runs.settings_file import departures, read_settings_files
 from cudatrainer.runs.start import Fresh, Replacement, Replay, Resume, Start
 from cudatrainer.runs.state import RunState
-from cudatrainer.settings import OPTIONS, Kind, Settings, architecture_of
+from cudatrainer.settings import OPTIONS, Kind, Settings, architecture_of, asked_architecture, for_random_weights
 from cudatrainer.support.log import log
 from cudatrainer.support.values import paths
 from cudatrainer.training.schedule import WARMUP_ITERATIONS
@@ -44,8 +44,7 @@ class Planner:
         if settings.net and settings.resume:
             raise TrainerError("--net and --resume both give the weights; use one of them")
         if not (settings.net or settings.resume):
-            architecture = architecture_of(settings)
-            settings = settings.changed(arch=architecture.name, accumulator_size=architecture.width)
+            settings = for_random_weights(settings)
         options, state = identity(settings, self._fingerprints(settings)), self._leading_state
         command = Command.of(as_stored(options))
         if not state or (not command.is_among(state.commands) and differences(state.identity(), options)):
@@ -109,7 +108,7 @@ class Planner:
         path = self._folder.file("-best.ckpt") if settings.resume == "best" else Path(str(settings.resume))
         if settings.resume == "best" and not path.exists():
             raise TrainerError(f"--resume best: there is no {path}; it is first written at --checkpointInterval")
-        layout = layout_of(path)
+        layout = layout_of(path, asked_architecture(settings))
         if layout == "pnn":
             raise TrainerError(f"{path}: a packed net is no checkpoint; start from it with --net")
         if layout == "caissa" and (foreign := read_summary(path).foreign_bytes):
@@ -120,7 +119,7 @@ class Planner:
         counts = (f"{count} in {layer}" for layer, count in revive_dead_neurons(model, seed).items())
         self._console.say(f"Revived dead neurons: {', '.join(counts)}")
 
-    def _other_runs_files(self, run_id: str, options: Identity, is_fresh: bool) -> Replacement | None:
+    def _other_runs_files(self, run_id: str, options: Identity, new: Model, is_fresh: bool) -> Replacement | None:
         """Every output, unless they are this run's from before its first checkpoint."""
         folder, records = self._folder, read_settings_files(self._folder)
         is_same_run = any(record.get("run") == run_id for record in records)
@@ -133,12 +132,16 @@ class Planner:
             found = f"a different run ({'; '.join(differences(old, options)) or 'begun by another command'})"
         continuing = ", --resume auto to continue that run" if self._leading else ""
         refusal = f"{folder.path} holds {found}. Use another --name{continuing}, or --overwrite to replace it"
-        return Replacement(folder.files(), refusal)
+        models = [new, self._leading[1].model] if self._leading else [new]
+        suffixes = {".pnn", *(model.architecture.layout.suffix for model in models)}
+        # A .bin may be the user's own, unless one of the two runs writes such nets.
+        return Replacement([path for path in folder.files() if path.suffix != ".bin" or ".bin" in suffixes], refusal)
 
     def _begin(self, settings: Settings, command: Command, options: Identity) -> tuple[Fresh, Model]:
         source = Path(settings.net) if settings.net else None
         if source:
-            model = unpack(read_net(source))
+            net = read_net(source, asked_architecture(settings))
+            model = unpack(replace(net, architecture=net.architecture.with_factorizer(settings.factorizer)))
         elif settings.resume:
             source, checkpoint = self._read_source(settings)
             model = checkpoint.model
@@ -146,7 +149,7 @@ class Planner:
             model = random_model(architecture_of(settings), settings.seed, settings.ft_init)
         if source:
             settings, model = fit_together(settings, model, source)
-        check_frozen_variants(settings, revives=settings.revive_dead_neurons)
+        check_recipe(settings, revives=settings.revive_dead_neurons)
 
         state = RunState(digest(command.by_content), warmup_iterations=WARMUP_ITERATIONS if source else 0)
         command.add_to(state.commands)
@@ -158,7 +161,7 @@ class Planner:
             held_out=held_out,
             state=state,
             own_source=self._folder.own_name(source) if source else None,
-            replaces=self._other_runs_files(state.run_id, options, is_fresh=True),
+            replaces=self._other_runs_files(state.run_id, options, model, is_fresh=True),
         )
         start.check_overwrite()
         if source:
@@ -185,7 +188,7 @@ class Planner:
         given = {name: value for name, value in asked.given().items() if OPTIONS[name].kind != Kind.START}
         settings = recorded.changed(**given, revive_dead_neurons=revives or recorded.revive_dead_neurons)
         settings, model = fit_together(settings, model, source)
-        check_frozen_variants(settings, revives)
+        check_recipe(settings, revives)
         fingerprints = self._fingerprints(settings)
         now = identity(settings, fingerprints)
         changes = differences(state.identity(), now) if state else ["its recipe is not recorded"]
@@ -227,7 +230,7 @@ class Planner:
         if command:
             command.add_to(state.commands)
         if is_new_here:
-            return replace(start, replaces=self._other_runs_files(state.run_id, now, is_fresh=False)), model
+            return replace(start, replaces=self._other_runs_files(state.run_id, now, model, is_fresh=False)), model
         return self._going_back(start, changes or ([] if is_leading_run else ["its recipe changed later"])), model
 
     def _going_back(self, start: Resume, changes: list[str]) -> Resume | Replay:
@@ -243,5 +246,5 @@ class Planner:
             f"{start.positions:,} on ({'; '.join(changes)}). Use another --name, --resume auto to continue that run, "
             "or --overwrite to replace its later files"
         )
-        files = [p.with_suffix(extension) for p in later for extension in (".pnn", ".ckpt")]
+        files = [p.with_suffix(extension) for p in later for extension in (start.net_suffix, ".ckpt")]
         return replace(start, replaces=Replacement(files, refusal))

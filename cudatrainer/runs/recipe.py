@@ -7,14 +7,14 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import require_architecture
 from cudatrainer.nets.model import Model
 from cudatrainer.runs.identity import as_text
-from cudatrainer.settings import Settings, architecture_of, frozen_variants_of
+from cudatrainer.settings import Settings, architecture_of, asked_architecture, frozen_variants_of, with_architecture
 from cudatrainer.support.log import log
 
 
 def fit_together(settings: Settings, model: Model, source: Path) -> tuple[Settings, Model]:
     """A loaded model decides the architecture and the width. The settings decide whether the factorizer counts."""
     found = model.architecture
-    require_architecture(settings.arch, found, source)
+    require_architecture(asked_architecture(settings), found, source)
     if settings.accumulator_size not in (None, found.width):
         raise TrainerError(f"--accumulatorSize {settings.accumulator_size}: {source} is {found.width} wide")
     factorizer = found.topology.table_layers[0].factorizer
@@ -23,12 +23,14 @@ def fit_together(settings: Settings, model: Model, source: Path) -> tuple[Settin
             f"{source} has a trained factorizer, so turning it {'on' if settings.factorizer else 'off'} changes the "
             "net's evals. To keep them, start from its packed net with --net"
         )
-    settings = settings.changed(arch=found.name, accumulator_size=found.width)
+    settings = with_architecture(settings, found)
     return settings, replace(model, architecture=architecture_of(settings))
 
 
-def check_frozen_variants(settings: Settings, revives: bool) -> None:
+def check_recipe(settings: Settings, revives: bool) -> None:
     architecture, frozen = architecture_of(settings), frozen_variants_of(settings)
+    if revives and len(architecture.dense) == 1:
+        raise TrainerError(f"--reviveDeadNeurons: {architecture.name} has no hidden layer after FT")
     if not frozen:
         return
     variants, flag = architecture.topology.variants, f"--frozenVariants {as_text(frozen)}"

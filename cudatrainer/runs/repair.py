@@ -25,7 +25,7 @@ def _rival_metric(path: Path, state: RunState) -> float | None:
     return None
 
 
-def _restore_best(folder: RunFolder, state: RunState) -> float | None:
+def _restore_best(folder: RunFolder, state: RunState, net_suffix: str) -> float | None:
     best = folder.file("-best.ckpt")
     # The best's own name comes first, so that it stays in a tie.
     paths = [best, *(path for path in folder.summaries() if milestone_of(path) is not None)]
@@ -34,7 +34,7 @@ def _restore_best(folder: RunFolder, state: RunState) -> float | None:
         state.best_metric = None  # that snapshot is not in this folder
         return None
     winner = min(metrics, key=metrics.__getitem__)
-    for extension in (".pnn", ".ckpt"):
+    for extension in (net_suffix, ".ckpt"):
         _also_name(winner.with_suffix(extension), best.with_suffix(extension))
     return metrics[winner]
 
@@ -53,4 +53,4 @@ def repair(folder: RunFolder, start: Start) -> float | None:
             atomic_link(latest, folder.snapshot(start.furthest_positions, ".ckpt"))
     elif start.own_source:
         _also_name(start.own_source, latest)
-    return _restore_best(folder, start.state)
+    return _restore_best(folder, start.state, start.net_suffix)

@@ -11,11 +11,12 @@ from cudatrainer.dataset.features import make_examples
 from cudatrainer.dataset.sampler import Cursor
 from cudatrainer.device import open_device, usable_cores
 from cudatrainer.device.base import download
+from cudatrainer.flat_network import network_type
 from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.nets.evals import eval_of
 from cudatrainer.nets.model import Model
 from cudatrainer.nets.presets import PRESETS
-from cudatrainer.network import Network, OptimizerSettings, already_complete
+from cudatrainer.network import OptimizerSettings, already_complete
 from cudatrainer.runs.agreement import require_alike
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
@@ -53,7 +54,8 @@ class Run:
             frozen_variants=frozen_variants_of(settings),
         )
         exchange = SumExchange(ranks, self.device, settings.cuda_aware_mpi) if ranks.count > 1 else already_complete
-        self.network = Network(self.device, shard.architecture, settings.batch_size, optimizer, exchange)
+        kind = network_type(shard.architecture)
+        self.network = kind(self.device, shard.architecture, settings.batch_size, optimizer, exchange)
         self.validation = Validation(self.network, self.training_data.validation)
         self._tests = ResidentPositions.beside(self.network, make_examples(parse_fens(TEST_FENS), self.architecture))
         self._ring = pinned_ring(
@@ -73,8 +75,8 @@ class Run:
                 f"An iteration is rounded from {settings.positions_per_iteration} to {settings.iteration_size} "
                 f"positions: {settings.batches_per_iteration} whole batches of {settings.batch_size}"
             )
-        width, engine_width = self.architecture.width, PRESETS[self.architecture.name].width
-        if width != engine_width:
+        width, engine_width = self.architecture.width, PRESETS.get(self.architecture.name, self.architecture).width
+        if width != engine_width and self.architecture.layout.version:  # bullet's presets have no engine of their own
             log.warning(
                 f"the accumulator is {width} wide; the engine loads this net only if it is compiled for that "
                 f"width instead of {engine_width}"
@@ -93,9 +95,15 @@ class Run:
         """The copies of the small layers drift apart if their devices round differently, or their data differs."""
         if self.ranks.count > 1:
             layers = (download(self.network.fork(), weights).data for weights in self.network.weights.dense[1:])
+            if len(self.architecture.dense) == 1:
+                l1_layer = self.network.architecture.topology.dense_layers[0]
+                l1 = download(self.network.fork(), self.network.weights.dense[0]).reshape(l1_layer.shape)
+                layers = (biases.data for biases in l1[:, -1])
             checksum = "-".join(f"{zlib.crc32(layer):08x}" for layer in layers)
             require_alike(
-                self.ranks, {"checksum": checksum}, "copies of L2 and L3 (give all the same data and model of device)"
+                self.ranks,
+                {"checksum": checksum},
+                "copies of the shared weights (give all the same data and model of device)",
             )
 
     def test_evals(self) -> list[int]:

@@ -58,6 +58,6 @@ class Saver(Listener):
         """Returns as soon as the weights are off the device."""
         if self._writer:
             self._writer.wait()  # one copy in memory at a time
-        weights = self._run.copy_to_host(save.extent)
+        weights = self._run.copy_to_host(save.extent(self._run.architecture.topology))
         if self._writer and weights:
             self._writer.submit(save, weights)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.runs.folder import SETTINGS_FILES, RunFolder
-from cudatrainer.runs.identity import as_text, differences
-from cudatrainer.settings import OPTIONS, Kind, Settings
+from cudatrainer.runs.identity import architecture_name, as_text, differences
+from cudatrainer.settings import OPTIONS, Kind, Settings, architecture_of
 from cudatrainer.support.atomic import atomic_write
 from cudatrainer.support.text import printable, read_text
 from cudatrainer.support.values import billions
@@ -37,6 +37,8 @@ def _resume_names(folder: RunFolder, positions: int) -> Iterator[Path]:
 def entries_of(settings: Settings) -> dict[str, object]:
     """By the file's keys, which are the flags but for two of Caissa's."""
     entries = {option.flag: getattr(settings, name) for name, option in OPTIONS.items()}
+    entries["arch"] = architecture_name(settings)
+    entries["evalScale"] = f"{architecture_of(settings).eval_scale:.6g}"
     entries["dataPath"] = entries.pop("data")
     entries["frozenVariantsMask"] = sum(1 << variant for variant in entries.pop("frozenVariants"))
     return entries

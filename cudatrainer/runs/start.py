@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.errors import TrainerError
 from cudatrainer.runs.state import RunState
-from cudatrainer.settings import Settings
+from cudatrainer.settings import Settings, architecture_of
 
 
 class Replacement(NamedTuple):
@@ -26,6 +26,10 @@ class _Start:
     positions: int
     own_source: Path | None  # the file that the weights came from, if it is among the folder's outputs
     replaces: Replacement | None = None
+
+    @property
+    def net_suffix(self) -> str:
+        return architecture_of(self.settings).layout.suffix
 
     @property
     def is_saved(self) -> bool:

@@ -1,14 +1,19 @@
-"""Takes a stored net or checkpoint to a preset with more variants."""
+"""Takes a stored net or checkpoint to an architecture with more variants or another file, or from another trainer."""
 
+import zlib
 from pathlib import Path
+
+import numpy as np
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.model import Model
+from cudatrainer.nets.presets import PRESETS, spelling_of
 from cudatrainer.nets.reshaping import Net, upgraded, variant_sources
 from cudatrainer.runs.identity import digest
 from cudatrainer.runs.state import RunState
-from cudatrainer.settings import frozen_variants_of
+from cudatrainer.settings import Settings, frozen_variants_of, with_architecture
 
 
 def upgrade_net(net: Net, preset: Architecture, source: Path) -> Net:
@@ -18,6 +23,15 @@ def upgrade_net(net: Net, preset: Architecture, source: Path) -> Net:
         raise TrainerError(f"{source}: {net.architecture.name} cannot become {preset.name}: {error}") from None
 
 
+def adopted(model: Model, positions: int, **recipe: object) -> Checkpoint:
+    """A model that no run of ours has trained. It gets a trailer only for what its shapes cannot tell."""
+    if model.architecture.name in PRESETS and not recipe:
+        return Checkpoint(model, positions)
+    settings = {"arch": spelling_of(model.architecture), "bestBy": Settings().best_by, **recipe}
+    content = [zlib.crc32(np.ascontiguousarray(array).data) for array in model.weights.values()]
+    return Checkpoint(model, positions, RunState(digest(content, positions), settings, ["", ""]).as_trailer())
+
+
 def upgrade_checkpoint(checkpoint: Checkpoint, preset: Architecture, source: Path) -> Checkpoint:
     """Each new variant takes over its source's Adam state. The run goes on from the same place, as a new run."""
     old = checkpoint.model.architecture
@@ -25,10 +39,10 @@ def upgrade_checkpoint(checkpoint: Checkpoint, preset: Architecture, source: Pat
         return checkpoint
     model = upgrade_net(checkpoint.model, preset, source)
     if checkpoint.run is None:
-        return Checkpoint(model, checkpoint.positions)
+        return adopted(model, checkpoint.positions)
     state = RunState.from_trailer(source, checkpoint.run)
     settings = state.recorded_settings()
     frozen = [new for new, was in enumerate(variant_sources(old, preset)) if was in frozen_variants_of(settings)]
-    state.record(settings.changed(arch=preset.name, frozen_variants=frozen), state.fingerprints)
+    state.record(with_architecture(settings, model.architecture).changed(frozen_variants=frozen), state.fingerprints)
     state.run_id, state.commands, state.is_best = digest(state.run_id, checkpoint.positions, preset.name), [], False
     return Checkpoint(model, checkpoint.positions, state.as_trailer())

@@ -5,6 +5,7 @@ checkpoint a run resumes from, all that belongs before it is there, and all that
 """
 
 import math
+import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,10 +14,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from cudatrainer.errors import TrainerError
+from cudatrainer.errors import OverflowingValue, TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, write_checkpoint
 from cudatrainer.formats.pnn import read_net, write_net
-from cudatrainer.nets.model import PackedNet
+from cudatrainer.nets.model import PackedNet, can_overflow, check_fits
 from cudatrainer.nets.summaries import summarise
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import MILESTONE, RunFolder, milestone_of
@@ -25,7 +26,9 @@ from cudatrainer.runs.start import Start
 from cudatrainer.runs.state import RunState
 from cudatrainer.runs.tables import TEST_FENS, Tables
 from cudatrainer.support.atomic import atomic_link, replacing
+from cudatrainer.support.log import log
 from cudatrainer.weights_storage import Extent, HostCopy
+from kernels.spec import Topology
 
 
 class Save(NamedTuple):
@@ -37,9 +40,9 @@ class Save(NamedTuple):
     milestone: int | None = None
     test_evals: list[int] | None = None  # if detail rows are due
 
-    @property
-    def extent(self) -> Extent:
-        return Extent.WHOLE_MODEL if self.state else Extent.WEIGHTS if self.test_evals else Extent.PACKED_NET
+    def extent(self, topology: Topology) -> Extent:
+        needs_weights = self.test_evals or can_overflow(topology)
+        return Extent.WHOLE_MODEL if self.state else Extent.WEIGHTS if needs_weights else Extent.PACKED_NET
 
 
 @contextmanager
@@ -59,6 +62,7 @@ class Writer:
         self._start, self._folder, self._console = start, folder, console
         self._worker = ThreadPoolExecutor(1, "writer")
         self._pending: Future[None] | None = None
+        self._overflow: OverflowingValue | None = None  # of the last net that was due
         self._metric_to_beat = repair(folder, start)
 
     def __enter__(self) -> Self:
@@ -74,6 +78,12 @@ class Writer:
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
+
+    def finish(self) -> None:
+        """Waits for the last save. A run goes on past a net that cannot be packed, but fails if it ends with one."""
+        self.wait()
+        if self._overflow:
+            raise TrainerError(f"{self._overflow}. The checkpoint is saved, and convertCheckpoint --arch can export it")
 
     def raise_if_failed(self) -> None:
         if self._pending and self._pending.done():
@@ -100,11 +110,22 @@ class Writer:
             names.append(self._folder.file(f"-best{extension}"))
         return [*names, self._folder.file(extension)]
 
+    def _fits(self, copy: HostCopy) -> bool:
+        topology, earlier, self._overflow = copy.architecture.topology, self._overflow, None
+        try:
+            if can_overflow(topology):
+                check_fits(topology, copy.weights(), self._folder.file(self._start.net_suffix))
+        except OverflowingValue as error:
+            self._overflow = error
+            if not earlier:
+                log.warning(f"{error}. Until it fits, only checkpoints are written")
+        return not self._overflow
+
     def _has_net(self, save: Save, net: PackedNet) -> bool:
         """A process that trains nothing should need no room on the disk."""
         with suppress(TrainerError):
             if save.positions == self._start.positions and not save.state:
-                saved = read_net(self._folder.file(".pnn"))
+                saved = read_net(self._folder.file(self._start.net_suffix), net.architecture)
                 return all(np.array_equal(saved[name], integers) for name, integers in net.tensors.items())
         return False
 
@@ -121,8 +142,8 @@ class Writer:
         with ExitStack() as naming:
             if save.state:
                 checkpoint_file = naming.enter_context(_named(self._names(save, ".ckpt")))
-            if save.net and not self._has_net(save, net := copy.packed()):
-                write_net(naming.enter_context(_named(self._names(save, ".pnn"))), net)
+            if save.net and self._fits(copy) and not self._has_net(save, net := copy.packed()):
+                write_net(naming.enter_context(_named(self._names(save, self._start.net_suffix))), net)
             if save.state:
                 for table in self.tables:
                     table.sync()
@@ -136,6 +157,7 @@ class Writer:
     def _prune(self, newest: int) -> None:
         """The latest and the best have names of their own, so they stay."""
         if keep := self._start.settings.keep_checkpoints:
-            snapshots = {path: milestone_of(path) or 0 for path in self._folder.files(MILESTONE + r"\.(ckpt|pnn)")}
+            paths = self._folder.files(rf"{MILESTONE}(\.ckpt|{re.escape(self._start.net_suffix)})")
+            snapshots = {path: milestone_of(path) or 0 for path in paths}
             old = sorted({milestone for milestone in snapshots.values() if milestone <= newest})[:-keep]
             self._folder.remove([path for path, milestone in snapshots.items() if milestone in old])

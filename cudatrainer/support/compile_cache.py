@@ -25,7 +25,7 @@ SOURCES = {
     "cuda": [*sorted(KERNELS.glob("*.py")), PACKAGE / "device" / "cuda_compiler.py"],
     "cpu": sorted(KERNELS.glob("**/*.py")),
     "dataset": [
-        *(KERNELS / name for name in ("spec.py", "limits.py", "formulas.py", "buffers.py", "cpu/simd.py")),
+        *(KERNELS / f"{name}.py" for name in ("spec", "limits", "buffers", "bursts", "cpu/simd", "cpu/boards")),
         *sorted(PACKAGE.glob("board/*.py")),
         *sorted(PACKAGE.glob("dataset/**/*.py")),
     ],

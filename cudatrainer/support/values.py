@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any, cast
 
 Parser = Callable[[object], Any]
@@ -25,6 +26,23 @@ def number(low: float, high: float, *, above: bool = False, below: bool = False)
         if not low <= parsed <= high or (above and parsed == low) or (below and parsed == high):
             raise ValueError(expected)
         return parsed
+
+    return parse
+
+
+def ratio(low: float, high: float) -> Parser:
+    """A number, or an exact product and quotient of some, such as 127 * 255 / 16384."""
+    expected = f"a number from {low:g} to {high:g}, or a product or quotient such as 127 / 64"
+
+    def parse(value: object) -> float:
+        first, *others = re.split(r"([*/])", str(value))
+        try:
+            exact = Fraction(float(first))
+            for operator, operand in zip(others[:16:2], others[1::2], strict=True):
+                exact *= Fraction(float(operand)) ** (1 if operator == "*" else -1)
+            return number(low, high)(exact)
+        except (ValueError, ArithmeticError):
+            raise ValueError(expected) from None
 
     return parse
 
@@ -94,6 +112,28 @@ def integers(low: int, high: int) -> Parser:
 
 def one_of(names: Collection[str]) -> Parser:
     return matching("|".join(map(re.escape, names)), " or ".join(names))
+
+
+def word_of(names: Collection[str]) -> Parser:
+    """One of the names, in any case."""
+
+    def parse(value: object) -> str:
+        for name in names:
+            if name.lower() == str(value).lower():
+                return name
+        raise ValueError(" or ".join(names))
+
+    return parse
+
+
+def or_none(parse: Parser, word: str = "none") -> Parser:
+    def parse_or_none(value: object) -> Any:
+        try:
+            return None if str(value).lower() == word else parse(value)
+        except ValueError as error:
+            raise ValueError(f"{word} or {error}") from None
+
+    return parse_or_none
 
 
 def matching(pattern: str, expected: str) -> Parser:

@@ -12,7 +12,7 @@ from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filters import SkipRules, keep_for_target
 from cudatrainer.dataset.sampler import Cursor, DamageReport, Sampler
 from cudatrainer.dataset.variants import variant_draw
-from cudatrainer.device.base import PinnedBatch
+from cudatrainer.device.base import Pinned
 from cudatrainer.settings import Settings, architecture_of, frozen_variants_of
 from cudatrainer.training.loader import Loader
 from cudatrainer.training.schedule import score_weight
@@ -48,7 +48,7 @@ class TrainingData:
         return self._draw(purpose, count, self._data, self._rules)
 
     @contextmanager
-    def loader(self, ring: list[PinnedBatch], threads: int, positions: int, cursor: Cursor) -> Iterator[Loader]:
+    def loader(self, ring: list[Pinned], threads: int, positions: int, cursor: Cursor) -> Iterator[Loader]:
         """The batches that follow the first `positions`, which ended at `cursor`."""
         settings = self._settings
 
@@ -60,6 +60,6 @@ class TrainingData:
         key, rules = random_key(settings.seed, "training"), self._unfrozen_rules(settings.bucket_leak)
         with (
             Sampler(self._data, rules, key, self.damage, threads, cursor) as sampler,
-            Loader(sampler, ring, threads, self._architecture, labelling) as loader,
+            Loader(sampler, ring, threads, self._architecture, labelling, settings.batches_per_iteration) as loader,
         ):
             yield loader

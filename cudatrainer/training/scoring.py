@@ -14,7 +14,6 @@ from cudatrainer.nets.model import PackedNet
 from cudatrainer.network import CompleteSums, Network, already_complete
 from cudatrainer.weights_storage import layer_layouts
 from kernels.buffers import Batch, Buffer, LayerBuffers
-from kernels.limits import L1_OUTPUTS
 
 BATCH_SIZE = 32768
 
@@ -45,8 +44,10 @@ class ResidentPositions:
             upload(stream, batch.memory, host.memory)
             self._batches.append(batch)
         largest = max(batch.capacity for batch in self._batches)
-        self._accumulators = device.allocate(2 * largest * topology.width, np.uint8)
-        self._sums = device.allocate(largest * L1_OUTPUTS, np.int32)
+        accumulator_type = np.uint8 if topology.has_byte_l1 else np.uint16  # the widest that any pass keeps
+        self._accumulators = device.allocate(2 * largest * topology.width, accumulator_type)
+        self._l1_outputs = topology.dense[0].outputs
+        self._sums = device.allocate(largest * self._l1_outputs, np.int32)
         self.raw = device.allocate(self.count, np.int32)
 
     @classmethod
@@ -55,11 +56,11 @@ class ResidentPositions:
 
     def _spans(self) -> Iterator[tuple[Batch, slice, Buffer]]:
         for batch, first, end in zip(self._batches, self._starts, self._starts[1:], strict=False):
-            yield batch, slice(first, end), self._sums[: batch.capacity * L1_OUTPUTS]
+            yield batch, slice(first, end), self._sums[: batch.capacity * self._l1_outputs]
 
     def score_packed(self, stream: Stream, quantized: LayerBuffers) -> None:
         for batch, span, sums in self._spans():
-            self._forward.accumulate(stream, batch, quantized.ft, self._accumulators)
+            self._forward.accumulate_as_engine(stream, batch, quantized.ft, self._accumulators)
             self._forward.sum_l1_as_engine(stream, batch, self._accumulators, quantized.dense[0], sums)
             self._complete_sums(stream, sums)
             self._forward.score_as_engine(stream, batch, sums, quantized, self.raw[span])
@@ -69,7 +70,7 @@ class ResidentPositions:
         for batch, span, room in self._spans():
             if span.stop <= logits.size:
                 sums = room.view(np.float32)
-                self._forward.sum_l1_float(stream, batch, weights, sums)
+                self._forward.sum_l1_float(stream, batch, weights, self._accumulators, sums)
                 self._complete_sums(stream, sums)
                 self._forward.score_float(stream, batch, sums, weights, logits[span])
 

@@ -1,9 +1,10 @@
 """The backward pass on the CPU.
 
-The three large products run on int16 with `dot_pairs`, at twice the rate of floats. L1's deltas are rounded for that,
-each time with a unit that is shared by few values, so that an outlier costs the others little.
+With a byte L1, the three large products run on int16 with `dot_pairs`, at twice the rate of floats. L1's deltas are
+rounded for that, each time with a unit that is shared by few values, so that an outlier costs the others little.
 """
 
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
@@ -21,24 +22,28 @@ from kernels.buffers import (
     PlannedBatch,
     Workspace,
 )
+from kernels.cpu import general_l1, heads
 from kernels.cpu.forward import (
-    BLOCK,
-    BLOCK_ROWS,
     GROUP_SUMS,
     PRODUCT_OFFSET,
-    TILE_SPAN,
     TILE_WEIGHTS,
     dot_block,
-    fill_with_zeros,
-    l1_biases,
     l1_tile,
-    multiply_block,
     offset_products,
     pack_shorts,
+)
+from kernels.cpu.general_l1 import DeltaSource
+from kernels.cpu.operations import vector_formula
+from kernels.cpu.pieces import (
+    BLOCK,
+    BLOCK_ROWS,
+    TILE_SPAN,
+    fill_with_zeros,
+    l1_biases,
+    multiply_block,
     read_entry,
     tile_span,
 )
-from kernels.cpu.operations import vector_formula
 from kernels.cpu.simd import (
     Memory,
     Vec,
@@ -68,9 +73,9 @@ from kernels.cpu.simd import (
 from kernels.cpu.tasks import claimed, kernel, kernel_factory
 from kernels.formulas import ACTIVATIONS, squared_error
 from kernels.launchers import LaunchStream
-from kernels.limits import ACCUMULATOR_ONE, L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE, MAX_VARIANTS
-from kernels.spec import BUCKET_ROWS, Hidden, ceil_div
-from kernels.units import MAX_SHORT, PRODUCT_UNIT, TINY, Units, units_of
+from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE, MAX_VARIANTS
+from kernels.spec import BUCKET_ROWS, BYTE_ONE, Hidden, ceil_div
+from kernels.units import MAX_SHORT, PRODUCT_UNIT, TINY, L1Pass, Units, units_of
 
 GROUP_L2 = GROUP * L2_OUTPUTS
 FOUR_L2_ROWS = 4 * L2_OUTPUTS
@@ -83,10 +88,22 @@ def _dequantize(quantized: Memory, at: int, unit: float) -> Vec:
 
 
 @kernel_factory
-def _head_kernel(units: Units, hidden: tuple[Hidden, ...]) -> Dispatcher:
+def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_byte_l1: bool) -> Dispatcher:
     activate_l1, activate_l2 = (vector_formula(ACTIVATIONS[each.activation].forward) for each in hidden)
     l1_backward, l2_backward = (vector_formula(ACTIVATIONS[each.activation].backward) for each in hidden)
     loss_and_delta = vector_formula(squared_error)
+    accumulator_delta = units.accumulator_delta
+
+    @inline
+    def as_shorts(deltas: Vec) -> tuple[Vec, float]:
+        scale = MAX_SHORT / max(largest(magnitude(deltas)), TINY)
+        return reinterpret(convert(rounded(deltas * scale), np.int16), np.int32), accumulator_delta / scale
+
+    @inline
+    def as_floats(deltas: Vec) -> tuple[Vec, float]:
+        return reinterpret(deltas, np.int32), 1
+
+    for_slots, slot_words = (as_shorts, DELTA_WORDS) if has_byte_l1 else (as_floats, L1_OUTPUTS)
 
     @kernel
     def _backpropagate_head(
@@ -99,12 +116,12 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...]) -> Dispatcher:
         l2: Memory,
         l3: Memory,
         l1_deltas: Memory,
-        slot_shorts: Memory,
+        slot_deltas: Memory,
         slot_units: Memory,
         losses: Memory,
         l2_parts: Memory,
         l3_parts: Memory,
-        width: int,
+        inputs: int,
     ) -> None:
         """A task is a group, which it takes from L1's sums to the loss and back to L1's deltas."""
         w2, w2_transposed = scratch(np.float32, L2_WEIGHTS), scratch(np.float32, L2_WEIGHTS)
@@ -118,7 +135,7 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...]) -> Dispatcher:
             for k in range(L2_WEIGHTS):
                 w2[k] = np.float32(l2[variant * L2_SIZE + k]) * units.l2_weight
                 w2_transposed[k % L2_OUTPUTS * L1_OUTPUTS + k // L2_OUTPUTS] = w2[k]
-            b1 = convert(l1_biases(l1, variant, width), np.float32) * units.l1_bias
+            b1 = convert(l1_biases(l1, variant, inputs), np.float32) * units.l1_bias
             b2 = _dequantize(l2, variant * L2_SIZE + L2_WEIGHTS, units.l2_bias)
             w3 = _dequantize(l3, variant * L3_SIZE, units.l3_weight)
             b3 = np.float32(l3[variant * L3_SIZE + L2_OUTPUTS]) * units.l3_bias
@@ -149,17 +166,16 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...]) -> Dispatcher:
                     rows = fma(broadcast_each(h1, p * L1_OUTPUTS + k, 1, 4, L2_OUTPUTS), repeat(delta2, 4), rows)
                 store(l2_parts, group * L2_SIZE + k * L2_OUTPUTS, rows)
             for p in range(0, count, BLOCK_ROWS):
-                deltas = multiply_block(deltas2, p * L2_OUTPUTS, L2_OUTPUTS, w2_transposed, L2_OUTPUTS)
+                deltas = multiply_block(advance(deltas2, p * L2_OUTPUTS), L2_OUTPUTS, 1, w2_transposed, L2_OUTPUTS)
                 store(deltas1, p * L1_OUTPUTS, l1_backward(deltas, load(h1, p * L1_OUTPUTS, BLOCK)))
             for p in range(count):
                 delta1 = load(deltas1, p * L1_OUTPUTS, L1_OUTPUTS)
                 store(l1_deltas, (first + p) * L1_OUTPUTS, delta1)
-                scale = MAX_SHORT / max(largest(magnitude(delta1)), TINY)
-                shorts = reinterpret(convert(rounded(delta1 * scale), np.int16), np.int32)
+                words, unit = for_slots(delta1)
                 for side in range(2):
                     slot = peek(slots, 2 * (first + p) + side)
-                    store(slot_shorts, slot * DELTA_WORDS, shorts)
-                    slot_units[slot] = units.accumulator_delta / scale
+                    store(slot_deltas, slot * slot_words, words)
+                    slot_units[slot] = unit
 
             losses[group] += loss
             store(l2_parts, group * L2_SIZE + L2_WEIGHTS, b2_gradient)
@@ -169,11 +185,14 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...]) -> Dispatcher:
     return _backpropagate_head
 
 
-def backpropagate_head(stream: LaunchStream, batch: Batch, quantized: LayerBuffers, work: Workspace) -> None:
-    inputs = batch.groups, batch.slots, batch.targets, work.l1_sums, *quantized.dense
-    outputs = work.l1_deltas, work.slot_shorts, work.slot_units, work.losses, *work.gradients.dense[1:]
-    chosen = _head_kernel(units_of(batch.topology.dense), batch.topology.hidden)
-    stream.launch(chosen, batch.counts.groups, *inputs, *outputs, batch.topology.width)
+def backpropagate_head(stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace) -> None:
+    topology = batch.topology
+    if len(topology.dense) == 1:
+        return heads.backpropagate_one_layer(stream, batch, seen, work)
+    inputs = batch.groups, batch.slots, batch.targets, work.l1_sums, *seen.dense
+    outputs = work.l1_deltas, work.slot_deltas, work.slot_units, work.losses, *work.gradients.dense[1:]
+    chosen = _head_kernel(units_of(topology), topology.hidden, topology.has_byte_l1)
+    stream.launch(chosen, batch.counts.groups, *inputs, *outputs, 2 * topology.neurons)
 
 
 RUN = 64  # slots that are summed in int32
@@ -269,9 +288,11 @@ def _sum_l1_gradient(
             store(gradient, (matrix // 2 * (width + 1) + width) * L1_OUTPUTS, bias_gradient)
 
 
-def sum_l1_gradient(stream: LaunchStream, batch: Batch, work: Workspace) -> None:
+def sum_l1_gradient(stream: LaunchStream, batch: Batch, l1_seen: Buffer, work: Workspace) -> None:
     """It leaves one part for each variant."""
     topology = batch.topology
+    if not topology.has_byte_l1:
+        return general_l1.sum_l1_gradient(stream, batch, work)
     buffers = batch.matrix_starts, batch.perspectives, work.accumulators, work.l1_deltas, work.gradients.dense[0]
     tasks = 2 * topology.variants * ceil_div(topology.width // TILE, TILE_SPAN)
     stream.launch(_sum_l1_gradient, tasks, *buffers, topology.variants, topology.width)
@@ -283,11 +304,11 @@ CHUNK_DELTAS = (CHUNK + 1) * TILE
 SLAB = BUCKET_ROWS * TILE
 
 ChunkLists: TypeAlias = tuple[Memory, Memory, Memory]  # segments, chunks and plans
-SlotInputs: TypeAlias = tuple[Memory, Memory, Memory]  # by slot: its matrix, L1's deltas as int16, and their unit
+SlotInputs: TypeAlias = tuple[Memory, Memory, Memory]  # by slot: its matrix, L1's deltas, and their unit
 
 
 @inline
-def transpose_l1_tile(weights: Memory, l1: Memory, tile: int, width: int) -> None:
+def _transpose_l1_tile(weights: Memory, l1: Memory, tile: int, width: int) -> None:
     """Fills weights[matrix][two outputs][pair in tile]."""
     for matrix in range(2 * l1.size // ((width + 1) * L1_OUTPUTS)):
         for pair in range(TILE_PAIRS):
@@ -308,7 +329,7 @@ def _product_deltas(weights: Memory, shorts: Memory) -> Vec:
 @inline
 def _slope(own: Vec, partner: Vec) -> Vec:
     """Of a product, with respect to its accumulator `own`."""
-    is_open = own - 1 < ACCUMULATOR_ONE - 1  # 0 < own < 255, in wrapping bytes
+    is_open = own - 1 < BYTE_ONE - 1  # 0 < own < 255, in wrapping bytes
     return convert(where(is_open, partner, 0), np.float32)
 
 
@@ -345,22 +366,42 @@ def _add_planned_rows(slab: Memory, deltas: Memory, plan: Memory) -> None:
         store(slab, at, sums)
 
 
-@inline
-def add_bucket(
-    slab: Memory, bucket: int, lists: ChunkLists, weights: Memory, accumulators: Memory, by_slot: SlotInputs
-) -> None:
-    """Adds one tile of a bucket's gradient to a slab. A chunk's deltas never leave the first-level cache."""
-    segments, chunks, plans = lists
-    deltas = scratch(np.float32, CHUNK_DELTAS)
-    fill_with_zeros(deltas, CHUNK * TILE, TILE)  # what fills up a list
-    for segment in range(segments.size // 4):
-        if peek(segments, 4 * segment + 3) == bucket:
-            _, first_chunk, chunk_count = read_entry(segments, segment)
-            for chunk in range(first_chunk, first_chunk + chunk_count):
-                first, count, _ = read_entry(chunks, chunk)
-                _write_deltas(deltas, first, count, weights, accumulators, by_slot)
-                _add_planned_rows(slab, deltas, advance(plans, chunk * PLAN_WORDS))
+BYTE_DELTAS = DeltaSource(np.int32, TILE_L1_WORDS, _transpose_l1_tile, _write_deltas)
 
 
-def sum_ft_gradient(stream: LaunchStream, batch: PlannedBatch, l1_quantized: Buffer, work: Workspace) -> None:
-    """Left to `update_ft`, which calls `add_bucket` and steps each bucket while its gradient is in the cache."""
+def delta_source(l1: L1Pass | None) -> DeltaSource:
+    """None stands for a byte L1."""
+    return general_l1.delta_source(l1) if l1 else BYTE_DELTAS
+
+
+def segment_adder(source: DeltaSource) -> Callable[..., None]:
+    write_deltas = source.write_deltas
+
+    @inline
+    def add_segment(
+        slab: Memory, segment: int, lists: ChunkLists, weights: Memory, accumulators: Memory, by_slot: SlotInputs
+    ) -> None:
+        """Adds one tile of a segment's gradient to a slab. A chunk's deltas never leave the first-level cache."""
+        segments, chunks, plans = lists
+        deltas = scratch(np.float32, CHUNK_DELTAS)
+        fill_with_zeros(deltas, CHUNK * TILE, TILE)  # what fills up a list
+        _, first_chunk, chunk_count = read_entry(segments, segment)
+        for chunk in range(first_chunk, first_chunk + chunk_count):
+            first, count, _ = read_entry(chunks, chunk)
+            write_deltas(deltas, first, count, weights, accumulators, by_slot)
+            _add_planned_rows(slab, deltas, advance(plans, chunk * PLAN_WORDS))
+
+    return add_segment
+
+
+def gradient_sources(
+    batch: PlannedBatch, l1_seen: Buffer, work: Workspace
+) -> tuple[ChunkLists, SlotInputs, Buffer, Buffer]:
+    """What a kernel needs to sum FT's gradient."""
+    lists = batch.segments[: 4 * batch.counts.segments], batch.chunks, batch.plans
+    slot_deltas = work.slot_deltas if batch.topology.has_byte_l1 else work.slot_deltas.view(np.float32)
+    return lists, (batch.matrices, slot_deltas, work.slot_units), work.accumulators, l1_seen
+
+
+def sum_ft_gradient(stream: LaunchStream, batch: PlannedBatch, l1_seen: Buffer, work: Workspace) -> None:
+    """Left to `update_ft`, which steps each bucket while its gradient is in the cache."""

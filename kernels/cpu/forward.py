@@ -1,14 +1,25 @@
-"""The forward pass on the CPU. Accumulators are stored as [tile][slot][2][pair in tile]."""
+"""The forward pass on the CPU. Accumulators are stored as [tile][slot][column in tile]."""
 
 from collections.abc import Callable
 
 import numpy as np
 from numba.core.dispatcher import Dispatcher
 
+from kernels import formulas
 from kernels.buffers import GROUP, TILE, TILE_PAIRS, Batch, Buffer, LayerBuffers
+from kernels.cpu import general_l1, heads
 from kernels.cpu.operations import vector_formula
+from kernels.cpu.pieces import (
+    BLOCK,
+    BLOCK_ROWS,
+    TILE_SPAN,
+    fill_with_zeros,
+    l1_biases,
+    multiply_block,
+    read_entry,
+    tile_span,
+)
 from kernels.cpu.simd import (
-    HAS_AVX512,
     Memory,
     Vec,
     advance,
@@ -16,7 +27,6 @@ from kernels.cpu.simd import (
     clamp,
     convert,
     dot_pairs,
-    fma,
     inline,
     load,
     part,
@@ -33,13 +43,11 @@ from kernels.cpu.simd import (
 from kernels.cpu.tasks import claimed, kernel, kernel_factory
 from kernels.formulas import ACTIVATIONS
 from kernels.launchers import LaunchStream
-from kernels.limits import ACCUMULATOR_ONE, L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
+from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, Hidden, ceil_div
+from kernels.units import L1Pass
 
-TILE_SPAN = 16
 FEW_SLOTS = 200  # use so few of a bucket's rows that it pays to prefetch only those
-BLOCK_ROWS = 8 if HAS_AVX512 else 4  # eight registers of sums hide the latency of an FMA
-BLOCK = BLOCK_ROWS * L1_OUTPUTS
 GROUP_INPUTS = GROUP * TILE
 GROUP_SUMS = GROUP * L1_OUTPUTS
 TILE_WEIGHTS = TILE_PAIRS * L1_OUTPUTS  # of one matrix
@@ -50,21 +58,7 @@ PRODUCT_OFFSET = 1 << 15
 
 
 @inline
-def tile_span(task: int, tiles: int) -> tuple[int, int, int]:
-    """Splits a task's number into an item and a range of tiles. A thread that knows its next tile can prefetch it."""
-    spans = (tiles + TILE_SPAN - 1) // TILE_SPAN
-    first = task % spans * TILE_SPAN
-    return task // spans, first, min(first + TILE_SPAN, tiles)
-
-
-@inline
-def read_entry(table: Memory, index: int) -> tuple[int, int, int]:
-    """The first three fields of a group, a chunk or a segment."""
-    return peek(table, 4 * index), peek(table, 4 * index + 1), peek(table, 4 * index + 2)
-
-
-@inline
-def _sum_rows(table: Memory, features: Memory, pad: int) -> Vec:
+def _sum_seen_rows(table: Memory, features: Memory, pad: int, rows: int, is_factorized: bool) -> Vec:
     sums = load(table, (pad - 1) * TILE, TILE)
     for entry in range(0, MAX_PIECES, 4):
         if peek(features, entry) == pad:
@@ -75,59 +69,105 @@ def _sum_rows(table: Memory, features: Memory, pad: int) -> Vec:
 
 
 @inline
-def _prefetch_rows(table: Memory, features: Memory, pad: int) -> None:
-    for entry in range(0, MAX_PIECES, 4):
-        if peek(features, entry) == pad:
+def _sum_weight_rows(table: Memory, features: Memory, pad: int, rows: int, is_factorized: bool) -> Vec:
+    """From the optimizer's own weights, which have the factorizer apart and no row for the padding."""
+    sums = load(table, (rows - 1) * TILE, TILE)
+    for entry in range(MAX_PIECES):
+        feature = peek(features, entry)
+        if feature == pad:
             break
-        for k in range(4):
-            prefetch(table, peek(features, entry + k) * TILE)
+        row = load(table, feature * TILE, TILE)
+        if is_factorized:
+            row += load(table, (pad - 1 + feature % BUCKET_ROWS) * TILE, TILE)
+        sums += row
+    return sums
 
 
-@kernel
-def _accumulate(
-    tasks: Memory,
-    segments: Memory,
-    chunks: Memory,
-    features: Memory,
-    quantized: Memory,
-    out: Memory,
-    slots: int,
-    tiles: int,
-    pad: int,
-) -> None:
-    """Sums the rows of each perspective's features.
-
-    A task is one segment in a few tiles. One bucket's rows of one tile are 48 KB, so they stay in the cache while all
-    the segment's slots gather from them. Meanwhile the task prefetches the same rows of its next tile.
-    """
-    for task in claimed(tasks):
-        segment, first_tile, end_tile = tile_span(task, tiles)
-        _, first_chunk, chunk_count = read_entry(segments, segment)
-        if chunk_count == 0:
-            continue
-        first, last_chunk = peek(chunks, 4 * first_chunk), first_chunk + chunk_count - 1
-        end = peek(chunks, 4 * last_chunk) + peek(chunks, 4 * last_chunk + 1)
-        first_row, rows_a_slot = peek(segments, 4 * segment + 3) * BUCKET_ROWS, BUCKET_ROWS // (end - first) + 1
-        for tile in range(first_tile, end_tile):
-            table, row = advance(quantized, tile * (pad + 1) * TILE), 0
-            next_table = advance(table, (pad + 1) * TILE)
-            for slot in range(first, end):
-                own_features = advance(features, slot * MAX_PIECES)
-                if end - first < FEW_SLOTS:
-                    _prefetch_rows(next_table, own_features, pad)
-                elif row < BUCKET_ROWS:
-                    for _ in range(rows_a_slot):
-                        prefetch(next_table, (first_row + row) * TILE)
-                        row += 1
-                clamped = convert(clamp(_sum_rows(table, own_features, pad), 0, ACCUMULATOR_ONE), np.uint8)
-                store_past_cache(out, (tile * slots + slot) * TILE, clamped)
+in_16_bits = vector_formula(formulas.in_16_bits)
 
 
-def accumulate(stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer) -> None:
-    topology, lists = batch.topology, (batch.segments, batch.chunks, batch.features)
-    tiles = topology.width // TILE
-    tasks, sizes = batch.counts.segments * ceil_div(tiles, TILE_SPAN), (tiles, topology.ft.padding)
-    stream.launch(_accumulate, tasks, *lists, ft_quantized, accumulators, 2 * batch.counts.positions, *sizes)
+@kernel_factory
+def _accumulate_kernel(one: int | None, is_seen: bool) -> Dispatcher:
+    """`one` is the scale of a table of int16, and None for floats."""
+    sum_rows, row_lines = _sum_seen_rows if is_seen else _sum_weight_rows, 1 if one else 2
+    clamped = inline(lambda sums: clamp(sums, 0, one) if one else convert(in_16_bits(sums), np.int32))
+
+    @inline
+    def prefetch_row(table: Memory, row: int) -> None:
+        for line in range(row_lines):
+            prefetch(table, row * TILE + line * TILE_PAIRS)
+
+    @inline
+    def prefetch_rows(table: Memory, features: Memory, pad: int) -> None:
+        for entry in range(0, MAX_PIECES, 4):
+            if peek(features, entry) == pad:
+                break
+            for k in range(4):
+                prefetch_row(table, peek(features, entry + k))
+
+    @kernel
+    def _accumulate(
+        tasks: Memory,
+        segments: Memory,
+        chunks: Memory,
+        features: Memory,
+        tables: Memory,
+        out: Memory,
+        slots: int,
+        tiles: int,
+        pad: int,
+        is_factorized: bool,
+    ) -> None:
+        """Sums the rows of each perspective's features.
+
+        A task is one segment in a few tiles. One bucket's rows of one tile are 48 KB, or twice that as floats, so they
+        stay in the cache while all the segment's slots gather from them. Meanwhile the task prefetches the same rows
+        of its next tile.
+        """
+        rows = tables.size // (tiles * TILE)
+        for task in claimed(tasks):
+            segment, first_tile, end_tile = tile_span(task, tiles)
+            _, first_chunk, chunk_count = read_entry(segments, segment)
+            if chunk_count == 0:
+                continue
+            first, last_chunk = peek(chunks, 4 * first_chunk), first_chunk + chunk_count - 1
+            end = peek(chunks, 4 * last_chunk) + peek(chunks, 4 * last_chunk + 1)
+            first_row, rows_a_slot = peek(segments, 4 * segment + 3) * BUCKET_ROWS, BUCKET_ROWS // (end - first) + 1
+            for tile in range(first_tile, end_tile):
+                table, row = advance(tables, tile * rows * TILE), 0
+                next_table = advance(table, rows * TILE)
+                for slot in range(first, end):
+                    own_features = advance(features, slot * MAX_PIECES)
+                    if end - first < FEW_SLOTS:
+                        prefetch_rows(next_table, own_features, pad)
+                    elif row < BUCKET_ROWS:
+                        for _ in range(rows_a_slot):
+                            prefetch_row(next_table, first_row + row)
+                            row += 1
+                    sums = sum_rows(table, own_features, pad, rows, is_factorized)
+                    store_past_cache(out, (tile * slots + slot) * TILE, convert(clamped(sums), out))
+
+    return _accumulate
+
+
+def _launch_accumulate(stream: LaunchStream, batch: Batch, chosen: Dispatcher, table: Buffer, out: Buffer) -> None:
+    ft, tiles, lists = batch.topology.ft, batch.topology.width // TILE, (batch.segments, batch.chunks, batch.features)
+    tasks, sizes = batch.counts.segments * ceil_div(tiles, TILE_SPAN), (2 * batch.counts.positions, tiles, ft.padding)
+    stream.launch(chosen, tasks, *lists, table, out, *sizes, ft.is_factorized)
+
+
+def accumulate_as_engine(stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer) -> None:
+    l1 = L1Pass.in_the_engine(batch.topology)
+    _launch_accumulate(
+        stream, batch, _accumulate_kernel(l1.one, True), ft_quantized, accumulators.view(l1.accumulator_type)
+    )
+
+
+def accumulate(stream: LaunchStream, batch: Batch, ft_seen: Buffer, accumulators: Buffer) -> None:
+    if batch.topology.is_rounded:
+        accumulate_as_engine(stream, batch, ft_seen, accumulators)
+    else:
+        _launch_accumulate(stream, batch, _accumulate_kernel(None, True), ft_seen, accumulators)
 
 
 @inline
@@ -157,16 +197,6 @@ def dot_block(left: Memory, row_stride: int, step: int, right: Memory, depth: in
 
 
 @inline
-def multiply_block(left: Memory, at: int, row_stride: int, right: Memory, depth: int) -> Vec:
-    """BLOCK_ROWS rows of the matrix product of `left` and right[depth][L1_OUTPUTS], in floats."""
-    sums = zeros(np.float32, BLOCK)
-    for k in range(depth):
-        row = repeat(load(right, k * L1_OUTPUTS, L1_OUTPUTS), BLOCK_ROWS)
-        sums = fma(broadcast_each(left, at + k, row_stride, BLOCK_ROWS, L1_OUTPUTS), row, sums)
-    return sums
-
-
-@inline
 def l1_tile(matrix: int, tile: int, width: int) -> int:
     """Where the [pair][output] weights begin that one matrix has in one tile."""
     return (matrix // 2 * (width + 1) + matrix % 2 * (width // 2) + tile * TILE_PAIRS) * L1_OUTPUTS
@@ -181,13 +211,6 @@ def _pack_l1_tile(weights: Memory, l1: Memory) -> Vec:
         store(weights, k * L1_OUTPUTS, pack_shorts(even, odd))
         column_sums += even + odd
     return column_sums * PRODUCT_OFFSET
-
-
-@inline
-def fill_with_zeros(memory: Memory, first: int, count: int) -> None:
-    """`count` is a multiple of 16."""
-    for at in range(first, first + count, 16):
-        store(memory, at, zeros(memory, 16))
 
 
 @inline
@@ -246,11 +269,15 @@ def _launch_sum_l1(stream: LaunchStream, batch: Batch, shift: int, *buffers: Buf
         stream.launch(_sum_l1, tasks, *lists, *buffers, side, *sizes, shift)
 
 
-def sum_l1(stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer) -> None:
-    _launch_sum_l1(stream, batch, 0, accumulators, quantized, sums)
+def sum_l1(stream: LaunchStream, batch: Batch, accumulators: Buffer, seen: Buffer, sums: Buffer) -> None:
+    if not batch.topology.has_byte_l1:
+        return general_l1.sum_l1(stream, batch, L1Pass.in_training(batch.topology), accumulators, seen, sums)
+    _launch_sum_l1(stream, batch, 0, accumulators, seen, sums)
 
 
 def sum_l1_as_engine(stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer) -> None:
+    if not batch.topology.has_byte_l1:
+        return general_l1.sum_l1(stream, batch, L1Pass.in_the_engine(batch.topology), accumulators, quantized, sums)
     _launch_sum_l1(stream, batch, batch.topology.product_shift, accumulators, quantized, sums)
 
 
@@ -269,11 +296,6 @@ def _l3_sum(h2: Vec, l3: Memory, variant: int) -> float:
     return total(h2 * load(l3, variant * L3_SIZE, L2_OUTPUTS)) + l3[variant * L3_SIZE + L2_OUTPUTS]
 
 
-@inline
-def l1_biases(l1: Memory, variant: int, width: int) -> Vec:
-    return load(l1, (variant * (width + 1) + width) * L1_OUTPUTS, L1_OUTPUTS)
-
-
 def _engine_activation(hidden: Hidden) -> Callable[[Vec], Vec]:
     activate, shift, one = vector_formula(ACTIVATIONS[hidden.activation].as_engine), hidden.shift, hidden.one
     return inline(lambda sums: activate(sums >> shift, one))
@@ -289,12 +311,12 @@ def _score_kernel(as_engine: bool, hidden: tuple[Hidden, ...]) -> Dispatcher:
 
     @kernel
     def _score(
-        tasks: Memory, groups: Memory, sums: Memory, l1: Memory, l2: Memory, l3: Memory, out: Memory, width: int
+        tasks: Memory, groups: Memory, sums: Memory, l1: Memory, l2: Memory, l3: Memory, out: Memory, inputs: int
     ) -> None:
         for group in claimed(tasks):
             variant, first, count = read_entry(groups, group)
             for position in range(first, first + count):
-                z1 = load(sums, position * L1_OUTPUTS, L1_OUTPUTS) + l1_biases(l1, variant, width)
+                z1 = load(sums, position * L1_OUTPUTS, L1_OUTPUTS) + l1_biases(l1, variant, inputs)
                 z2 = _l2_sums(activate_l1(z1), l2, variant)
                 out[position] = _l3_sum(activate_l2(z2), l3, variant)
 
@@ -302,13 +324,19 @@ def _score_kernel(as_engine: bool, hidden: tuple[Hidden, ...]) -> Dispatcher:
 
 
 def score_as_engine(stream: LaunchStream, batch: Batch, sums: Buffer, quantized: LayerBuffers, raw: Buffer) -> None:
-    chosen = _score_kernel(True, batch.topology.hidden)
-    stream.launch(chosen, batch.counts.groups, batch.groups, sums, *quantized.dense, raw, batch.topology.width)
+    topology, buffers = batch.topology, (batch.groups, sums, *quantized.dense, raw)
+    if len(topology.dense) == 1:
+        return heads.score_one_layer(stream, batch, sums, quantized, raw, as_engine=True)
+    if topology.has_float_head:
+        return heads.score_float_head(stream, batch, sums, quantized, raw)
+    stream.launch(_score_kernel(True, topology.hidden), batch.counts.groups, *buffers, 2 * topology.neurons)
 
 
 def score_float(stream: LaunchStream, batch: Batch, sums: Buffer, weights: LayerBuffers, logits: Buffer) -> None:
-    chosen = _score_kernel(False, batch.topology.hidden)
-    stream.launch(chosen, batch.counts.groups, batch.groups, sums, *weights.dense, logits, batch.topology.width)
+    topology, buffers = batch.topology, (batch.groups, sums, *weights.dense, logits)
+    if len(topology.dense) == 1:
+        return heads.score_one_layer(stream, batch, sums, weights, logits, as_engine=False)
+    stream.launch(_score_kernel(False, topology.hidden), batch.counts.groups, *buffers, 2 * topology.neurons)
 
 
 @inline
@@ -318,7 +346,7 @@ def _add_float_tile(
     for side in range(2):
         weights = advance(l1, l1_tile(2 * variant + side, tile, width))
         for position in range(0, count, BLOCK_ROWS):
-            share = multiply_block(products, position * TILE + side * TILE_PAIRS, TILE, weights, TILE_PAIRS)
+            share = multiply_block(advance(products, position * TILE + side * TILE_PAIRS), TILE, 1, weights, TILE_PAIRS)
             store(sums, position * L1_OUTPUTS, load(sums, position * L1_OUTPUTS, BLOCK) + share)
 
 
@@ -332,34 +360,30 @@ def _sum_l1_float(
     l1: Memory,
     out: Memory,
     width: int,
-    inputs: int,
+    pad: int,
     is_factorized: bool,
 ) -> None:
+    rows = ft.size // width
     products, sums = scratch(np.float32, GROUP_INPUTS), scratch(np.float32, GROUP_SUMS)
     fill_with_zeros(products, 0, GROUP_INPUTS)
     for group in claimed(tasks):
         variant, first, count = read_entry(groups, group)
         fill_with_zeros(sums, 0, GROUP_SUMS)
         for tile in range(width // TILE):
-            table = tile * (inputs + BUCKET_ROWS + 1)
+            table = advance(ft, tile * rows * TILE)
             for k in range(2 * count):
-                accumulator = load(ft, (table + inputs + BUCKET_ROWS) * TILE, TILE)
-                for entry in range(MAX_PIECES):
-                    feature = peek(features, peek(slots, 2 * first + k) * MAX_PIECES + entry)
-                    if feature >= inputs:
-                        break
-                    row = load(ft, (table + feature) * TILE, TILE)
-                    if is_factorized:
-                        row += load(ft, (table + inputs + feature % BUCKET_ROWS) * TILE, TILE)
-                    accumulator += row
-                active = clamp(accumulator, 0, 1)
+                own_features = advance(features, peek(slots, 2 * first + k) * MAX_PIECES)
+                active = clamp(_sum_weight_rows(table, own_features, pad, rows, is_factorized), 0, 1)
                 store(products, k * TILE_PAIRS, part(active, 0, TILE_PAIRS) * part(active, TILE_PAIRS, TILE_PAIRS))
             _add_float_tile(sums, products, count, l1, variant, tile, width)
         for k in range(count):
             store(out, (first + k) * L1_OUTPUTS, load(sums, k * L1_OUTPUTS, L1_OUTPUTS))
 
 
-def sum_l1_float(stream: LaunchStream, batch: Batch, weights: LayerBuffers, sums: Buffer) -> None:
+def sum_l1_float(stream: LaunchStream, batch: Batch, weights: LayerBuffers, accumulators: Buffer, sums: Buffer) -> None:
     topology, lists = batch.topology, (batch.groups, batch.slots, batch.features)
-    sizes = topology.width, topology.ft.rows, topology.ft.is_factorized
+    if not topology.has_byte_l1:
+        _launch_accumulate(stream, batch, _accumulate_kernel(None, False), weights.ft, accumulators.view(np.uint16))
+        return general_l1.sum_l1(stream, batch, L1Pass.on_floats(topology), accumulators, weights.dense[0], sums)
+    sizes = topology.width, topology.ft.padding, topology.ft.is_factorized
     stream.launch(_sum_l1_float, batch.counts.groups, *lists, weights.ft, weights.dense[0], sums, *sizes)

@@ -1,20 +1,21 @@
 """AdamW on the CPU. FT's gradient is summed here too, so that it never travels to main memory and back."""
 
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
+from numba.core.dispatcher import Dispatcher
 
 from kernels import formulas
-from kernels.buffers import TILE, Batch, Buffer, FtStep, Parameters, PlannedBatch, Workspace
-from kernels.cpu.backward import SLAB, TILE_L1_WORDS, ChunkLists, SlotInputs, add_bucket, transpose_l1_tile
-from kernels.cpu.forward import fill_with_zeros
+from kernels.buffers import TILE, Batch, Buffer, FtStep, Parameters, PlannedBatch, Room, Workspace
+from kernels.cpu.backward import SLAB, ChunkLists, SlotInputs, delta_source, gradient_sources, segment_adder
 from kernels.cpu.operations import vector_formula
+from kernels.cpu.pieces import fill_with_zeros, quantize
 from kernels.cpu.simd import (
     Memory,
     Vec,
     advance,
     convert,
-    copysign,
     inline,
     load,
     peek,
@@ -24,12 +25,11 @@ from kernels.cpu.simd import (
     store_past_cache,
     zeros,
 )
-from kernels.cpu.tasks import claimed, count_arrival, kernel
-from kernels.formulas import JUST_UNDER_HALF, AdamStep
+from kernels.cpu.tasks import claimed, count_arrival, kernel, kernel_factory
+from kernels.formulas import AdamStep
 from kernels.launchers import LaunchStream
-from kernels.limits import ACCUMULATOR_ONE
-from kernels.spec import BUCKET_ROWS, OWN_KING_ROWS, Layer, ceil_div
-from kernels.units import DenseRanges, FtClips
+from kernels.spec import BUCKET_ROWS, OWN_KING_ROWS, Layer, Topology, ceil_div
+from kernels.units import DenseRanges, FtRanges, L1Pass
 
 SHARES = 4  # tasks a tile, each with a share of the buckets
 AHEAD = 8  # rows
@@ -42,26 +42,31 @@ adamw = vector_formula(formulas.adamw)
 
 
 @inline
-def _load_state(layer: Arrays, at: int) -> State:
+def load_state(layer: Arrays, at: int) -> State:
     return load(layer[0], at, TILE), load(layer[1], at, TILE), load(layer[2], at, TILE)
 
 
 @inline
-def _store_state(layer: Arrays, at: int, state: State) -> None:
+def store_state(layer: Arrays, at: int, state: State) -> None:
     store(layer[0], at, state[0])
     store(layer[1], at, state[1])
     store(layer[2], at, state[2])
 
 
 @inline
-def _step(state: State, gradient: Vec, step: AdamStep, decay: float, clip: float) -> State:
+def take_step(state: State, gradient: Vec, step: AdamStep, decay: float, clip: float) -> State:
     return adamw(state[0], state[1], state[2], gradient, step, decay, clip)
 
 
 @inline
-def _quantize(weight: Vec, scale: float) -> Vec:
-    scaled = weight * scale
-    return convert(scaled + copysign(JUST_UNDER_HALF, scaled), np.int32)
+def read_step(stored: Memory) -> AdamStep:
+    return AdamStep(stored[0], stored[1], stored[2], stored[3], stored[4], stored[5], stored[6])
+
+
+def as_seen(ranges: FtRanges) -> Callable[[Vec], Vec]:
+    """Gives the function that makes of FT's weights what the passes see."""
+    scale = ranges.scale
+    return inline((lambda weights: convert(quantize(weights, scale), np.int16)) if ranges.is_rounded else lambda w: w)
 
 
 @inline
@@ -70,7 +75,7 @@ def _catch_up(state: State, steps: Memory, first_turn: int, end: int, step: Adam
     for turn in range(first_turn, end):
         rate, unbias2, decay = peek(steps, 4 * turn), peek(steps, 4 * turn + 1), peek(steps, 4 * turn + 2)
         earlier = AdamStep(step.beta1, step.beta2, step.gain1, step.gain2, rate, unbias2, decay)
-        state = _step(state, zeros(np.float32, TILE), earlier, decay, clip)
+        state = take_step(state, zeros(np.float32, TILE), earlier, decay, clip)
     return state
 
 
@@ -101,112 +106,147 @@ def _step_bucket(
         gradient = load(slab, at, TILE)
         store(slab, at, zeros(np.float32, TILE))
         store(share, at, load(share, at, TILE) + gradient)
-        state = _catch_up(_load_state(layer, at), steps, turn + 1 - turns, turn, step, clip)
-        _store_state(layer, at, _step(state, gradient, step, step.decay, clip))
+        state = _catch_up(load_state(layer, at), steps, turn + 1 - turns, turn, step, clip)
+        store_state(layer, at, take_step(state, gradient, step, step.decay, clip))
 
 
 @inline
-def _quantize_bucket(quantized: Memory, weights: Memory, factorizer: Memory, due: Memory, is_factorized: bool) -> None:
-    for rank in range(BUCKET_ROWS):
-        at, turns, later = _due_row(due, rank)
-        if turns == 0:
-            break
-        _prefetch_row(weights, later)
-        weight = load(weights, at, TILE)
-        if is_factorized:
-            weight += load(factorizer, at, TILE)
-        store_past_cache(quantized, at, convert(_quantize(weight, ACCUMULATOR_ONE), np.int16))
-
-
-@inline
-def _finish_tile(layer: Arrays, quantized: Memory, shares: Memory, due: Memory, step: AdamStep, clips: FtClips) -> None:
-    """Steps the factorizer and the biases, and rewrites the quantized copy of every due row."""
-    inputs, bias_gradient = due.size, zeros(np.float32, TILE)
-    for row in range(BUCKET_ROWS):
-        gradient = load(shares, row * TILE, TILE)
-        for share in range(1, SHARES):
-            gradient += load(shares, share * SLAB + row * TILE, TILE)
-        if OWN_KING_ROWS <= row < OWN_KING_ROWS + 64:  # every perspective has exactly one of these
-            bias_gradient += gradient
-        if clips.is_factorized:
-            at = (inputs + row) * TILE
-            _store_state(layer, at, _step(_load_state(layer, at), gradient, step, step.decay, clips.factorizer))
-    at = (inputs + BUCKET_ROWS) * TILE
-    biases = _step(_load_state(layer, at), bias_gradient, step, np.float32(0), clips.biases)
-    _store_state(layer, at, biases)
-    store(quantized, inputs * TILE, convert(_quantize(biases[0], ACCUMULATOR_ONE), np.int16))
-
-    factorizer = advance(layer[0], inputs * TILE)
-    for first in range(0, inputs, BUCKET_ROWS):
-        rows = advance(layer[0], first * TILE)
-        _quantize_bucket(advance(quantized, first * TILE), rows, factorizer, advance(due, first), clips.is_factorized)
-
-
-@inline
-def _advance_all(layer: Arrays, at: int) -> Arrays:
+def advance_all(layer: Arrays, at: int) -> Arrays:
     return advance(layer[0], at), advance(layer[1], at), advance(layer[2], at)
 
 
-@kernel
-def _update_ft(
-    tasks: Memory,
-    lists: ChunkLists,
-    by_slot: SlotInputs,
-    accumulators: Memory,
-    l1: Memory,
-    layer: Arrays,
-    quantized: Memory,
-    shares: Memory,
-    arrivals: Memory,
-    due: Memory,
-    steps: Memory,
-    step: AdamStep,
-    turn: int,
-    slot_count: int,
-    clips: FtClips,
-) -> None:
-    """Sums FT's gradient, steps the due rows, the factorizer and the biases, and rewrites their quantized copy.
+@inline
+def _added_shares(shares: Memory, row: int) -> Vec:
+    gradient = load(shares, row * TILE, TILE)
+    for share in range(1, SHARES):
+        gradient += load(shares, share * SLAB + row * TILE, TILE)
+    return gradient
 
-    A task owns a quarter of the buckets in one tile. It sums one bucket's gradient into a slab, which stays in the
-    second-level cache, steps that bucket's rows at once, and adds the slab to its share of the factorizer's gradient.
-    Whoever ends a tile's last task adds the four shares in a fixed order, steps the factorizer, and quantizes the
-    tile's rows while they are still in the last-level cache.
-    """
-    tiles, buckets = arrivals.size, due.size // BUCKET_ROWS
-    l1_weights, slab = scratch(np.int32, TILE_L1_WORDS), scratch(np.float32, SLAB)
-    fill_with_zeros(slab, 0, SLAB)
-    for task in claimed(tasks):
-        tile, own_share = task // SHARES, advance(shares, task * SLAB)
-        tile_layer = _advance_all(layer, tile * (layer[0].size // tiles))
-        transpose_l1_tile(l1_weights, l1, tile, tiles * TILE)
-        fill_with_zeros(own_share, 0, SLAB)
-        for bucket in range(buckets):
-            # Dealt along the board's diagonals, so that every share gets some of the popular buckets.
-            if (bucket + bucket // SHARES) % SHARES == task % SHARES:
-                add_bucket(slab, bucket, lists, l1_weights, advance(accumulators, tile * slot_count * TILE), by_slot)
-                rows, due_rows = _advance_all(tile_layer, bucket * SLAB), advance(due, bucket * BUCKET_ROWS)
-                _step_bucket(rows, slab, own_share, due_rows, steps, step, turn, clips.weights)
-        if count_arrival(arrivals, tile) == SHARES:
-            tile_quantized = advance(quantized, tile * (quantized.size // tiles))
-            _finish_tile(tile_layer, tile_quantized, advance(shares, tile * SHARES * SLAB), due, step, clips)
+
+@inline
+def step_shared_rows(rows: Arrays, shares: Memory, step: AdamStep, clip: float) -> None:
+    """Steps 768 rows of one tile, whose gradient is the sum of the shares."""
+    for row in range(BUCKET_ROWS):
+        state = take_step(load_state(rows, row * TILE), _added_shares(shares, row), step, step.decay, clip)
+        store_state(rows, row * TILE, state)
+
+
+@inline
+def step_biases(biases: Arrays, shares: Memory, step: AdamStep, clip: float) -> Vec:
+    """Every perspective has exactly one own king, so their gradient is the sum of those rows'. Returns the biases."""
+    gradient = zeros(np.float32, TILE)
+    for row in range(OWN_KING_ROWS, OWN_KING_ROWS + 64):
+        gradient += _added_shares(shares, row)
+    state = take_step(load_state(biases, 0), gradient, step, np.float32(0), clip)
+    store_state(biases, 0, state)
+    return state[0]
+
+
+@kernel_factory
+def _update_ft_kernel(ranges: FtRanges, l1_pass: L1Pass | None) -> Dispatcher:
+    weight_clip, bias_clip, factorizer_clip, has_factorizer, is_factorized, *_ = ranges
+    source, to_seen = delta_source(l1_pass), as_seen(ranges)
+    (weight_type, weight_room, stage_weights, _), add_segment = source, segment_adder(source)
+
+    @inline
+    def write_bucket(seen: Memory, weights: Memory, factorizer: Memory, due: Memory) -> None:
+        for rank in range(BUCKET_ROWS):
+            at, turns, later = _due_row(due, rank)
+            if turns == 0:
+                break
+            _prefetch_row(weights, later)
+            weight = load(weights, at, TILE)
+            if is_factorized:
+                weight += load(factorizer, at, TILE)
+            store_past_cache(seen, at, to_seen(weight))
+
+    @inline
+    def finish_tile(layer: Arrays, seen: Memory, shares: Memory, due: Memory, step: AdamStep) -> None:
+        """Steps the factorizer and the biases, and rewrites every due row as it is seen."""
+        inputs = due.size
+        factorizer = advance_all(layer, inputs * TILE)
+        if is_factorized:
+            step_shared_rows(factorizer, shares, step, factorizer_clip)
+        biases = step_biases(advance_all(factorizer, SLAB * has_factorizer), shares, step, bias_clip)
+        store(seen, inputs * TILE, to_seen(biases))
+        for first in range(0, inputs, BUCKET_ROWS):
+            rows = advance(layer[0], first * TILE)
+            write_bucket(advance(seen, first * TILE), rows, factorizer[0], advance(due, first))
+
+    @kernel
+    def _update_ft(
+        tasks: Memory,
+        lists: ChunkLists,
+        by_slot: SlotInputs,
+        accumulators: Memory,
+        l1: Memory,
+        layer: Arrays,
+        seen: Memory,
+        shares: Memory,
+        arrivals: Memory,
+        due: Memory,
+        steps: Memory,
+        step: AdamStep,
+        turn: int,
+        slot_count: int,
+    ) -> None:
+        """Sums FT's gradient, steps the due rows, the factorizer and the biases, and rewrites them as they are seen.
+
+        A task owns a quarter of the buckets in one tile. It sums one bucket's gradient into a slab, which stays in the
+        second-level cache, steps that bucket's rows at once, and adds the slab to its share of the factorizer's
+        gradient. Whoever ends a tile's last task adds the four shares in a fixed order, steps the factorizer, and
+        rewrites the tile's rows while they are still in the last-level cache.
+        """
+        tiles, buckets, segments = arrivals.size, due.size // BUCKET_ROWS, lists[0]
+        l1_weights, slab = scratch(weight_type, weight_room), scratch(np.float32, SLAB)
+        fill_with_zeros(slab, 0, SLAB)
+        for task in claimed(tasks):
+            tile, own_share = task // SHARES, advance(shares, task * SLAB)
+            tile_layer = advance_all(layer, tile * (layer[0].size // tiles))
+            in_tile = advance(accumulators, tile * slot_count * TILE)
+            stage_weights(l1_weights, l1, tile, tiles * TILE)
+            fill_with_zeros(own_share, 0, SLAB)
+            for bucket in range(buckets):
+                # Dealt along the board's diagonals, so that every share gets some of the popular buckets.
+                if (bucket + bucket // SHARES) % SHARES == task % SHARES:
+                    for segment in range(segments.size // 4):
+                        if peek(segments, 4 * segment + 3) == bucket:
+                            add_segment(slab, segment, lists, l1_weights, in_tile, by_slot)
+                    rows, due_rows = advance_all(tile_layer, bucket * SLAB), advance(due, bucket * BUCKET_ROWS)
+                    _step_bucket(rows, slab, own_share, due_rows, steps, step, turn, weight_clip)
+            if count_arrival(arrivals, tile) == SHARES:
+                tile_seen = advance(seen, tile * (seen.size // tiles))
+                finish_tile(tile_layer, tile_seen, advance(shares, tile * SHARES * SLAB), due, step)
+
+    return _update_ft
 
 
 def update_ft(
-    stream: LaunchStream,
-    batch: PlannedBatch,
-    parameters: Parameters,
-    l1_quantized: Buffer,
-    work: Workspace,
-    step: FtStep,
+    stream: LaunchStream, batch: PlannedBatch, parameters: Parameters, l1_seen: Buffer, work: Workspace, step: FtStep
 ) -> None:
-    tiles, counts, schedule = batch.topology.width // TILE, batch.counts, work.schedule
-    lists = batch.segments[: 4 * counts.segments], batch.chunks, batch.plans
-    sources = lists, (batch.matrices, work.slot_shorts, work.slot_units), work.accumulators, l1_quantized
-    targets = parameters.floats, parameters.quantized, work.gradients.ft, np.zeros(tiles, np.int32)
-    timing = schedule.due, schedule.steps, *step
-    stream.launch(
-        _update_ft, tiles * SHARES, *sources, *targets, *timing, 2 * counts.positions, FtClips.of(batch.topology.ft)
-    )
+    topology, tiles, schedule = batch.topology, batch.topology.width // TILE, work.schedule
+    targets = parameters.floats, parameters.seen, work.gradients.ft, np.zeros(tiles, np.int32)
+    timing, sources = (schedule.due, schedule.steps, *step), gradient_sources(batch, l1_seen, work)
+    chosen = _update_ft_kernel(FtRanges.of(topology), None if topology.has_byte_l1 else L1Pass.in_training(topology))
+    stream.launch(chosen, tiles * SHARES, *sources, *targets, *timing, 2 * batch.counts.positions)
+
+
+def ft_room(topology: Topology, positions: int) -> Room:
+    return Room(SHARES * BUCKET_ROWS * topology.width)
+
+
+@kernel
+def _quantize_ft(tasks: Memory, seen: Memory, quantized: Memory, scale: float) -> None:
+    """A task is a tile."""
+    size = seen.size // tasks[1]
+    for tile in claimed(tasks):
+        for at in range(tile * size, (tile + 1) * size, TILE):
+            store(quantized, at, convert(quantize(load(seen, at, TILE), scale), np.int16))
+
+
+def quantize_ft(stream: LaunchStream, topology: Topology, parameters: Parameters) -> None:
+    buffers = parameters.seen, parameters.quantized
+    stream.launch(_quantize_ft, topology.width // TILE, *buffers, np.float32(topology.ft.weights.scale))
 
 
 @kernel
@@ -218,11 +258,11 @@ def _update_dense(
     firsts: Memory,
     seconds: Memory,
     quantized: Memory,
-    step: AdamStep,
+    stored_step: Memory,
     limits: DenseRanges,
     outputs: int,
 ) -> None:
-    variants = variant_parts.size - 1
+    variants, step = variant_parts.size - 1, read_step(stored_step)
     size, spans = weights.size // variants, tasks[1] // variants
     gradients = scratch(np.float32, DENSE_SPAN)
     for task in claimed(tasks):
@@ -239,11 +279,11 @@ def _update_dense(
             )
             decay = np.float32(0) if is_bias else step.decay
             old = load(weights, at, 1), load(firsts, at, 1), load(seconds, at, 1)
-            weight, first, second = _step(old, load(gradients, k, 1), step, decay, clip)
+            weight, first, second = take_step(old, load(gradients, k, 1), step, decay, clip)
             store(weights, at, weight)
             store(firsts, at, first)
             store(seconds, at, second)
-            store(quantized, at, _quantize(weight, scale))
+            store(quantized, at, convert(quantize(weight, scale), quantized) if scale else convert(weight, quantized))
 
 
 def update_dense(
@@ -253,12 +293,13 @@ def update_dense(
     variants: range,
     parameters: Parameters,
     parts: Buffer,
-    step: AdamStep,
+    step: AdamStep | Buffer,
 ) -> None:
-    _, rows, outputs = layer.shape
+    (_, rows, outputs), own = layer.shape, parameters.of_variants(layer, variants)
+    stored_step = np.array(step, np.float32) if isinstance(step, AdamStep) else step
     # `sum_l1_gradient` leaves a part for each variant, and the head one for each group.
     is_l1 = layer is batch.topology.dense_layers[0]
     variant_parts = np.arange(variants.stop + 1, dtype=np.uint32) if is_l1 else batch.variant_groups
-    buffers = variant_parts[variants.start : variants.stop + 1], parts, *parameters.of_variants(layer, variants)
+    buffers = variant_parts[variants.start : variants.stop + 1], parts, *own.floats, own.quantized
     tasks = len(variants) * ceil_div(rows * outputs, DENSE_SPAN)
-    stream.launch(_update_dense, tasks, *buffers, step, DenseRanges.of(layer), outputs)
+    stream.launch(_update_dense, tasks, *buffers, stored_step, DenseRanges.of(layer), outputs)

@@ -8,7 +8,7 @@ ascending, filled up to an even length with CHUNK.
 import numpy as np
 
 from kernels.buffers import CHUNK, PLAN_WORDS, FtStep, PlannedBatch, RowSchedule
-from kernels.cpu.forward import fill_with_zeros, read_entry
+from kernels.cpu.pieces import fill_with_zeros, read_entry
 from kernels.cpu.simd import Memory, advance, convert, inline, load, peek, scratch, store, total, where, zeros
 from kernels.cpu.tasks import claimed, kernel
 from kernels.formulas import AdamStep

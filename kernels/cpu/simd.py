@@ -146,6 +146,10 @@ def _dot_pairs(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value) 
     return builder.add(*(_shuffle(builder, products, products, list(range(k, words.count, 2))) for k in (0, 1)))
 
 
+def _fma(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    return _call(builder, "llvm.fmuladd", a, b, c) if vector.is_float else builder.add(builder.mul(a, b), c)
+
+
 def _larger(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(_comparison(">")(builder, vector, a, b), a, b)
 
@@ -173,7 +177,7 @@ _lanewise(operator.gt, 2, _comparison(">"), compares=True)
 _lanewise(clamp, 3, _clamp)
 _lanewise(larger, 2, _larger)
 _lanewise(dot_pairs, 2, _dot_pairs)
-_lanewise(fma, 3, lambda builder, _, *operands: _call(builder, "llvm.fmuladd", *operands))
+_lanewise(fma, 3, _fma)
 _lanewise(sqrt, 1, lambda builder, _, a: _call(builder, "llvm.sqrt", a))
 _lanewise(magnitude, 1, lambda builder, _, a: _call(builder, "llvm.fabs", a))
 _lanewise(copysign, 2, lambda builder, _, a, b: _call(builder, "llvm.copysign", a, b))
@@ -386,3 +390,15 @@ def total(_: object, vector: Vector) -> Generated:
 @primitive
 def largest(_: object, vector: Vector) -> Generated:
     return _reduction(vector, _larger)
+
+
+@intrinsic
+def lowest_bit(_: object, word: types.Type) -> Generated:
+    """The index of the lowest set bit; 64 if there is none."""
+    zero_is_undefined = ir.IntType(1)(0)
+    return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], zero_is_undefined)
+
+
+@intrinsic
+def popcount(_: object, word: types.Type) -> Generated:
+    return types.int64(types.int64), lambda _, builder, __, arguments: builder.ctpop(arguments[0])

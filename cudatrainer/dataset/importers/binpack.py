@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cudatrainer.board.bitboards import Board, board_fault, king_square, pawns, side
-from cudatrainer.board.bits import highest_bit, lowest_bit, popcount, swap_bytes
+from cudatrainer.board.bits import highest_bit, swap_bytes
 from cudatrainer.board.moves import BACK_RANKS, Move, State, destinations, is_noisy, play
 from cudatrainer.board.piece_list import from_piece_list
 from cudatrainer.board.records import BAD_PIECE, BAD_RESULT, KNIGHT, VALID
@@ -31,7 +31,7 @@ from cudatrainer.dataset.importers.entries import (
 from cudatrainer.dataset.importers.source import PIECE_BYTES, Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline
+from kernels.cpu.simd import inline, lowest_bit, popcount
 
 MAGIC = b"BINP"
 HEADER_BYTES, STEM_BYTES = 8, 34

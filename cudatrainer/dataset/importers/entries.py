@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from cudatrainer.board import records
 from cudatrainer.board.bitboards import Board, king_square
-from cudatrainer.board.bits import int64, lowest_bit
+from cudatrainer.board.bits import int64
 from cudatrainer.board.fen import NO_EN_PASSANT
 from cudatrainer.board.moves import State
 from cudatrainer.board.records import BLACK_WINS, DRAW, UNKNOWN, WHITE_WINS
-from kernels.cpu.simd import inline
+from kernels.cpu.simd import inline, lowest_bit
 
 ENTRY = np.dtype(
     [

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.board.bitboards import is_in_check, mirrored
-from cudatrainer.board.bits import popcount
 from cudatrainer.board.fen import NO_EN_PASSANT
 from cudatrainer.board.piece_list import to_piece_list
 from cudatrainer.board.records import BLACK_WINS, DRAW, NOT_A_SCORE, WHITE_WINS, Records
@@ -24,7 +23,7 @@ from cudatrainer.dataset.importers.entries import (
     wide,
 )
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline
+from kernels.cpu.simd import inline, popcount
 
 FEWEST_PIECES = 4
 CLEAR_ADVANTAGE = 100  # in Stockfish's units

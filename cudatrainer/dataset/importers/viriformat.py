@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cudatrainer.board.bits import popcount
 from cudatrainer.board.moves import Move, State, is_noisy, play
 from cudatrainer.board.records import KNIGHT, VALID
 from cudatrainer.dataset.importers.entries import (
@@ -24,7 +23,7 @@ from cudatrainer.dataset.importers.fixed_size import unpack_marlin
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline
+from kernels.cpu.simd import inline, popcount
 
 START_BYTES, MOVE_BYTES = 32, 4
 MAX_MOVES = 65536

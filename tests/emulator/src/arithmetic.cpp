@@ -243,6 +243,12 @@ Handler bit_fields(const Opcode& opcode) {
             a = (a & 0x33333333) << 2 | (a >> 2 & 0x33333333);
             return __builtin_bswap32((a & 0x0F0F0F0F) << 4 | (a >> 4 & 0x0F0F0F0F));
         });
+    if (opcode.parts == Parts{"bfi", "b32"})
+        return lanewise<u32, u32, u32, u32, u32>([](u32 field, u32 into, u32 start, u32 length) {
+            u64 ones = (u64(1) << std::min(length & 0xFF, 32u)) - 1;
+            start = std::min(start & 0xFF, 32u);
+            return u32((into & ~(ones << start)) | (field & ones) << start);
+        });
     if (opcode.parts == Parts{"bfe", "u32"})
         return lanewise<u32, u32, u32, u32>([](u64 a, uint8_t first, uint8_t count) {
             return a >> std::min<int>(first, 32) & ((1ull << std::min<int>(count, 32)) - 1);

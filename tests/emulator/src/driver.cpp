@@ -19,9 +19,20 @@ struct CUctx_st {
     int device;
 };
 
+// A launch, with a copy of its parameters.
+struct Node {
+    CUfunction function;
+    unsigned blocks, threads;
+    std::vector<uint64_t> parameters;
+};
+
+struct CUgraph_st : std::vector<Node> {};
+struct CUgraphExec_st : std::vector<Node> {};
+
 struct CUstream_st {
     int number;
     Clock clock;
+    CUgraph capture = nullptr;
 };
 
 struct CUevent_st {
@@ -52,6 +63,8 @@ struct State {
     std::set<CUstream> streams;
     std::set<CUevent> events;
     std::set<CUmodule> modules;
+    std::set<CUgraph> graphs;
+    std::set<CUgraphExec> executables;
     int streams_made = 0;
 }& state = *new State;
 
@@ -118,7 +131,8 @@ CUresult answer(T* place, auto value) {
 
 // Work that a thread enqueues comes after all that it has waited for.
 Operation enqueue(CUstream stream, std::string name) {
-    live(state.streams, stream).clock.merge(host);
+    if (live(state.streams, stream).capture) fail("not modelled: the capture of ", name);
+    stream->clock.merge(host);
     return stream->clock.begin(std::move(name), stream->number);
 }
 
@@ -159,6 +173,30 @@ void write_counts(const std::string& path, const Program& program, const Launch&
     std::string line = text("{\"kernel\": \"", program.name, "\"");
     for (auto [name, value] : fields) line += text(", \"", name, "\": ", value);
     std::ofstream(path, std::ios::app) << line << "}\n";
+}
+
+bool is_loaded(CUfunction function) {
+    return std::ranges::any_of(state.modules, [&](CUmodule module) { return &module->function == function; });
+}
+
+void run_node(Node& node, CUstream stream) {
+    if (!is_loaded(node.function)) fail("a graph's kernel has been unloaded");
+    Operation operation = enqueue(stream, node.function->name);
+    if (is_dry_run()) return;
+
+    for (auto& allocation : state.memory.allocations)
+        if (allocation) allocation->was_read = allocation->was_written = false;
+    Counts counts;
+    std::string path = setting("EMULATOR_COUNTS");
+    std::vector<void*> parameters;
+    for (uint64_t& value : node.parameters) parameters.push_back(&value);
+    long dropped = dropped_barrier(*node.function);
+    Launch launch{node.blocks, node.threads, parameters.data(), dropped, path.empty() ? nullptr : &counts};
+    run_kernel(*node.function, launch, state.memory);
+    for (auto& allocation : state.memory.allocations)
+        if (allocation && (allocation->was_read || allocation->was_written))
+            allocation->history.add(operation, stream->clock, allocation->was_written, allocation->name());
+    if (launch.counts) write_counts(path, *node.function, launch);
 }
 
 // cuda.core insists that many calls exist which it never makes. Each gets a function that knows its name.
@@ -380,24 +418,44 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
                         unsigned threads_y, unsigned threads_z, unsigned dynamic_shared, CUstream stream,
                         void** parameters, void** extra) {
     return call([&] {
-        if (!std::ranges::any_of(state.modules, [&](CUmodule module) { return &module->function == function; }))
-            return CUDA_ERROR_INVALID_HANDLE;
+        if (!is_loaded(function)) return CUDA_ERROR_INVALID_HANDLE;
         if (!blocks || !threads || threads > function->max_threads) return CUDA_ERROR_INVALID_VALUE;
         if (blocks_y * blocks_z * threads_y * threads_z != 1 || dynamic_shared || extra)
             fail("only one-dimensional launches with static shared memory are modelled");
-        Operation operation = enqueue(stream, function->name);
-        if (is_dry_run()) return CUDA_SUCCESS;
-
-        for (auto& allocation : state.memory.allocations)
-            if (allocation) allocation->was_read = allocation->was_written = false;
-        Counts counts;
-        std::string path = setting("EMULATOR_COUNTS");
-        Launch launch{blocks, threads, parameters, dropped_barrier(*function), path.empty() ? nullptr : &counts};
-        run_kernel(*function, launch, state.memory);
-        for (auto& allocation : state.memory.allocations)
-            if (allocation && (allocation->was_read || allocation->was_written))
-                allocation->history.add(operation, stream->clock, allocation->was_written, allocation->name());
-        if (launch.counts) write_counts(path, *function, launch);
+        Node node{function, blocks, threads, std::vector<uint64_t>(function->parameters.size())};
+        for (size_t k = 0; k < node.parameters.size(); ++k)
+            std::memcpy(&node.parameters[k], parameters[k], function->parameters[k].size);
+        if (CUgraph capture = live(state.streams, stream).capture) capture->push_back(std::move(node));
+        else run_node(node, stream);
         return CUDA_SUCCESS;
     });
 }
+
+// A graph is a chain of launches, captured from one stream.
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    return call([&] {
+        if (live(state.streams, stream).capture) return CUDA_ERROR_ILLEGAL_STATE;
+        state.graphs.insert(stream->capture = new CUgraph_st);
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+    return call([&] {
+        *graph = std::exchange(live(state.streams, stream).capture, nullptr);
+        return *graph ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_STATE;
+    });
+}
+
+CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+    return call([&] { state.executables.insert(*executable = new CUgraphExec_st{live(state.graphs, graph)}); });
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    return call([&] {
+        for (Node& node : live(state.executables, executable)) run_node(node, stream);
+    });
+}
+
+CUresult cuGraphDestroy(CUgraph graph) { return destroy(state.graphs, graph); }
+CUresult cuGraphExecDestroy(CUgraphExec executable) { return destroy(state.executables, executable); }

@@ -1,0 +1,136 @@
+"""From the YAML of an architecture file to an `Architecture`. docs/architectures.md describes the keys."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+from cudatrainer.nets.architecture import FEWEST_PIECES, Architecture, EvalRule, VariantTable, by_material
+from cudatrainer.nets.inputs import PieceSquares
+from cudatrainer.nets.layout import Field, Layout
+from cudatrainer.nets.rules import broken_rules
+from cudatrainer.support import values
+from cudatrainer.support.yaml_text import Section, parse_yaml
+from kernels.limits import MAX_VARIANTS, MAX_WIDTH, WIDTH_MULTIPLE
+from kernels.spec import MAX_PIECES, Activation, Dense, Factorizer, Quantization, ceil_div
+
+KEYS = (
+    *("kingMap", "width", "activation", "outputBuckets", "splitByQueen", "bucketsStartEqual", "rounded"),
+    *("evalScale", "evalRule", "FT", "L1", "L2", "L3", "file"),
+)
+DENSE_NAMES = "L1", "L2", "L3"
+ACTIVATION_NAMES = {"CReLU": Activation.CRELU, "SCReLU": Activation.SCRELU, "pairwise": Activation.PAIRWISE}
+TYPES = "int8", "int16", "int32", "float32"
+# A field's run, and whether its variants lie inside.
+ORDERS = {
+    "bucket-input-output": (1, False),
+    "bucket-output-input": (None, False),
+    "input-bucket-output": (1, True),
+    "blocks-of-4": (4, False),
+}
+PADDINGS = {"zeros": b"\0", "bullet": b"bullet"}
+SCALE, CLIP = values.ratio(1e-6, 2**31), values.ratio(1e-6, 1e9)
+DEVIATION = values.or_none(values.ratio(1e-9, 6), "auto")
+
+
+def _king_map(value: object) -> list[int]:
+    words = value if isinstance(value, list) else str(value).replace(",", " ").split()
+    if len(words) not in (32, 64):
+        raise ValueError(f"32 buckets for a mirrored board or 64 for a whole one (it has {len(words)})")
+    return list(map(values.integer(0, 63), words))
+
+
+def _names(value: object) -> list[str]:
+    if not isinstance(value, list):
+        raise ValueError("a list such as [FT weights, FT biases]")
+    return value
+
+
+def _variant_table(root: Section) -> VariantTable:
+    buckets = root.value("outputBuckets", values.integer(1, MAX_VARIANTS), 1)
+    by_queen = root.value("splitByQueen", values.switch, False)
+
+    def bucket_of(pieces: int, buckets: int) -> int:
+        return (pieces - FEWEST_PIECES) // ceil_div(MAX_PIECES, buckets)
+
+    all_used = [count for count in range(1, MAX_VARIANTS + 1) if bucket_of(MAX_PIECES, count) == count - 1]
+    if buckets not in all_used:
+        raise root.error("outputBuckets", f"no position would reach the last; these work: {all_used}")
+    return by_material(lambda pieces, has_queen: bucket_of(pieces, buckets) * (1 + by_queen) + (has_queen and by_queen))
+
+
+class _Layers:
+    """Reads the layers in order, and gathers what their tensors say about the start and the file."""
+
+    def __init__(self, root: Section) -> None:
+        self._root = root
+        self.deviations: list[float | None] = []
+        self.fields: dict[str, Field] = {}
+
+    def _tensors(self, name: str, layer: Section) -> tuple[Quantization, Quantization]:
+        weights = layer.section("weights", ("type", "scale", "clip", "init", "order"))
+        biases = layer.section("biases", ("type", "scale", "clip"))
+        self.deviations.append(weights.value("init", DEVIATION, None))
+        order = ORDERS[weights.value("order", values.word_of(ORDERS), next(iter(ORDERS)))]
+        for field in (Field(f"{name} weights", *order), Field(f"{name} biases")):
+            self.fields[field.tensor] = field
+        return self._quantization(weights), self._quantization(biases)
+
+    @staticmethod
+    def _quantization(tensor: Section) -> Quantization:
+        dtype = tensor.value("type", values.word_of(TYPES))
+        scale = tensor.value("scale", SCALE, 1.0) if dtype == "float32" else tensor.value("scale", SCALE)
+        return Quantization(dtype, scale, tensor.value("clip", CLIP))
+
+    def pieces(self) -> PieceSquares:
+        king_map = self._root.value("kingMap", values.or_none(_king_map), None) or [0] * 64
+        ft, factorizer = self._root.section("FT", ("weights", "biases", "factorizer")), None
+        if ft.has("factorizer"):
+            factorizer = Factorizer(ft.section("factorizer", ("clip",)).value("clip", CLIP))
+        return PieceSquares("FT", tuple(king_map), *self._tensors("FT", ft), factorizer)
+
+    def dense(self, name: str) -> Dense:
+        layer = self._root.section(name, ("outputs", "activation", "weights", "biases"))
+        activation = layer.value("activation", values.or_none(values.word_of(ACTIVATION_NAMES)), None)
+        outputs, tensors = layer.value("outputs", values.integer(1, MAX_WIDTH)), self._tensors(name, layer)
+        return Dense(name, outputs, ACTIVATION_NAMES.get(activation, Activation.NONE), *tensors)
+
+
+def _layout(root: Section, fields: dict[str, Field]) -> Layout:
+    file = root.section("file", ("header", "tensors", "perBucket", "alignment", "padding"))
+    shared, per_variant = file.value("tensors", _names), file.value("perBucket", _names, [])
+    if not shared or sorted(shared + per_variant) != sorted(fields):
+        raise file.error("tensors", f"it and perBucket must name each of these once: {', '.join(fields)}")
+    if any(name.startswith("FT") for name in per_variant):
+        raise file.error("perBucket", "the buckets share FT, so list that under tensors")
+    return Layout(
+        version=file.value("header", values.or_none(values.integer(1, 2**32 - 1)), None),
+        shared=tuple(map(fields.__getitem__, shared)),
+        per_variant=tuple(map(fields.__getitem__, per_variant)),
+        alignment=file.value("alignment", values.integer(1, 4096), 64),
+        padding=PADDINGS[file.value("padding", values.word_of(PADDINGS), "zeros")],
+    )
+
+
+def parse_definition(text: str, source: object) -> Architecture:
+    """It is named by a hash of all that it says but the width, so comments, order and spelling do not count."""
+    root = Section(parse_yaml(text, source), KEYS, source)
+    layers, dense_names = _Layers(root), DENSE_NAMES if root.has("L2") or root.has("L3") else DENSE_NAMES[:1]
+    unnamed = Architecture(
+        name="",
+        pieces=layers.pieces(),
+        width=root.value("width", values.integer(WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)),
+        activation=ACTIVATION_NAMES[root.value("activation", values.word_of(ACTIVATION_NAMES))],
+        dense=tuple(map(layers.dense, dense_names)),
+        variant_table=_variant_table(root),
+        is_rounded=root.value("rounded", values.switch),
+        eval_scale=root.value("evalScale", values.ratio(1, 10000)),
+        eval_rule=EvalRule(root.value("evalRule", values.word_of([rule.value for rule in EvalRule]), "truncate")),
+        initial_deviations=tuple(layers.deviations),
+        variants_start_equal=root.value("bucketsStartEqual", values.switch, False),
+        layout=_layout(root, layers.fields),
+    )
+    for key, remedy in broken_rules(unnamed.topology):
+        raise root.error(key, remedy)
+    definition = json.dumps({key: value for key, value in root.taken.items() if key != "width"}, sort_keys=True)
+    name = f"custom-{hashlib.sha256(definition.encode()).hexdigest()[:8]}"
+    return replace(unnamed, name=name, definition=definition)

@@ -1,0 +1,66 @@
+"""The architectures that `--arch` names: the files in this folder, or one of the user's own.
+
+A setting spells an architecture as a preset's name or else as its whole definition, on one line of JSON. So a
+checkpoint holds all that it needs, and a run does not depend on a file that may change.
+"""
+
+import functools
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.definition import parse_definition
+from cudatrainer.support import values
+from cudatrainer.support.text import read_text
+
+# Where two presets fit a file that does not say which it is, the first counts.
+PRESET_NAMES = "caissa-15", "caissa-17", "caissa-12", "bullet-simple", "bullet-buckets", "bullet-multilayer"
+MAX_DEFINITION_BYTES = 1 << 16
+
+
+def preset_text(name: str) -> str:
+    return Path(__file__).with_name(f"{name}.yaml").read_text()
+
+
+PRESETS = {name: replace(parse_definition(preset_text(name), name), name=name) for name in PRESET_NAMES}
+DEFAULT_PRESET = CAISSA_15 = PRESETS["caissa-15"]
+
+
+def _parsed(text: str, source: object) -> Architecture:
+    """A copy of a preset is that preset, at whatever width."""
+    found = parse_definition(text, source)
+    twins = (preset.with_width(found.width) for preset in PRESETS.values() if preset.definition == found.definition)
+    return next(twins, found)
+
+
+def spelling_of(architecture: Architecture) -> str:
+    """Beside a setting that gives the width."""
+    return architecture.name if architecture.name in PRESETS else _with_width(architecture)
+
+
+def _with_width(architecture: Architecture) -> str:
+    return json.dumps({"width": architecture.width} | json.loads(architecture.definition))
+
+
+@functools.lru_cache
+def architecture_spelled(spelling: str) -> Architecture:
+    return PRESETS.get(spelling) or _parsed(spelling, "the architecture")
+
+
+def spelling(value: object) -> str:
+    """The parser of `--arch`."""
+    if isinstance(value, str) and (value in PRESETS or value.startswith('{"')):
+        architecture_spelled(value)
+        return value
+    if not isinstance(value, str | os.PathLike) or not ("." in str(value) or os.path.exists(value)):
+        raise ValueError(f"{', '.join(PRESETS)} or a YAML file")
+    path = Path(values.path(value))
+    found = _parsed(read_text(path, MAX_DEFINITION_BYTES), path)
+    return found.name if found == PRESETS.get(found.name) else _with_width(found)
+
+
+def differing_keys(first: Architecture, second: Architecture) -> list[str]:
+    one, other = json.loads(first.definition), json.loads(second.definition)
+    return [key for key in one | other if one.get(key) != other.get(key)]

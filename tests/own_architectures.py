@@ -1,0 +1,55 @@
+"""Architecture files as a user would write them, which between them choose what no preset does."""
+
+import yaml
+
+from cudatrainer.nets.definition import parse_definition
+from cudatrainer.nets.presets import preset_text
+
+
+def edited(preset, **changes):
+    """A preset's text with other values. A key such as L1__weights__scale leads into sections."""
+    document = yaml.safe_load(preset_text(preset))
+    for path, value in changes.items():
+        *sections, key = path.split("__")
+        section = document
+        for name in sections:
+            section = section[name]
+        section[key] = value
+    return yaml.safe_dump(document, default_flow_style=None, sort_keys=False)
+
+
+OWN_TEXTS = {
+    "flat-mirrored": edited(
+        "bullet-simple",
+        width=32,
+        kingMap=[0] * 32,
+        activation="CReLU",
+        outputBuckets=4,
+        splitByQueen=True,
+        rounded=True,
+        L1__weights__order="input-bucket-output",
+        file__tensors=["L1 biases", "FT biases", "FT weights", "L1 weights"],
+        file__alignment=1,
+    ),
+    "unmirrored-deep": edited(
+        "caissa-15",
+        width=32,
+        kingMap=[0, 1, 2, 3] * 16,
+        activation="SCReLU",
+        outputBuckets=3,
+        evalScale=300,
+        FT={
+            "weights": {"type": "int16", "scale": 362, "clip": 2},
+            "biases": {"type": "int16", "scale": 362, "clip": 2},
+        },
+        L1__weights={"type": "int16", "scale": 128, "clip": 3},
+        L1__biases__scale="128 * 362 * 362 / 1024",
+        L2__activation="SCReLU",
+        L2__biases__scale="64 * 362 * 362 / 1024",
+        L3__weights={"type": "int16", "scale": 1000, "clip": 3},
+        L3__biases__scale="1000 * 362 * 362 / 1024",
+        file__header=99,
+        file__alignment=16,
+    ),
+}
+OWN = {name: parse_definition(text, name) for name, text in OWN_TEXTS.items()}
