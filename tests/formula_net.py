@@ -5,9 +5,11 @@ import math
 import numpy as np
 
 from cudatrainer.nets.model import PackedNet
-from cudatrainer.nets.presets import CAISSA_15
+from cudatrainer.nets.presets import PRESETS
 
 SHA256 = "36bf22f62847389329a4f43ceb807a7f737a77095e878d27668baa9f008b38ab"
+FORMAT_12_SHA256 = "c7b1f019b7e892083bef368e5e58349fca1b1011860cb471916cf8807df02894"
+REACHES = {"caissa-15": (40, 100, 20, 4000, 50, 4000, 2000, 100000), "caissa-12": (40, 100, 40, 4000)}
 
 
 def _tensor(shape, salt, reach):
@@ -18,9 +20,8 @@ def _tensor(shape, salt, reach):
     return ((x % (2 * reach + 1)).view(np.int32) - reach).reshape(shape)
 
 
-def formula_net(width=1536):
-    reaches = 40, 100, 20, 4000, 50, 4000, 2000, 100000
-    net = PackedNet.zeros(CAISSA_15.with_width(width))
-    for salt, (integers, reach) in enumerate(zip(net.tensors.values(), reaches, strict=True), 1):
+def formula_net(width=None, preset="caissa-15"):
+    net = PackedNet.zeros(PRESETS[preset].with_width(width))
+    for salt, (integers, reach) in enumerate(zip(net.tensors.values(), REACHES[preset], strict=True), 1):
         integers[:] = _tensor(integers.shape, salt, reach)
     return net

@@ -3,7 +3,7 @@
 import yaml
 
 from cudatrainer.nets.definition import parse_definition
-from cudatrainer.nets.presets import preset_text
+from cudatrainer.nets.presets import PRESETS, preset_text
 
 
 def edited(preset, **changes):
@@ -53,3 +53,14 @@ OWN_TEXTS = {
     ),
 }
 OWN = {name: parse_definition(text, name) for name, text in OWN_TEXTS.items()}
+
+# Every net that takes other kernels than format 15's, at a small width.
+OTHERS = {name: preset.with_width(32) for name, preset in PRESETS.items() if not preset.topology.has_byte_l1} | OWN
+
+
+def arch_flag(name, folder):
+    """What a user would give to --arch."""
+    if name in PRESETS:
+        return name
+    (path := folder / f"{name}.yaml").write_text(OWN_TEXTS[name])
+    return path

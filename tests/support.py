@@ -69,6 +69,17 @@ def train(name, **flags):
     return outcome
 
 
+def succeed(*arguments):
+    """The output of a command that must work."""
+    outcome = command(*arguments)
+    assert outcome.status == 0, outcome.err
+    return outcome.out
+
+
+def eval_net(net, *flags, fens=GOLDEN / "evals.tsv"):
+    return list(csv.DictReader(io.StringIO(succeed("evalNet", "--net", net, "--fens", fens, *flags)), delimiter="\t"))
+
+
 def assert_refused(outcome, *facts):
     """One clear line on stderr, which holds all these facts."""
     errors = [line for line in outcome.err.splitlines() if not line.startswith("warning:")]

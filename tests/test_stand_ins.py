@@ -33,4 +33,4 @@ def test_in_the_emulator():
 
 
 def test_in_the_simulator():
-    assert_passes(sys.executable, "-m", "pytest", "tests/kernels/test_simulated.py", NUMBA_ENABLE_CUDASIM="1")
+    assert_passes(sys.executable, "-m", "pytest", "tests/kernels", "-m", "simulator", NUMBA_ENABLE_CUDASIM="1")

@@ -1,7 +1,6 @@
 """A network with fixed batches and no run around it, and made-up inputs that reach every branch of the kernels."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -71,12 +70,14 @@ def small_architecture(width: int, buckets: int, variants: int, like: Architectu
 
 def lively_model(architecture: Architecture, seed: int = 1) -> Model:
     """Unlike a new net, it has biases, a factorizer and unequal variants, and its gates are open, shut and full."""
-    model, random = random_model(architecture, seed, ft_deviation=0.1), np.random.default_rng(seed)
+    usual_spreads = replace(architecture, initial_deviations=(None,) * len(architecture.initial_deviations))
+    model = replace(random_model(usual_spreads, seed, ft_deviation=0.1), architecture=architecture)
+    random = np.random.default_rng(seed)
     _, *others = (model.weights[tensor.name] for tensor in architecture.topology.table_layers[0].tensors)
     for values, mean in zip(others, (0.01, 0.21) if architecture.pieces.factorizer else (0.31,), strict=True):
         values += random.normal(mean, 0.04, values.shape)
     for layer in architecture.topology.dense_layers:
-        deviation = math.sqrt(2 / layer.weights.shape[1])
+        deviation = model.weights[layer.weights.name].std()
         for tensor in layer.tensors:
             values, clip = model.weights[tensor.name], min(1.9, tensor.quantization.clip)
             values += random.normal(0.3 if tensor is layer.biases else 0, deviation, tensor.shape)

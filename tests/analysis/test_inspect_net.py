@@ -25,7 +25,7 @@ def test_the_census_matches_the_reference():
     sums = reference.accumulate(net["FT weights"].astype(np.int64), net["FT biases"], examples.features)
     first, second = np.split(sums.astype(np.int16).clip(0, 255).astype(np.int64), 2, axis=2)
     products = first * second >> 9
-    np.testing.assert_array_equal(np.concatenate([chunk.products for chunk in transform(net, examples)]), products)
+    np.testing.assert_array_equal(np.concatenate([chunk.inputs for chunk in transform(net, examples)]), products)
 
     census = Census(net, examples)
     assert census.reach == (sums.min(), sums.max())

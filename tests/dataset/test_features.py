@@ -10,7 +10,7 @@ from cudatrainer.board.records import BLACK_WINS, DRAW, RECORD, UNKNOWN, WHITE_W
 from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
 from cudatrainer.dataset.variants import variant_draw
-from cudatrainer.nets.presets import CAISSA_15, CAISSA_17
+from cudatrainer.nets.presets import CAISSA_15, PRESETS
 from tests.dataset.positions import KEPT, records_of
 from tests.support import GOLDEN, golden_evals, read_table
 
@@ -82,7 +82,7 @@ def test_bucket_leak_takes_the_variant_of_one_piece_more_or_fewer(fen, shares):
 
 
 def test_format_17_splits_each_variant_by_whether_there_is_a_queen():
-    rows, examples = golden_evals(CAISSA_17)
+    rows, examples = golden_evals(PRESETS["caissa-17"])
     expected = [2 * int(row["variant"]) + ("q" in row["fen"].split()[0].lower()) for row in rows]
     assert examples.variants.tolist() == expected and {0, 1} == {variant % 2 for variant in expected}
 
@@ -100,7 +100,8 @@ def test_an_unmirrored_king_map_leaves_the_files_as_they_are():
 )
 def test_a_leak_keeps_the_queen_bit_and_what_lands_on_a_frozen_variant_is_dropped(frozen, shares):
     records = records_of(KEPT.replace("2n1b3", "2n1q3"), 20000)
-    rules = SkipRules.of()._replace(keep_by_material=variant_draw(CAISSA_17.variant_table, 0.4, frozen).keep_chances)
+    architecture = PRESETS["caissa-17"]
+    rules = SkipRules.of()._replace(keep_by_material=variant_draw(architecture.variant_table, 0.4, frozen).keep_chances)
     kept = filter_and_shuffle(records, rules, 1)[0]
-    variants = make_examples(kept, CAISSA_17, Labelling(bucket_leak=0.4, key=2, frozen_variants=frozen)).variants
+    variants = make_examples(kept, architecture, Labelling(bucket_leak=0.4, key=2, frozen_variants=frozen)).variants
     assert {v: n / 20000 for v, n in Counter(variants.tolist()).items()} == pytest.approx(shares, abs=0.01)

@@ -1,6 +1,5 @@
 """Every CUDA kernel, compiled to a cubin without a driver."""
 
-import itertools
 import re
 from unittest import mock
 
@@ -11,7 +10,7 @@ from cudatrainer.device import cuda_compiler
 from cudatrainer.device.cuda import CudaDevice
 from cudatrainer.diagnostics.harness import Harness, random_examples
 from cudatrainer.nets.model import Model
-from cudatrainer.nets.presets import PRESETS
+from cudatrainer.nets.presets import CAISSA_15, PRESETS
 from cudatrainer.training.validation import Validation
 from tests.support import ROOT
 
@@ -23,11 +22,13 @@ def launched_kernels():
     device, stream = mock.MagicMock(launchers=CudaDevice.launchers), mock.Mock()
     device.allocate = device.allocate_pinned = np.zeros
     device.stream.return_value = stream
-    for preset, factorizer in itertools.product(PRESETS.values(), (True, False)):
-        architecture = preset.with_width(32).with_factorizer(factorizer)
+    device.event.return_value.milliseconds_since.return_value = 0
+    device.recorded = lambda launches: launches
+    for preset in (*PRESETS.values(), CAISSA_15.with_factorizer(False)):
+        architecture = preset.with_width(32)
         examples = random_examples(architecture, 2)
         harness = Harness(device, Model.untrained(architecture, {}), [examples])
-        harness.enqueue(2)
+        harness.train(2)
         Validation(harness.network, examples).begin()
     return list(dict.fromkeys(call.args[0] for call in stream.launch.call_args_list))
 

@@ -6,21 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cudatrainer.device import cuda_compiler
 from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.checks import GRADIENT_LIMIT, check_catch_up, check_kernels, check_steps
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
-from cudatrainer.diagnostics.reference import CURVES, Curve, gate, stacked
+from cudatrainer.diagnostics.reference import stacked
 from cudatrainer.formats.pnn import write_net
 from cudatrainer.nets.model import Model, pack, quantize
 from cudatrainer.nets.presets import CAISSA_15
-from cudatrainer.support import compile_cache
 from cudatrainer.training.scoring import Evaluator
-from kernels.formulas import ACTIVATIONS, INTEGER_ZERO, ONE, TWO, ZERO, ActivationFormulas, clamp, square_root, where
 from kernels.spec import Activation, Dense, Quantization
 from tests.formula_net import SHA256, formula_net
-from tests.support import GOLDEN, caissa, command, golden_evals, sample_examples
+from tests.own_architectures import OTHERS
+from tests.support import GOLDEN, assert_same_model, caissa, command, golden_evals, sample_examples
 
 
 def failures(checks):
@@ -45,23 +43,16 @@ def test_kernels_match_the_reference(device, architecture, positions):
     assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
 
-def test_other_scales_and_another_activation_need_only_their_formulas(device, monkeypatch):
-    """This follows docs/design.md, "A new activation". The net also has an unmirrored map and its factorizer off."""
+@pytest.mark.parametrize(("width", "positions"), [(32, 1), (160, 700)])
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_other_nets_kernels_match_the_reference(device, name, width, positions):
+    architecture = OTHERS[name].with_width(width)
+    model, examples = lively_model(architecture), random_examples(architecture, positions)
+    assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
-    def screlu(value):
-        return clamp(value, ZERO, ONE) * clamp(value, ZERO, ONE)
 
-    def screlu_backward(delta, output):
-        return where((output > ZERO) & (output < ONE), delta * square_root(output) * TWO, ZERO)
-
-    def screlu_as_engine(value, one):
-        return clamp(value, INTEGER_ZERO, one) * clamp(value, INTEGER_ZERO, one) // one
-
-    for module in (compile_cache, cuda_compiler):  # the cache would not notice an edit to the formulas above
-        monkeypatch.setattr(module, "cache_folder", lambda part: None)
-    monkeypatch.setitem(ACTIVATIONS, Activation.SCRELU, ActivationFormulas(screlu, screlu_backward, screlu_as_engine))
-    curve = Curve(lambda z: z.clip(0, 1) ** 2, lambda z: 2 * z * gate(z), lambda z, one: z.clip(0, one) ** 2 // one)
-    monkeypatch.setitem(CURVES, Activation.SCRELU, curve)
+def test_caissas_kernels_take_other_scales_activations_and_king_maps(device):
+    """The factorizer is off, too."""
     unit, pieces = 255 * 255 / 1024, CAISSA_15.pieces
     architecture = replace(
         caissa(32),
@@ -76,6 +67,19 @@ def test_other_scales_and_another_activation_need_only_their_formulas(device, mo
     assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
 
+@pytest.mark.parametrize("name", ["bullet-simple", "flat-mirrored"])
+def test_a_burst_trains_as_its_batches_would_one_by_one(device, name):
+    model, examples = lively_model(OTHERS[name]), sample_examples(300, 0.5, OTHERS[name])
+    harness, states = Harness(device, model, [examples]), []
+    for bursts in ([3], [1, 1, 1]):
+        harness.network.load(model)
+        for steps in bursts:
+            harness.enqueue(steps)
+        harness.network.finish()
+        states.append(harness.network.read_model())
+    assert_same_model(*states)
+
+
 def test_kernels_match_the_reference_at_full_width_on_real_positions(device):
     model, examples = lively_model(CAISSA_15), sample_examples(1000, bucket_leak=0.5)
     assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
@@ -87,8 +91,11 @@ def test_steps_repeat_and_match_the_cpu(device):
         assert failures(check_steps(Harness(device, model, batches), model, batches, peer)) == []
 
 
-def test_idle_rows_catch_up_with_the_bits_of_dense_adamw(device):
-    assert check_catch_up(device, 200).error == 0
+@pytest.mark.parametrize(
+    ("like", "steps"), [(CAISSA_15, 200), (OTHERS["bullet-buckets"], 70)], ids=["rounded", "floats"]
+)
+def test_idle_rows_catch_up_with_the_bits_of_dense_adamw(device, like, steps):
+    assert check_catch_up(device, steps, like).error == 0
 
 
 def test_idle_rows_wait_until_the_iteration_ends(device):

@@ -22,7 +22,6 @@ from kernels.buffers import (
     PlannedBatch,
     RowSchedule,
     Workspace,
-    max_slabs,
 )
 from kernels.formulas import AdamStep
 from kernels.limits import L1_OUTPUTS
@@ -58,7 +57,7 @@ class Case:
         self.quantized = LayerBuffers(ft, tuple(dense))
         clamped = np.rint(self.forward.accumulators.clip(0, 1) * 255).astype(np.uint8)
         self.accumulators = in_pairs(clamped)
-        self.l1_sums = self.l1_sums_of(self.forward.inputs[0], self.forward.tensors) / units_of(TOPOLOGY.dense).l1_sum
+        self.l1_sums = self.l1_sums_of(self.forward.inputs[0], self.forward.tensors) / units_of(TOPOLOGY).l1_sum
         first, second = np.split(clamped.astype(np.int64), 2, axis=2)
         self.engine_sums = self.l1_sums_of((first * second >> 9).reshape(POSITIONS, -1), self.net)
 
@@ -66,7 +65,7 @@ class Case:
         return reference.weighted_sums(inputs, tensors["L1 weights"], self.examples.variants).ravel()
 
     def workspace(self):
-        work = Workspace(TOPOLOGY, POSITIONS, max_slabs(TOPOLOGY), poisoned)
+        work = Workspace(TOPOLOGY, POSITIONS, backward.ft_room(TOPOLOGY, POSITIONS), poisoned)
         work.accumulators[:], work.l1_sums[:], work.losses[:] = self.accumulators, self.l1_sums, 0
         return work
 
@@ -125,7 +124,7 @@ def test_sum_l1_float_and_score(case):
     ft, *dense = (layout.stack_floats(case.model.weights) for layout in LAYOUTS)
     weights = LayerBuffers(ft, tuple(dense))
     expected = reference.forward(case.model, case.examples, quantized=False)
-    forward.sum_l1_float(STREAM, case.batch, weights, sums)
+    forward.sum_l1_float(STREAM, case.batch, weights, case.accumulators.copy(), sums)
     assert relative_error(sums, case.l1_sums_of(expected.inputs[0], expected.tensors)) < 1e-5
     forward.score_float(STREAM, case.batch, sums, weights, logits)
     assert relative_error(logits, expected.logits) < 1e-5
@@ -140,7 +139,7 @@ def test_backpropagate_head(case, after_head):
 def test_sum_l1_gradient(case):
     work = case.workspace()
     work.l1_deltas[:] = case.backward.l1_deltas.ravel()
-    backward.sum_l1_gradient(STREAM, case.batch, work)
+    backward.sum_l1_gradient(STREAM, case.batch, case.quantized.dense[0], work)
     assert case.gradient_error(work, 0) < 1e-5
 
 
@@ -206,6 +205,10 @@ def under_way(model):
     return replace(found, steps=dict.fromkeys(found.steps, 4))
 
 
+def parameters_of(model, layout, quantized):
+    return Parameters(*map(layout.stack_floats, model.floats), quantized, seen=quantized)
+
+
 def quantized_after(before, layout, weights):
     return layout.stack_quantized(pack(replace(before, weights=before.weights | layout.unstack_floats(weights))))
 
@@ -213,7 +216,7 @@ def quantized_after(before, layout, weights):
 def test_update_ft_and_its_biases(case, planned):
     """Only the first blocks run: they own the biases, and the first eight rows of each bucket and of the factorizer."""
     before, gradients = under_way(case.model), case.backward.gradients
-    parameters = Parameters(*map(FT_LAYOUT.stack_floats, before.floats), case.quantized.ft.copy())
+    parameters = parameters_of(before, FT_LAYOUT, case.quantized.ft.copy())
     work, step = case.workspace(), FtStep(AdamStep.at(5, RATE, 0.9, 0.999, DECAY), turn=0)
     work.gradients.ft[: TOPOLOGY.ft.rows * TOPOLOGY.width] = in_pairs(gradients["FT weights"])
     work.schedule.due[:] = 1 | 1 << plans.SLABS_SHIFT
@@ -232,7 +235,7 @@ def test_update_ft_and_its_biases(case, planned):
 @pytest.mark.parametrize("layout", DENSE_LAYOUTS, ids=lambda layout: layout.layer.name)
 def test_update_dense(case, layout):
     before, gradients = under_way(case.model), case.backward.gradients
-    parameters = Parameters(*map(layout.stack_floats, before.floats), poisoned(layout.quantized_size, np.int32))
+    parameters = parameters_of(before, layout, poisoned(layout.quantized_size, np.int32))
     assert case.batch.counts.groups == TOPOLOGY.variants
     parts, step = layout.stack_floats(gradients), AdamStep.at(5, RATE, 0.9, 0.999, DECAY)
     optimizer.update_dense(STREAM, case.batch, layout.layer, range(TOPOLOGY.variants), parameters, parts, step)

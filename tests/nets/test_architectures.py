@@ -1,4 +1,4 @@
-"""The types can describe the nets that other trainers make. Those that have no kernels are refused."""
+"""Architecture files: the presets, one's own, and those that are refused."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -7,85 +7,118 @@ import pytest
 
 from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.pnn import file_size, write_net
-from cudatrainer.nets.architecture import by_material
-from cudatrainer.nets.inputs import PieceSquares
-from cudatrainer.nets.layout import Field, Layout
-from cudatrainer.nets.presets import CAISSA_15, CAISSA_17, PRESETS
+from cudatrainer.formats.pnn import file_size
+from cudatrainer.nets.layout import Field
+from cudatrainer.nets.presets import CAISSA_15, PRESETS, architecture_spelled, preset_text, spelling
 from cudatrainer.network import Network, OptimizerSettings
-from kernels.spec import Activation, Dense, Factorizer, Quantization, Table
-from tests.formula_net import formula_net
-from tests.support import caissa
-
-INT16 = Quantization("int16", 255, 1.98)
-FLOAT = Quantization("float32", 1, 1.98)
-TEN_BUCKETS = (0, 1, 2, 3, 4, 4, 5, 5, *[6] * 4, *[7] * 4, *[8] * 8, *[9] * 8)
-FT_FIELDS = Field("FT weights"), Field("FT biases")
-ONE_LAYER = (Dense("L1", 1, Activation.NONE, Quantization("int16", 64, 1.98), Quantization("int16", 16320, 1.98)),)
+from kernels.spec import Quantization, Table
+from tests.own_architectures import OWN, OWN_TEXTS, edited
+from tests.support import ROOT, assert_refused, command, succeed, train_arguments
 
 
-def by_output(*layers):
-    return tuple(Field(f"{layer} {part}", run=None) for layer in layers for part in ("weights", "biases"))
-
-
-CAISSA_12 = replace(
-    CAISSA_15,
-    width=1024,
-    activation=Activation.SCRELU,
-    dense=(replace(ONE_LAYER[0], biases=Quantization("int32", 16384, 131072)),),
-    layout=Layout(12, FT_FIELDS, by_output("L1")),
-)
-BULLET_SIMPLE = replace(
-    CAISSA_12,
-    pieces=PieceSquares("FT", (0,) * 64, INT16, INT16, factorizer=None),
-    width=32,
-    dense=ONE_LAYER,
-    variant_table=by_material(lambda pieces, has_queen: 0),
-    layout=Layout(None, FT_FIELDS + by_output("L1")),
-)
-BULLET_MULTILAYER = replace(
-    caissa(32),
-    pieces=PieceSquares("FT", TEN_BUCKETS, INT16, INT16, Factorizer(0.99)),
-    dense=(
-        Dense("L1", 16, Activation.SCRELU, Quantization("int8", 64, 1.98), FLOAT),
-        Dense("L2", 32, Activation.SCRELU, FLOAT, FLOAT),
-        Dense("L3", 1, Activation.NONE, FLOAT, FLOAT),
-    ),
-    layout=Layout(None, FT_FIELDS + by_output("L1", "L2", "L3")),
-)
-THREATS = replace(
-    CAISSA_17,
-    width=768,
-    more_inputs=(SimpleNamespace(table=Table("T", 60144, 240, Quantization("int8", 255, 127 / 255))),),
-    layout=replace(CAISSA_17.layout, shared=(*FT_FIELDS, Field("T weights"))),
-)
-
-
-@pytest.mark.parametrize(
-    ("architecture", "size", "lack"),
-    [
-        (CAISSA_12, 50_367_040, "pairwise"),
-        (BULLET_SIMPLE, 49_408, "factorizer"),
-        (BULLET_MULTILAYER, 514_688, "CReLU after L2"),
-        (THREATS, 84_150_848, "one table"),
-    ],
-    ids=["caissa-12", "bullet-simple", "bullet-multilayer", "threats"],
-)
-def test_other_nets_have_their_published_sizes_and_no_kernels_yet(architecture, size, lack):
-    header = 64 if architecture.layout.version else 0
-    assert header + sum(part.bytes for part in architecture.layout.parts(architecture.topology)) == size
-    with CpuDevice(1) as device, pytest.raises(TrainerError, match=lack):
-        Network(device, architecture, 1, OptimizerSettings())
+def read(text, folder, encoding="utf-8"):
+    (folder / "own.yaml").write_bytes(text.encode(encoding))
+    return architecture_spelled(spelling(folder / "own.yaml"))
 
 
 def test_the_presets_have_their_published_sizes():
-    assert [file_size(preset) for preset in PRESETS.values()] == [75_703_872, 75_907_136]
-    assert len({*PRESETS.values(), CAISSA_15.with_width(1536)}) == 2  # they are values
+    sizes = [file_size(preset if "caissa" in name else preset.with_width(32)) for name, preset in PRESETS.items()]
+    assert sizes == [75_703_872, 75_907_136, 50_367_040, 49_408, 492_672, 514_688]
+    assert len({*PRESETS.values(), CAISSA_15.with_width(1536)}) == len(PRESETS)  # they are values
 
 
-def test_a_value_that_does_not_fit_the_file_is_named(tmp_path):
-    net = formula_net(32)
-    net["L2 weights"][3, 0, 0] = 128
-    with pytest.raises(TrainerError, match=r"L2 weights.*int8"):
-        write_net(tmp_path / "net.pnn", net)
-    assert not list(tmp_path.iterdir())
+def test_the_types_can_describe_threat_inputs_which_have_no_kernels():
+    like = PRESETS["caissa-17"]
+    threats = replace(
+        like.with_width(768),
+        more_inputs=(SimpleNamespace(table=Table("T", 60144, 240, Quantization("int8", 255, 127 / 255))),),
+        layout=replace(like.layout, shared=(*like.layout.shared, Field("T weights"))),
+    )
+    assert file_size(threats) == 84_150_848
+    with CpuDevice(1) as device, pytest.raises(TrainerError, match="one table"):
+        Network(device, threats, 1, OptimizerSettings())
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_printed_preset_is_that_preset_at_any_width(tmp_path, name):
+    assert read(succeed("printArch", name), tmp_path) == PRESETS[name]
+    assert read(edited(name, width=96), tmp_path) == PRESETS[name].with_width(96)
+    assert f"`{name}`" in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_how_a_file_is_saved_and_spelled_does_not_count(tmp_path, encoding):
+    text = OWN_TEXTS["flat-mirrored"].replace("255 * 64", "16320").replace("CReLU", "crelu")
+    assert read(f"# Mine\n\n{text}".replace("\n", "\r\n"), tmp_path, encoding) == OWN["flat-mirrored"]
+
+
+def test_another_value_is_another_architecture(tmp_path):
+    names = {read(edited("bullet-simple", evalScale=scale), tmp_path).name for scale in (400, 401, 402)}
+    assert len(names) == 3
+
+
+FLOAT = {"type": "float32", "clip": 1}
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "facts"),
+    [
+        ("bullet-simple", {"width": 100}, ["width", "32"]),
+        ("bullet-simple", {"widht": 128}, ["widht", "width"]),
+        ("bullet-simple", {"activation": "ReLU"}, ["activation", "CReLU", "SCReLU", "pairwise"]),
+        ("bullet-simple", {"kingMap": [0] * 31}, ["kingMap", "32", "64", "31"]),
+        ("bullet-simple", {"kingMap": [0, 2] * 16}, ["kingMap", "bucket 1"]),
+        ("bullet-simple", {"kingMap": list(range(64))}, ["kingMap", "64 buckets", "32"]),
+        ("bullet-simple", {"outputBuckets": 7 + 2}, ["outputBuckets", "8, 11, 16"]),
+        ("bullet-simple", {"outputBuckets": 16, "splitByQueen": True}, ["outputBuckets", "32 variants", "16"]),
+        ("bullet-simple", {"evalScale": 0}, ["evalScale"]),
+        ("bullet-simple", {"FT__factorizer": {"clip": 1}}, ["FT.factorizer", "kingMap"]),
+        ("bullet-simple", {"FT__weights__type": "int8"}, ["FT.weights.type", "int16"]),
+        ("bullet-simple", {"FT__weights__scale": 255.5}, ["FT.weights.scale", "whole"]),
+        ("bullet-simple", {"FT__biases__scale": 256}, ["FT.biases.scale", "255"]),
+        ("bullet-simple", {"FT__weights__clip": "1 / 0"}, ["FT.weights.clip"]),
+        ("bullet-simple", {"L1": None}, ["L1", "missing"]),
+        ("bullet-simple", {"L1__outputs": 16}, ["L1.outputs", "alone with 1"]),
+        ("bullet-simple", {"L1__activation": "CReLU"}, ["L1.activation", "last"]),
+        ("bullet-simple", {"L1__weights": FLOAT}, ["L1.weights.type", "int8 or int16"]),
+        ("bullet-simple", {"L1__biases": FLOAT}, ["L1.biases.type", "integer"]),
+        ("bullet-simple", {"L1__biases__scale": 16000}, ["L1.biases.scale", "16320"]),
+        ("bullet-simple", {"L1__weights__order": "transposed"}, ["L1.weights.order", "bucket-output-input"]),
+        ("bullet-simple", {"file__tensors": ["FT weights"]}, ["file.tensors", "L1 biases"]),
+        ("bullet-multilayer", {"L2__outputs": 64}, ["L2.outputs", "16, 32 and 1"]),
+        ("bullet-multilayer", {"L3": None}, ["L3", "missing"]),
+        ("bullet-multilayer", {"L2__activation": "pairwise"}, ["L2.activation", "CReLU or SCReLU"]),
+        ("bullet-multilayer", {"L2__weights__scale": 64}, ["L2.weights.scale", "1 would"]),
+        ("caissa-15", {"L2__weights": FLOAT}, ["L2.weights.type", "float32"]),
+        ("caissa-15", {"L2__weights__scale": 100}, ["L2.weights.scale", "power of two"]),
+        ("caissa-15", {"L3__biases__scale": 1000}, ["L3.biases.scale", "262144"]),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+)
+def test_what_cannot_be_trained_is_refused_with_its_key_and_a_remedy(tmp_path, preset, changes, facts):
+    (tmp_path / "own.yaml").write_text(edited(preset, **changes))
+    outcome = command(*train_arguments(tmp_path / "run", arch=tmp_path / "own.yaml"))
+    assert_refused(outcome, "own.yaml, line ", *facts)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "fact"),
+    [
+        ("", "empty"),
+        ("# nothing", "kingMap"),
+        ("width: [", "not valid YAML"),
+        ("[" * 5000, "not valid YAML"),
+        (preset_text("bullet-simple") + "width: 64", "twice"),
+        ("#" * 70_000, "larger"),
+    ],
+    ids=lambda value: value[:10],
+)
+def test_a_file_that_is_no_architecture_is_refused(tmp_path, text, fact):
+    (tmp_path / "own.yaml").write_text(text)
+    assert_refused(command("exportInference", tmp_path / "net.h", "--arch", tmp_path / "own.yaml"), "own.yaml", fact)
+
+
+def test_an_unknown_name_lists_the_presets(tmp_path):
+    assert_refused(command("printArch", "bullet"), *PRESETS)
+    assert_refused(command(*train_arguments(tmp_path / "run", arch="bullet")), *PRESETS)

@@ -12,7 +12,7 @@ from cudatrainer.diagnostics.checks import check_kernels
 from cudatrainer.diagnostics.harness import Harness, lively_model
 from cudatrainer.formats.exchange import read_any, write_any
 from cudatrainer.formats.pnn import read_net, read_version, write_net
-from cudatrainer.nets.presets import CAISSA_17
+from cudatrainer.nets.presets import PRESETS
 from tests.analysis.folders import section
 from tests.formula_net import formula_net
 from tests.support import (
@@ -30,6 +30,7 @@ from tests.support import (
     train_arguments,
 )
 
+CAISSA_17 = PRESETS["caissa-17"]
 FEN = "r3k2r/ppp2ppp/2n1q3/8/8/2N1B3/PPP2PPP/R3K2R w"
 
 

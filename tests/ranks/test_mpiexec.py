@@ -13,6 +13,7 @@ import pytest
 
 from cudatrainer.diagnostics.reference import relative_error, stacked
 from cudatrainer.formats.checkpoint import read_checkpoint
+from cudatrainer.nets.presets import PRESETS
 from tests.support import (
     ROOT,
     SAMPLE,
@@ -86,7 +87,15 @@ def assert_close(run, expected_run):
 
 @pytest.mark.parametrize(
     ("count", "choice", "arch"),
-    [(2, "cpu", "caissa-15"), (3, "cpu", "caissa-17"), pytest.param(2, "cuda", "caissa-17", marks=pytest.mark.cuda)],
+    [
+        (2, "cpu", "caissa-15"),
+        (3, "cpu", "caissa-17"),
+        (2, "cpu", "caissa-12"),
+        (2, "cpu", "bullet-simple"),
+        (2, "cpu", "bullet-multilayer"),
+        pytest.param(2, "cuda", "caissa-17", marks=pytest.mark.cuda),
+        pytest.param(2, "cuda", "bullet-simple", marks=pytest.mark.cuda),
+    ],
 )
 def test_ranks_match_one_process_and_repeat(tmp_path, monkeypatch, count, choice, arch):
     monkeypatch.setenv("EMULATOR_DEVICES", "2")
@@ -100,7 +109,8 @@ def test_ranks_match_one_process_and_repeat(tmp_path, monkeypatch, count, choice
     assert_close(first, alone)
     train_on(count, second, **flags)
     assert_same_state(first / "run.ckpt", second / "run.ckpt")
-    assert results(first) == results(second) and contents(first)["run.pnn"] == contents(second)["run.pnn"]
+    net = f"run{PRESETS[arch].layout.suffix}"
+    assert results(first) == results(second) and contents(first)[net] == contents(second)[net]
 
 
 def test_a_checkpoint_of_two_ranks_resumes_under_one_and_three(tmp_path):
