@@ -597,11 +597,13 @@ def _ft_gradient_kernel(has_byte_l1: bool) -> Kernel:
             words = plans[u32(chunk * PLAN_WORDS + 1)]
             early_perspective = perspectives[u32(first + min(early, u32(count - 1)))]
             late_perspective = perspectives[u32(first + min(late, u32(count - 1)))]
-            early_pairs = fetch(accumulators, early_perspective, column + 16 * part, width, has_back)
             if has_byte_l1:
+                early_pairs = fetch(accumulators, early_perspective, column + 16 * part, width, has_back)
                 late_pairs = fetch(accumulators, late_perspective, column + 16 * part, width, has_back)
             cuda.syncthreads()
 
+            if not has_byte_l1:  # deltas are twice as large, and the registers hold only one slot's at a time
+                early_pairs = fetch(accumulators, early_perspective, column + 16 * part, width, has_back)
             word = u32(4 * thread)
             while word < words:
                 store(plan, word, load4(plans, chunk * PLAN_WORDS + word))
@@ -609,7 +611,7 @@ def _ft_gradient_kernel(has_byte_l1: bool) -> Kernel:
             if early < count:
                 write_deltas(deltas, first, early, part, early_pairs, by_slot, weights)
             if late < count:
-                if not has_byte_l1:  # they are twice as large, and only now is there room for them in the registers
+                if not has_byte_l1:
                     late_pairs = fetch(accumulators, late_perspective, column + 16 * part, width, has_back)
                 write_deltas(deltas, first, late, part, late_pairs, by_slot, weights)
             cuda.syncthreads()

@@ -12,7 +12,7 @@ from cudatrainer.device.base import Device
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import read_packed
 from cudatrainer.nets.evals import eval_of
-from cudatrainer.runs.catalogue import list_models, model_files, preferred
+from cudatrainer.runs.catalogue import architecture_beside, list_models, model_files, preferred
 from cudatrainer.runs.tables import TEST_FENS
 from cudatrainer.training.scoring import Evaluator
 
@@ -130,5 +130,5 @@ class Shell(cmd.Cmd):
             path = preferred(self._folder)
         else:
             path = self._folder / choice if os.path.exists(self._folder / choice) else Path(os.path.expanduser(choice))
-        self._active = path, Evaluator(self._device, read_packed(path))
+        self._active = path, Evaluator(self._device, read_packed(path, architecture_beside(path)))
         print(f"Active net: {path}")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.formats.checkpoint import read_summary
+from cudatrainer.nets.architecture import Architecture
 from cudatrainer.runs.folder import milestone_of
 
 
@@ -35,10 +36,22 @@ def _describe(path: Path) -> ListedModel:
     return ListedModel(path, milestone_of(path), "")
 
 
+def architecture_beside(path: Path) -> Architecture | None:
+    """That of the checkpoint which was saved with a net. Only Caissa's nets can be read without it."""
+    with suppress(TrainerError, ValueError):
+        return read_summary(path.with_suffix(".ckpt")).architecture
+    return None
+
+
+def _is_model(path: Path) -> bool:
+    """Training data may be called .bin too."""
+    suffix = path.suffix.lower()
+    return path.is_file() and (suffix in (".pnn", ".ckpt") or (suffix == ".bin" and path.with_suffix(".ckpt").exists()))
+
+
 def model_files(folder: Path) -> list[Path]:
     with file_errors(folder, "list"):
-        paths = [p for p in folder.iterdir() if p.suffix.lower() in (".pnn", ".ckpt") and p.is_file()]
-    return sorted(paths, key=_natural_order)
+        return sorted(filter(_is_model, folder.iterdir()), key=_natural_order)
 
 
 def list_models(folder: Path) -> list[ListedModel]:
@@ -53,7 +66,7 @@ def preferred(folder: Path) -> Path:
 
     def rank(path: Path) -> tuple[int, bool, bool, bool, int]:
         milestone, best, latest = (milestone_of(path), path.stem.endswith("-best"), path.stem == folder.resolve().name)
-        is_named_net = (milestone is not None or best or latest) and path.suffix == ".pnn"
+        is_named_net = (milestone is not None or best or latest) and path.suffix in (".pnn", ".bin")
         return -1 if milestone is None else milestone, best, latest, is_named_net, path.stat().st_mtime_ns
 
     return max(paths, key=rank)

@@ -29,7 +29,7 @@ def as_numbers(fen):
 def test_it_gives_eval_nets_integers(tmp_path, name):
     model, arch = lively_model((PRESETS | OWN)[name].with_width(64)), arch_flag(name, tmp_path)
     if name == "caissa-12":  # so that some games look decided, either way
-        model.weights["L1 biases"][2:4, 0, 0] = 11, -11
+        model.weights["L1 biases"][2:4, 0, 0] = 20, -20
     write_net(net := tmp_path / "net", pack(model))
     succeed("exportInference", tmp_path / "nnue.h", "--arch", arch, "--accumulatorSize", 64)
     source, program = Path(__file__).with_name("evaluate.c"), tmp_path / "evaluate"

@@ -43,7 +43,7 @@ def test_kernels_match_the_reference(device, architecture, positions):
     assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
 
-@pytest.mark.parametrize(("width", "positions"), [(32, 1), (160, 700)])
+@pytest.mark.parametrize(("width", "positions"), [(32, 9), (160, 700)])
 @pytest.mark.parametrize("name", OTHERS)
 def test_the_other_nets_kernels_match_the_reference(device, name, width, positions):
     architecture = OTHERS[name].with_width(width)

@@ -69,7 +69,7 @@ FLOAT = {"type": "float32", "clip": 1}
         ("bullet-simple", {"kingMap": [0] * 31}, ["kingMap", "32", "64", "31"]),
         ("bullet-simple", {"kingMap": [0, 2] * 16}, ["kingMap", "bucket 1"]),
         ("bullet-simple", {"kingMap": list(range(64))}, ["kingMap", "64 buckets", "32"]),
-        ("bullet-simple", {"outputBuckets": 7 + 2}, ["outputBuckets", "8, 11, 16"]),
+        ("bullet-simple", {"outputBuckets": 9}, ["outputBuckets", "8, 11, 16"]),
         ("bullet-simple", {"outputBuckets": 16, "splitByQueen": True}, ["outputBuckets", "32 variants", "16"]),
         ("bullet-simple", {"evalScale": 0}, ["evalScale"]),
         ("bullet-simple", {"FT__factorizer": {"clip": 1}}, ["FT.factorizer", "kingMap"]),
@@ -110,7 +110,7 @@ def test_what_cannot_be_trained_is_refused_with_its_key_and_a_remedy(tmp_path, p
         ("width: [", "not valid YAML"),
         ("[" * 5000, "not valid YAML"),
         (preset_text("bullet-simple") + "width: 64", "twice"),
-        ("#" * 70_000, "larger"),
+        ("#" * 70_000, "too large"),
     ],
     ids=lambda value: value[:10],
 )

@@ -101,9 +101,9 @@ def test_ranks_match_one_process_and_repeat(tmp_path, monkeypatch, count, choice
     monkeypatch.setenv("EMULATOR_DEVICES", "2")
     alone, first, second = (tmp_path / name / "run" for name in ("alone", "first", "second"))
     flags = {"iterations": 4, "device": choice, "arch": arch, "accumulatorSize": 32 * count, "batchSize": 512}
-    train(alone, **RECIPE | flags)
+    by_itself = train(alone, **RECIPE | flags)
     outcome = train_on(count, first, **flags)
-    assert outcome.out.count("Final net") == outcome.err.count("warning") == 1
+    assert outcome.out.count("Final net") == 1 and outcome.err == by_itself.err
     assert "emulator" not in outcome.out or "rank 1: cuda:1" in outcome.out
     assert contents(first).keys() == contents(alone).keys() and len(results(first)[0]) == 2
     assert_close(first, alone)

@@ -10,7 +10,8 @@ import pytest
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import read_any, write_any
-from cudatrainer.formats.pnn import write_net
+from cudatrainer.formats.pnn import read_net, write_net
+from cudatrainer.nets.presets import architecture_spelled, spelling
 from tests.analysis.folders import section
 from tests.formula_net import formula_net
 from tests.own_architectures import OTHERS, OWN_TEXTS, arch_flag, edited
@@ -57,7 +58,7 @@ def test_it_learns_and_its_packed_net_agrees(run):
 
 def test_it_resumes_bit_for_bit_on_other_threads(run, tmp_path):
     train(tmp_path / "run", arch=run.arch, iterations=5, threads=1, **RECIPE)
-    train(tmp_path / "run", resume="auto", iterations=ITERATIONS - 5, threads=3)
+    train(tmp_path / "run", resume="auto", iterations=ITERATIONS - 5, threads=3, **RECIPE)
     assert_same_state(tmp_path / "run/run.ckpt", run.checkpoint)
     nets = (
         {name: crc for name, crc in contents(f).items() if name.endswith(run.net.suffix)}
@@ -89,13 +90,18 @@ def test_a_frozen_ft_stays_as_it_is(run, tmp_path):
 def test_the_other_commands(run, tmp_path, monkeypatch):
     net, fen = ("--net", run.net, "--arch", run.arch), "r3k2r/ppp2ppp/2n1q3/8/8/2N1B3/PPP2PPP/R3K2R w"
     monkeypatch.setattr("sys.stdin", io.StringIO(fen))
-    assert f"eval {succeed('evalNet', *net, fen).split()[-1]} " in succeed("shell", run.folder)
+    assert f"eval {succeed('evalNet', *net, fen).split()[-1]} (run-0.000012288B{run.net.suffix})" in succeed(
+        "shell", run.folder
+    )
     for arguments in ([run.checkpoint], [run.net, "--arch", run.arch]):
         assert f"arch: {run.architecture.name}" in succeed("inspectCheckpoint", *arguments)
     errors = section(succeed("inspectNet", *net, "--data", SAMPLE, "--maxPositions", "2K"), "RMSE")
     assert len(errors) >= run.architecture.topology.variants
-    succeed("permuteNet", *net, "--out", permuted := tmp_path / run.net.name, "--maxPositions", "1K", SAMPLE)
-    assert eval_net(permuted, "--arch", run.arch) == eval_net(run.checkpoint)
+    outcome = command("permuteNet", *net, "--out", permuted := tmp_path / run.net.name, "--maxPositions", "1K", SAMPLE)
+    if len(run.architecture.dense) == 1:
+        assert_refused(outcome, "one dense layer")
+    else:
+        assert eval_net(permuted, "--arch", run.arch) == eval_net(run.checkpoint)
 
     succeed("convertCheckpoint", run.checkpoint, tmp_path / "circle", "--to", "circle")
     assert_same_state(tmp_path / "circle", run.checkpoint)
@@ -113,10 +119,12 @@ def test_self_test_and_the_benchmark(run):
 def test_runs_of_other_eval_scales_are_not_comparable(tmp_path):
     for name in ("caissa-12", "bullet-simple", "bullet-buckets"):
         train(tmp_path / name, arch=name, iterations=4)
-    bullets = succeed("compareRuns", tmp_path / "bullet-simple", tmp_path / "bullet-buckets")
-    assert ["arch", "bullet-simple", "bullet-buckets"] in section(bullets, "Settings")
-    assert "not comparable" not in bullets
-    assert "not comparable" in succeed("compareRuns", tmp_path / "bullet-simple", tmp_path / "caissa-12")
+    bullets = command("compareRuns", tmp_path / "bullet-simple", tmp_path / "bullet-buckets")
+    assert ["arch", "bullet-simple", "bullet-buckets"] in section(bullets.out, "Settings")
+    assert "not comparable" not in bullets.err
+    assert_warned(
+        command("compareRuns", tmp_path / "bullet-simple", tmp_path / "caissa-12"), "evalScale", "not comparable"
+    )
 
 
 def test_a_run_needs_its_file_only_to_begin_and_notices_an_edit(tmp_path):
@@ -169,8 +177,10 @@ def test_a_checkpoint_is_exported_in_other_types_and_scales(tmp_path):
     finer = {"L1__weights__scale": 256, "L1__biases": {"type": "int32", "scale": "255 * 256", "clip": 1.98}}
     (arch := tmp_path / "own.yaml").write_text(edited("bullet-simple", **finer))
     succeed("convertCheckpoint", tmp_path / "run/run.ckpt", tmp_path / "net.bin", "--to", "bin", "--arch", arch)
-    before, after = eval_net(tmp_path / "run/run.ckpt"), eval_net(tmp_path / "net.bin", "--arch", arch)
-    assert [int(row["eval"]) for row in after] == pytest.approx([int(row["eval"]) for row in before], abs=3)
+    weights = read_any(tmp_path / "run/run.ckpt").model.weights
+    net = read_net(tmp_path / "net.bin", architecture_spelled(spelling(arch)))
+    for name, scale in {"FT weights": 255, "L1 weights": 256, "L1 biases": 255 * 256}.items():
+        np.testing.assert_allclose(net[name], weights[name] * scale, rtol=0, atol=0.5)
 
 
 def test_an_integer_that_does_not_fit_the_file_is_named(tmp_path):
