@@ -431,36 +431,31 @@ def _write_deltas(
 
 
 @device_function
-def _stage_nothing(
-    weights: Words, l1: Words, matrices: Words, chunk: tuple[int, int], pair: int, width: int, thread: int
-) -> None:
-    pass
-
-
-@device_function
-def _fetch_deltas(given: Words, perspective: int, column: int, width: int, has_back: bool) -> Four[Four[int]]:
-    """Of sixteen columns from `column` on, and of the sixteen that lie half a span further."""
-    front = perspective * (width >> 1) + (column >> 1)
-    back = front + (SPAN // 4 if has_back else 0)
-    return load4(given, front), load4(given, front + 4), load4(given, back), load4(given, back + 4)
-
-
-@device_function
 def _scaled(word: int, factor: float) -> int:
     return pack_float16s(low_float16(word) * factor, high_float16(word) * factor)
 
 
 @device_function
 def _copy_deltas(
-    deltas: Words, first: int, index: int, part: int, given: Four[Four[int]], by_slot: SlotInputs, weights: Words
+    deltas: Words,
+    chunk: tuple[int, int],
+    perspectives: Words,
+    given: Words,
+    by_slot: SlotInputs,
+    column: int,
+    width: int,
+    thread: int,
 ) -> None:
-    """As `_write_deltas`, from the deltas that `general_l1.py` has left. They only need the segment's unit."""
-    factor = deltas_unit(by_slot.units[u32(first + index)]) / by_slot.float16_unit
-    front, back = given[0] + given[1], given[2] + given[3]
-    for k in range(0, 8, 2):
-        of_front = _scaled(front[k], factor), _scaled(front[k + 1], factor)
-        of_back = _scaled(back[k], factor), _scaled(back[k + 1], factor)
-        store(deltas, index * DELTA_STRIDE + 16 * part + 2 * k, of_front + of_back)
+    """Takes the deltas that `general_l1.py` has left to the segment's unit. A lane copies those that it will read."""
+    (first, count), lane, index = chunk, u32(thread % TEAM), u32(thread // TEAM)
+    to_back = SPAN // 4 if column + SPAN <= width else 0
+    for _ in range(CHUNK // TEAMS):  # each round's loads are independent of the others', so their waits overlap
+        slot = u32(first + min(index, u32(count - 1)))
+        at, factor = perspectives[slot] * (width >> 1) + (column >> 1) + 2 * lane, deltas_unit(by_slot.units[slot])
+        (a, b), (c, d), factor = load2(given, at), load2(given, at + to_back), factor / by_slot.float16_unit
+        words = _scaled(a, factor), _scaled(b, factor), _scaled(c, factor), _scaled(d, factor)
+        store(deltas, index * DELTA_STRIDE + 4 * lane, words)
+        index = u32(index + TEAMS)
 
 
 @device_function
@@ -530,9 +525,6 @@ def _store_hot_rows(slab: LaneColumns, hot: NDArray[np.float32], rankings: Words
 @kernel_factory
 def _ft_gradient_kernel(has_byte_l1: bool) -> Kernel:
     """Without a byte L1, `accumulators` holds their deltas, and L1's weights and deltas are not read."""
-    stage_weights = _stage_weights if has_byte_l1 else _stage_nothing
-    fetch: Any = _fetch_pairs if has_byte_l1 else _fetch_deltas
-    write_deltas: Any = _write_deltas if has_byte_l1 else _copy_deltas
     segment_unit: Any = device_function(lambda largest: UNITS_IN_ONE * largest) if has_byte_l1 else deltas_unit
 
     @kernel(GRADIENT_THREADS, resident=2)
@@ -578,7 +570,8 @@ def _ft_gradient_kernel(has_byte_l1: bool) -> Kernel:
             return
         end = u32(chunk + chunk_count)
         current, last = load2(chunks, 4 * chunk), load2(chunks, 4 * (end - 1))
-        stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
+        if has_byte_l1:
+            _stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
         float16_unit = segment_unit(_largest_unit(slot_units, current[0], u32(last[0] + last[1]), plan, thread))
         lane_at = u32(slab_number * BUCKET_ROWS * width + column + thread % TEAM * 4)
         slab = LaneColumns(slabs, lane_at, width, float16_unit, has_back)
@@ -595,31 +588,31 @@ def _ft_gradient_kernel(has_byte_l1: bool) -> Kernel:
         while chunk < end:
             first, count = current
             words = plans[u32(chunk * PLAN_WORDS + 1)]
-            early_perspective = perspectives[u32(first + min(early, u32(count - 1)))]
-            late_perspective = perspectives[u32(first + min(late, u32(count - 1)))]
-            if has_byte_l1:
-                early_pairs = fetch(accumulators, early_perspective, column + 16 * part, width, has_back)
-                late_pairs = fetch(accumulators, late_perspective, column + 16 * part, width, has_back)
+            if has_byte_l1:  # asked for before the barrier, which hides the wait
+                early_perspective = perspectives[u32(first + min(early, u32(count - 1)))]
+                late_perspective = perspectives[u32(first + min(late, u32(count - 1)))]
+                early_pairs = _fetch_pairs(accumulators, early_perspective, column + 16 * part, width, has_back)
+                late_pairs = _fetch_pairs(accumulators, late_perspective, column + 16 * part, width, has_back)
             cuda.syncthreads()
 
-            if not has_byte_l1:  # deltas are twice as large, and the registers hold only one slot's at a time
-                early_pairs = fetch(accumulators, early_perspective, column + 16 * part, width, has_back)
             word = u32(4 * thread)
             while word < words:
                 store(plan, word, load4(plans, chunk * PLAN_WORDS + word))
                 word = u32(word + 4 * GRADIENT_THREADS)
-            if early < count:
-                write_deltas(deltas, first, early, part, early_pairs, by_slot, weights)
-            if late < count:
-                if not has_byte_l1:
-                    late_pairs = fetch(accumulators, late_perspective, column + 16 * part, width, has_back)
-                write_deltas(deltas, first, late, part, late_pairs, by_slot, weights)
+            if has_byte_l1:
+                if early < count:
+                    _write_deltas(deltas, first, early, part, early_pairs, by_slot, weights)
+                if late < count:
+                    _write_deltas(deltas, first, late, part, late_pairs, by_slot, weights)
+            else:
+                _copy_deltas(deltas, current, perspectives, accumulators, by_slot, column, width, thread)
             cuda.syncthreads()
 
             chunk = u32(chunk + 1)
             if chunk < end:
                 current = load2(chunks, 4 * chunk)
-                stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
+                if has_byte_l1:
+                    _stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
             for number in range(ROUNDS):
                 _add_list(hot[number], plan, plan[HOT_LISTS + number * TEAMS + thread // TEAM], source)
             _add_cold_rows(slab, plan, source, thread)
