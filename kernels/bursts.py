@@ -27,7 +27,7 @@ TARGET_WORD = 6
 BURST_POSITIONS = 1 << 19
 MAX_BURST_STEPS = 64
 
-WHITE_KING, BLACK_KING = 5, 13
+WHITE_KING = 5
 FLIP_RANKS, TRANSPOSE = 1, 2  # the bits of a symmetry
 OTHER_RANK, OTHER_FILE = 56, 7  # an exclusive or with one of these flips a square
 SIDE_ROWS = BUCKET_ROWS // 2

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline, popcount
+from kernels.cpu.simd import Memory, inline, peek, popcount
 from kernels.spec import MAX_PIECES
 
 RECORD = np.dtype(
@@ -32,6 +32,7 @@ NOT_A_SCORE = 32000
 # Indexed by the result of `find_fault`.
 FAULTS = ("", "over 32 pieces", "a bad piece code", "not one king a side", "a bad result code")
 VALID, TOO_MANY_PIECES, BAD_PIECE, BAD_KINGS, BAD_RESULT = range(len(FAULTS))
+STRETCH = 256  # the records that a vectorized loop takes at a time
 LOW_BITS = 0x1111111111111111  # of each code
 
 
@@ -58,8 +59,19 @@ class Position(NamedTuple):
 
 @inline
 def unpack(records: Records, index: int) -> Position:
-    occupied, a, b, c = records[index, 0], records[index, 1], records[index, 2], records[index, 3]
-    # The fields of RECORD after the first lie across these three words.
+    return _position(records[index, 0], records[index, 1], records[index, 2], records[index, 3])
+
+
+@inline
+def position_at(words: Memory, index: int) -> Position:
+    """From records as one row of words. The stride is then a constant, as a loop needs to be vectorized."""
+    at = 4 * index
+    return _position(peek(words, at), peek(words, at + 1), peek(words, at + 2), peek(words, at + 3))
+
+
+@inline
+def _position(occupied: int, a: int, b: int, c: int) -> Position:
+    """The fields of RECORD after the first lie across the other three words."""
     low_codes = ((a >> 32) & 0xFFFFFFFF) | (b << 32)
     high_codes = ((b >> 32) & 0xFFFFFFFF) | (c << 32)
     fullmove, side, clock = a & 0xFFFF, (a >> 16) & 1, (a >> 17) & 127

@@ -8,31 +8,30 @@ from numpy.typing import NDArray
 
 from cudatrainer.board.bits import random_bits, uniform
 from cudatrainer.board.records import (
-    BLACK_WINS,
     DRAW,
     PAWN,
     QUEEN,
+    STRETCH,
     UNKNOWN,
     WHITE_WINS,
     Position,
     Records,
     count_type,
-    unpack,
+    position_at,
 )
 from cudatrainer.dataset.variants import FEWER, OWN, VariantDraw, variant_draw
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.boards import Board, KingPlaces, king_places, write_features
-from kernels.cpu.simd import inline, peek
+from kernels.cpu.boards import KingPlaces, board_at, king_places, write_features
+from kernels.cpu.simd import inline, load, peek, scratch, store
 from kernels.spec import MAX_PIECES
 
 WEIGHT_BY_MOVE = np.exp(-np.arange(65536) / 120).round(30).astype(np.float32)
-WHITE_POINTS = np.zeros(256)
-WHITE_POINTS[[WHITE_WINS, DRAW, BLACK_WINS]] = 1, 0.5, 0
+STRETCH_WORDS = 4 * STRETCH
 
 
 class Boards(NamedTuple):
-    """Positions for a flat net, whose features the device makes."""
+    """Labelled positions, from which the host makes the features; or for a flat net, the device."""
 
     words: NDArray[np.int64]  # [position][4], as `kernels.bursts` describes them but without the target
     variants: NDArray[np.uint8]
@@ -88,59 +87,68 @@ def _choices(architecture: Architecture, labelling: Labelling) -> _Choices:
 
 
 @inline
+def _white_points(result: int) -> float:
+    return 1.0 if result == WHITE_WINS else 0.5 if result == DRAW else 0.0
+
+
+@inline
 def _target(position: Position, choices: _Choices) -> float:
-    expected, points = peek(choices.expected_by_score, position.score + 32768), WHITE_POINTS[position.result]
+    expected, points = peek(choices.expected_by_score, position.score + 32768), _white_points(position.result)
+    target = points + choices.score_weight * peek(WEIGHT_BY_MOVE, position.fullmove) * (expected - points)
     if position.tablebase != UNKNOWN:
-        target = WHITE_POINTS[position.tablebase]
+        target = _white_points(position.tablebase)
     elif position.result == UNKNOWN:
         target = expected
-    else:
-        target = points + choices.score_weight * WEIGHT_BY_MOVE[position.fullmove] * (expected - points)
     return 1 - target if position.black_to_move else target
 
 
 @inline
-def _labelled(records: Records, index: int, choices: _Choices) -> tuple[Board, int, float]:
-    """A record's board, its variant and its target."""
-    position, bits = unpack(records, index), random_bits(choices.key, index)
-    # One random number serves three choices, with other bits for each.
+def _label(position: Position, bits: int, choices: _Choices) -> tuple[int, int, float]:
+    """A position's symmetry, its variant and its target. One random number serves three choices, with other bits."""
     chance, symmetry, leak_direction = uniform(bits), (bits >> 32) & 3, FEWER + ((bits >> 35) & 1)
     may_turn = choices.symmetries & (count_type(position, PAWN) == 0)
-    pieces, has_queen = position.piece_count, min(count_type(position, QUEEN), 1)
-    leaks = chance < choices.draw.leak_chances[pieces, has_queen]
-    variant = choices.draw.variants[pieces, has_queen, leak_direction if leaks else OWN]
-    turn = symmetry if may_turn else 0
-    board = Board(position.occupied, position.low_codes, position.high_codes, position.black_to_move, turn)
-    return board, variant, _target(position, choices)
-
-
-@compiled
-def _make_lists(records: Records, choices: _Choices, places: KingPlaces) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    count = len(records)
-    features = np.empty(count * 2 * MAX_PIECES, np.int16)
-    variants, targets = np.empty(count, np.uint8), np.empty(count, np.float32)
-    for index in range(count):
-        board, variants[index], targets[index] = _labelled(records, index, choices)
-        write_features(features, 2 * index * MAX_PIECES, (2 * index + 1) * MAX_PIECES, board, places)
-    return features.view(np.uint16).reshape(count, 2, MAX_PIECES), variants, targets
+    material = 2 * position.piece_count + min(count_type(position, QUEEN), 1)
+    leaks = chance < peek(choices.draw.leak_chances, material)
+    variant = peek(choices.draw.variants, 3 * material + (leak_direction if leaks else OWN))
+    return symmetry if may_turn else 0, variant, _target(position, choices)
 
 
 @compiled
 def _make_boards(records: Records, choices: _Choices) -> Boards:
-    count = len(records)
+    """LLVM vectorizes the first inner loop, since what it writes can overlap nothing."""
+    count, given = len(records), records.reshape(-1)
     words, variants, targets = np.empty((count, 4), np.int64), np.empty(count, np.uint8), np.empty(count, np.float32)
-    for index in range(count):
-        board, variants[index], targets[index] = _labelled(records, index, choices)
-        words[index, 0], words[index, 1], words[index, 2] = board.occupied, board.low_codes, board.high_codes
-        words[index, 3] = (board.black_to_move | board.symmetry << 1) << 32
+    some_words, some_variants = scratch(np.int64, STRETCH_WORDS), scratch(np.uint8, STRETCH)
+    some_targets = scratch(np.float32, STRETCH)
+    for first in range(0, count, STRETCH):
+        length = min(STRETCH, count - first)
+        for k in range(length):
+            position, bits = position_at(given, first + k), random_bits(choices.key, first + k)
+            symmetry, some_variants[k], some_targets[k] = _label(position, bits, choices)
+            some_words[4 * k], some_words[4 * k + 1] = position.occupied, position.low_codes
+            some_words[4 * k + 2] = position.high_codes
+            some_words[4 * k + 3] = (position.black_to_move | symmetry << 1) << 32
+        for k in range(length):
+            store(words, 4 * (first + k), load(some_words, 4 * k, 4))
+            store(variants, first + k, load(some_variants, k, 1))
+            store(targets, first + k, load(some_targets, k, 1))
     return Boards(words, variants, targets)
 
 
+@compiled
+def _make_lists(words: NDArray[np.int64], places: KingPlaces) -> NDArray[np.uint16]:
+    features = np.empty((len(words), 2, MAX_PIECES), np.int16)
+    for index in range(len(words)):
+        write_features(features, 2 * index * MAX_PIECES, (2 * index + 1) * MAX_PIECES, board_at(words, index), places)
+    return features.view(np.uint16)
+
+
 def make_boards(records: Records, architecture: Architecture, labelling: Labelling) -> Boards:
-    return _make_boards(records, _choices(architecture, labelling))
+    return _make_boards(np.ascontiguousarray(records), _choices(architecture, labelling))
 
 
 def make_examples(records: Records, architecture: Architecture, labelling: Labelling = Labelling()) -> Examples:  # noqa: B008
-    choices, topology = _choices(architecture, labelling), architecture.topology
-    words = _make_boards(records, choices).words if topology.is_flat else None
-    return Examples(*_make_lists(records, choices, king_places(topology.ft)), words)
+    (words, variants, targets), topology = make_boards(records, architecture, labelling), architecture.topology
+    return Examples(
+        _make_lists(words, king_places(topology.ft)), variants, targets, words if topology.is_flat else None
+    )

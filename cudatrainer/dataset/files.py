@@ -27,9 +27,8 @@ class Block(NamedTuple):
     records: int
 
     def read_into(self, out: Records) -> None:
-        with file_errors(self.path, "read"), open(self.path, "rb") as file:
-            file.seek(self.first * RECORD.itemsize)
-            if file.readinto(out.data) != self.records * RECORD.itemsize:
+        with file_errors(self.path, "read"), open(self.path, "rb", buffering=0) as file:
+            if os.preadv(file.fileno(), [out.data], self.first * RECORD.itemsize) != self.records * RECORD.itemsize:
                 raise TrainerError(f"{self.path}: the file has become shorter since the run began")
 
     def read(self) -> Records:

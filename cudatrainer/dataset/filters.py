@@ -13,16 +13,17 @@ from cudatrainer.board.records import (
     NOT_A_SCORE,
     QUEEN,
     ROOK,
+    STRETCH,
     WHITE_WINS,
     Position,
     Records,
     count_pieces,
     count_type,
     find_fault,
-    unpack,
+    position_at,
 )
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline, lowest_bit, popcount
+from kernels.cpu.simd import inline, load, peek, popcount, scratch, store
 from kernels.spec import MAX_PIECES
 
 # The share of positions that --pieceCountTarget aims at, by pieces // 2.
@@ -77,8 +78,7 @@ def _has_bishops_of_one_colour(position: Position) -> bool:
         return False
     squares, bishops = position.occupied, 0
     for k in range(4):
-        if (position.low_codes >> 4 * k) & 7 == BISHOP:
-            bishops |= 1 << lowest_bit(squares)
+        bishops |= squares & -squares if (position.low_codes >> 4 * k) & 7 == BISHOP else 0
         squares &= squares - 1
     return popcount(bishops & LIGHT_SQUARES) != 1
 
@@ -100,35 +100,47 @@ def skip_probabilities(position: Position, rules: SkipRules) -> tuple[float, ...
         1.0 * (size >= NOT_A_SCORE),
         1.0 * ((size > 2000) & agrees),
         min(max((size - 400) / 800, 0.0), 0.75) * (rules.decisive & agrees),
-        rules.by_clock[position.clock],
+        peek(rules.by_clock, position.clock),
         1.0 * ((position.fullmove <= 12) & (pieces > 24)),
         1.0 * (pieces <= 3 or (pieces == 4 and _has_bishops_of_one_colour(position))),
         1.0 * _is_bare_king_against_a_major(position),
-        rules.by_piece_count[pieces],
+        peek(rules.by_piece_count, pieces),
     )
+
+
+SKIPPED, KEPT, INVALID = range(3)
+
+
+@inline
+def _verdict(position: Position, rules: SkipRules, chance: float) -> int:
+    if find_fault(position):
+        return INVALID
+    p = skip_probabilities(position, rules)
+    keep = (1 - p[0]) * (1 - p[1]) * (1 - p[2]) * (1 - p[3]) * ((1 - p[4]) * (1 - p[5]) * (1 - p[6]) * (1 - p[7]))
+    keep *= peek(rules.keep_by_material, 2 * position.piece_count + min(count_type(position, QUEEN), 1))
+    return KEPT if chance < keep else SKIPPED
 
 
 @compiled
 def filter_and_shuffle(records: Records, rules: SkipRules, key: int) -> tuple[Records, NDArray[np.int64]]:
     """The records that pass, in random order, and the indices of the invalid ones."""
-    chosen, invalid = np.empty(len(records) + 1, np.int32), np.empty(len(records), np.int64)
+    words, verdicts = records.reshape(-1), scratch(np.int64, STRETCH)
+    chosen, invalid = np.empty(len(records) + 1, np.uint32), np.empty(len(records), np.int32)
     passed = faults = 0
-    for index in range(len(records)):
-        position = unpack(records, index)
-        if find_fault(position):
-            invalid[faults] = index
-            faults += 1
-            continue
-        p = skip_probabilities(position, rules)
-        keep = (1 - p[0]) * (1 - p[1]) * (1 - p[2]) * (1 - p[3]) * ((1 - p[4]) * (1 - p[5]) * (1 - p[6]) * (1 - p[7]))
-        keep *= rules.keep_by_material[position.piece_count, min(count_type(position, QUEEN), 1)]
-        chosen[passed] = index
-        passed += uniform(random_bits(key, index)) < keep
+    for first in range(0, len(records), STRETCH):
+        count = min(STRETCH, len(records) - first)
+        for k in range(count):  # LLVM vectorizes this, since `verdicts` can overlap nothing
+            verdicts[k] = _verdict(position_at(words, first + k), rules, uniform(random_bits(key, first + k)))
+        for k in range(count):
+            chosen[np.uint64(passed)] = first + k
+            passed += verdicts[k] == KEPT
+            if verdicts[k] == INVALID:
+                invalid[faults] = first + k
+                faults += 1
     for k in range(passed):
-        other = (random_bits(key, -1 - k) & 0xFFFFFFFF) * (k + 1) >> 32
+        other = np.uint32((random_bits(key, -1 - k) & 0xFFFFFFFF) * (k + 1) >> 32)
         chosen[k], chosen[other] = chosen[other], chosen[k]
     shuffled = np.empty((passed, 4), np.int64)
     for k in range(passed):
-        for word in range(4):
-            shuffled[k, word] = records[chosen[k], word]
-    return shuffled, invalid[:faults].copy()
+        store(shuffled, 4 * k, load(words, 4 * peek(chosen, k), 4))
+    return shuffled, invalid[:faults].astype(np.int64)

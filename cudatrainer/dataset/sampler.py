@@ -5,6 +5,7 @@ shuffled. It depends on nothing but its number, so any thread may make it, and a
 a window and an offset.
 """
 
+import threading
 import time
 from collections import Counter, deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -98,6 +99,7 @@ class Sampler:
         self._windows_a_pass = ceil_div(data.blocks, WINDOW_BLOCKS)
         self._repeats = ceil_div(SMALLEST_WINDOW, data.records) if self._windows_a_pass == 1 else 1
         self._pool = ThreadPoolExecutor(threads, "sampler")
+        self._of_thread = threading.local()
         self._ahead: deque[Future[Window]] = deque()
         self._current: Records | None = None
         self._recent: deque[tuple[int, int]] = deque(maxlen=BARREN_WINDOWS)
@@ -147,7 +149,9 @@ class Sampler:
         order = random_key(self.key, "pass", lap)
         blocks = [self.data.block(permute(k, self.data.blocks, order)) for k in range(first, end)]
         starts = np.cumsum([0] + [block.records for block in blocks])
-        records = np.empty((starts[-1], 4), np.int64)
+        if not hasattr(self._of_thread, "records"):  # kept, because the system is slow to hand out fresh pages
+            self._of_thread.records = np.empty((WINDOW_RECORDS, 4), np.int64)
+        records = self._of_thread.records[: starts[-1]]
         for block, start in zip(blocks, starts, strict=False):
             block.read_into(records[start : start + block.records])
         if self._repeats > 1:

@@ -65,10 +65,13 @@ class CpuStream:
         return self._queue.submit(run)
 
     def _run_kernel(self, kernel: Dispatcher, tasks: int, arguments: tuple[object, ...]) -> None:
+        """The stream's own thread works too, so a short kernel waits for no thread to wake."""
         shared = np.array([0, tasks], np.int64)
-        workers = [self._pool.submit(kernel, shared, *arguments) for _ in range(min(tasks, self._threads))]
-        for worker in workers:
-            worker.result()
+        helpers = [self._pool.submit(kernel, shared, *arguments) for _ in range(min(tasks, self._threads) - 1)]
+        kernel(shared, *arguments)
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
 
     def launch(self, kernel: Dispatcher, blocks: int, *arguments: object) -> None:
         self._enqueue(self._run_kernel, _with_disk_cache(kernel), blocks, arguments)

@@ -6,11 +6,29 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.bursts import BLACK_KING, FLIP_RANKS, OTHER_FILE, OTHER_RANK, SIDE_ROWS, TRANSPOSE, WHITE_KING
-from kernels.cpu.simd import Memory, Vec, inline, load, lowest_bit, peek, popcount, scratch, store, where
+from kernels.bursts import FLIP_RANKS, OTHER_FILE, OTHER_RANK, SIDE_ROWS, TRANSPOSE, WHITE_KING
+from kernels.cpu.simd import (
+    Memory,
+    Vec,
+    convert,
+    inline,
+    interleave,
+    load,
+    peek,
+    popcount,
+    reinterpret,
+    scratch,
+    store,
+    total,
+    where,
+    zeros,
+)
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, Table
 
 PIECE_NUMBERS = np.arange(MAX_PIECES, dtype=np.int16)
+# For each occupancy of a rank, the occupied files and then the others.
+FILES = np.array([sorted(range(8), key=lambda file: ~rank >> file & 1) for rank in range(256)], np.uint8).ravel()
+SQUARES_ROOM = MAX_PIECES + 8
 
 
 class Board(NamedTuple):
@@ -21,6 +39,13 @@ class Board(NamedTuple):
     high_codes: int
     black_to_move: int
     symmetry: int
+
+
+@inline
+def board_at(words: Memory, index: int) -> Board:
+    """From boards that are four int64 each."""
+    at, flags = 4 * index, peek(words, 4 * index + 3) >> 32
+    return Board(peek(words, at), peek(words, at + 1), peek(words, at + 2), flags & 1, flags >> 1)
 
 
 class KingPlaces(NamedTuple):
@@ -41,11 +66,29 @@ def king_places(ft: Table) -> KingPlaces:
 
 
 @inline
-def _turn(square: int, symmetry: int) -> int:
-    if symmetry & FLIP_RANKS:
-        square ^= OTHER_RANK
-    rank, file = square >> 3, square & 7
-    return 8 * file + rank if symmetry & TRANSPOSE else square
+def _squares(occupied: int) -> Vec:
+    """Of the pieces, in ascending order; the lanes after them are arbitrary. A rank at a time, without a branch."""
+    squares, count = scratch(np.uint8, SQUARES_ROOM), 0
+    store(squares, 0, zeros(np.uint8, MAX_PIECES))
+    for rank in range(8):
+        files = occupied >> 8 * rank & 255
+        store(squares, count, load(FILES, 8 * files, 8) + 8 * rank)
+        count += popcount(files)
+    return convert(load(squares, 0, MAX_PIECES), np.int16)
+
+
+@inline
+def _codes(board: Board) -> Vec:
+    words = scratch(np.int64, 2)
+    words[0], words[1] = board.low_codes, board.high_codes
+    pairs = reinterpret(load(words, 0, 2), np.uint8)
+    return convert(interleave(pairs & 15, pairs >> 4), np.int16)
+
+
+@inline
+def _turned(squares: Vec, symmetry: int) -> Vec:
+    squares = squares ^ (symmetry & FLIP_RANKS) * OTHER_RANK
+    return (squares & 7) << 3 | squares >> 3 if symmetry & TRANSPOSE else squares
 
 
 @inline
@@ -59,24 +102,12 @@ def _perspective(rows: Vec, present: Vec, king: int, rank_flip: int, places: Kin
 @inline
 def write_features(out: Memory, mover_at: int, other_at: int, board: Board, places: KingPlaces) -> None:
     """`out` is of int16."""
-    rows, squares = scratch(np.int16, MAX_PIECES), scratch(np.int64, 16)
-    numbers = load(PIECE_NUMBERS, 0, MAX_PIECES)
-    store(rows, 0, numbers)
-    occupied, codes, count = board.occupied, board.low_codes, popcount(board.occupied)
-    for k in range(count):
-        code, square = codes & 15, lowest_bit(occupied)
-        if board.symmetry:
-            square = _turn(square, board.symmetry)
-        is_black = code >> 3
-        kind = code - 2 * is_black  # Black's codes begin at 8, and its kinds at 6
-        rows[k] = 64 * kind + square
-        squares[code] = square
-        occupied &= occupied - 1
-        codes = board.high_codes if k == 15 else codes >> 4
-    for_white, present = load(rows, 0, MAX_PIECES), numbers < count
+    squares, codes = _turned(_squares(board.occupied), board.symmetry), _codes(board)
+    present = load(PIECE_NUMBERS, 0, MAX_PIECES) < popcount(board.occupied)
+    # White's king is in the low byte of this sum, and Black's in the high one.
+    kings = total(where((codes & 7 ^ WHITE_KING) < 1, squares << (codes & 8), 0))
+    for_white = (codes - (codes >> 3) * 2) * 64 + squares  # Black's codes begin at 8, and its kinds at 6
     for_black = where(for_white < SIDE_ROWS, for_white + SIDE_ROWS, for_white - SIDE_ROWS)
     white_at = mover_at + board.black_to_move * (other_at - mover_at)
-    store(out, white_at, _perspective(for_white, present, squares[WHITE_KING], 0, places))
-    store(
-        out, mover_at + other_at - white_at, _perspective(for_black, present, squares[BLACK_KING], OTHER_RANK, places)
-    )
+    store(out, white_at, _perspective(for_white, present, kings & 63, 0, places))
+    store(out, mover_at + other_at - white_at, _perspective(for_black, present, kings >> 8, OTHER_RANK, places))

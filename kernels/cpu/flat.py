@@ -10,7 +10,7 @@ from kernels.buffers import TILE, Buffer, Parameters, PlannedBatch, Workspace
 from kernels.bursts import BOARD_WORDS, TARGET_WORD
 from kernels.cpu import plans
 from kernels.cpu.backward import SLAB, ChunkLists, SlotInputs, delta_source, gradient_sources, segment_adder
-from kernels.cpu.boards import Board, KingPlaces, king_places, write_features
+from kernels.cpu.boards import KingPlaces, board_at, king_places, write_features
 from kernels.cpu.optimizer import SHARES, Arrays, advance_all, as_seen, read_step, step_biases, step_shared_rows
 from kernels.cpu.pieces import fill_with_zeros, read_entry
 from kernels.cpu.simd import Memory, advance, load, peek, scratch, store
@@ -31,15 +31,14 @@ def _decode_boards(
     targets: Memory,
     places: KingPlaces,
 ) -> None:
-    """A task is a group. It reads a board as four int64."""
+    """A task is a group."""
     features, perspectives, matrices, slots = lists
     for group in claimed(tasks):
         variant, first, count = read_entry(groups, group)
         variant_first = peek(matrix_starts, 2 * variant) // 2
         to_mover, to_other = variant_first, peek(matrix_starts, 2 * variant + 1) - variant_first
         for position in range(first, first + count):
-            at, flags = 4 * position, peek(boards, 4 * position + 3) >> 32
-            board = Board(peek(boards, at), peek(boards, at + 1), peek(boards, at + 2), flags & 1, flags >> 1)
+            board = board_at(boards, position)
             own_slots = position + to_mover, position + to_other
             write_features(features, own_slots[0] * MAX_PIECES, own_slots[1] * MAX_PIECES, board, places)
             for side in range(2):

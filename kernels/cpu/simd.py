@@ -220,11 +220,14 @@ def store(_: object, memory: types.Type, index: types.Type, vector: Vector) -> G
 
 @primitive
 def store_past_cache(_: object, memory: types.Type, index: types.Type, vector: Vector) -> Generated | None:
-    """Spares the read of a line that is overwritten whole and not needed soon. The place is aligned to 32 bytes."""
+    """Spares the read of a line that is overwritten whole and not needed soon. It is aligned to its size."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
         address = _address(context, builder, signature, arguments)
-        stored = builder.store(arguments[2], builder.bitcast(address, arguments[2].type.as_pointer()), align=32)
+        # Without the fence, LLVM merges a narrowing into the store, and drops the hint.
+        floats = ir.VectorType(ir.FloatType(), vector.lanes * vector.dtype.bitwidth // 32)
+        fenced = _call(builder, "llvm.arithmetic.fence", builder.bitcast(arguments[2], floats))
+        stored = builder.store(fenced, builder.bitcast(address, floats.as_pointer()), align=min(4 * floats.count, 64))
         stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
     return (types.void(memory, index, vector), generate) if vector.dtype == memory.dtype else None
