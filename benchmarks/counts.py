@@ -43,7 +43,7 @@ def count_launches(work: Callable[[], object]) -> dict[str, Counter[str]]:
 
 
 def count_step(device: CudaDevice, harness: Harness) -> Counts:
-    """The first step of an iteration, with the plans for the second. It leaves the iteration unfinished."""
+    """A step of an iteration, with any plans for the next. It leaves the iteration unfinished."""
     harness.enqueue(1)
     counts: Counts = {name: dict(found) for name, found in count_launches(lambda: harness.enqueue(1)).items()}
     totals = {key: sum(kernel[key] for kernel in counts.values()) for key in ("instructions", "global_bytes")}
@@ -54,14 +54,14 @@ def count_step(device: CudaDevice, harness: Harness) -> Counts:
     return counts
 
 
-def driver_calls(harness: Harness) -> list[tuple[Any, ...]]:
-    """The function and the arguments of each call in a step, with the loader's wait for the batch to be free."""
+def driver_calls(harness: Harness, steps: int = 1) -> list[tuple[Any, ...]]:
+    """The function and the arguments of each call in a step or a burst, with the loader's wait for it to be free."""
     with mock.patch.dict(os.environ, EMULATOR_DRY_RUN="1"):
-        harness.train(4)  # creates the events
-        harness.enqueue(1)
+        harness.train(4 * steps)  # creates the events and the graphs
+        harness.enqueue(steps)
         with mock.patch.object(cuda, "check", wraps=cuda.check) as check:
             harness.batches[0].uploaded.synchronize()
-            harness.enqueue(1)
+            harness.enqueue(steps)
         harness.network.finish()
     return [call.args for call in check.call_args_list]
 
@@ -81,6 +81,17 @@ class Target(NamedTuple):
     subject: str
     found: float | None
     limit: float
+
+
+def flat_targets(harness: Harness, counts: Counts) -> list[Target]:
+    steps = len(harness.bursts[0].batches)
+    return [
+        Target(
+            "fewest blocks of a heavy kernel, at least", min(k["blocks"] for k in counts.values() if k["is_heavy"]), 512
+        ),
+        Target("driver calls", len(driver_calls(harness, steps)) / steps, 1),
+        Target("bytes uploaded for a position", harness.bursts[0].step_bytes / harness.bursts[0].capacity, 33),
+    ]
 
 
 def targets(harness: Harness, counts: Counts) -> list[Target]:
@@ -113,7 +124,7 @@ def print_kernels(counts: Counts) -> None:
         step.update({key: value for key, value in kernel.items() if isinstance(value, int)})
     rows = []
     for name, kernel in [*counts.items(), ("step", dict(step, busiest_block=0))]:
-        cells = [name, millions(kernel["instructions"]), f"{kernel['global_bytes'] / 1e6:.0f}"]
+        cells = [name, str(kernel["blocks"]), millions(kernel["instructions"]), f"{kernel['global_bytes'] / 1e6:.0f}"]
         cells.append(f"{kernel['distinct_bytes'] / (32 * kernel['sectors']):.0%}")
         cells.append(f"{kernel['busiest_block'] / kernel['instructions']:.2%}" if kernel["busiest_block"] else "")
         cells.append(millions(kernel["global_atomics"] + kernel["shared_atomics"]))
@@ -122,7 +133,7 @@ def print_kernels(counts: Counts) -> None:
             cells += [str(kernel["sm_90"]["registers"]), str(kernel["sm_90"]["shared_bytes"])]
             cells.append(f"{kernel['sm_86']['resident_warps']}, {kernel['sm_90']['resident_warps']}")
         rows.append(cells)
-    headings = "kernel|instructions, M|requested, MB|sectors used|busiest block|atomics, M|shared accesses, M"
+    headings = "kernel|blocks|instructions, M|requested, MB|sectors used|busiest block|atomics, M|shared accesses, M"
     print_table(headings + "|bank conflicts, M|wavefronts, M|registers|shared bytes|warps on sm_86, sm_90", rows)
     print(f"\n{millions(step['copies'])} million of the instructions only copy a value\n")
 
@@ -137,8 +148,14 @@ def main() -> None:
             sys.exit(__doc__)
         harness = Harness(device, inputs.model, inputs.batches)
         counts = count_step(device, harness)
-        catch_up = Target("values that differ from dense AdamW after 200 steps", check_catch_up(device, 200).error, 0)
-        held = [*targets(harness, counts), catch_up]
+        if inputs.architecture.topology.is_flat:
+            held = flat_targets(harness, counts)
+        else:
+            differing = check_catch_up(device, 200, inputs.architecture).error
+            held = [
+                *targets(harness, counts),
+                Target("values that differ from dense AdamW after 200 steps", differing, 0),
+            ]
         with mock.patch.dict(os.environ, EMULATOR_DRY_RUN="1"):
             host = min(host_milliseconds(harness, 64) for _ in range(20))
     if arguments.json:
@@ -146,7 +163,7 @@ def main() -> None:
         return
     print_kernels(counts)
     rows = [[name, "needs nvdisasm" if found is None else f"{found:.4g}", f"{limit}"] for name, found, limit in held]
-    print_table("in a step|found|target, at the default sizes", rows)
+    print_table("in a step|found|target, for caissa-15 or bullet-simple", rows)
     print(f"\nThe host takes {host:.3f} ms to enqueue a step on the stand-in driver")
 
 

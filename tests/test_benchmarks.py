@@ -7,7 +7,7 @@ import pytest
 
 from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.harness import Harness, lively_model
-from cudatrainer.nets.presets import CAISSA_15
+from cudatrainer.nets.presets import CAISSA_15, PRESETS
 from tests.support import caissa, command, sample_examples
 
 
@@ -54,3 +54,14 @@ def test_the_counts_stay_within_their_budgets(device):
     for subject, found, limit in targets(harness, counts):
         if found is not None and not subject.startswith(("global", "least")):  # those have parts of a fixed size
             assert found * (6 if subject.endswith(("MB", "M")) else 1) <= limit, subject
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("device_name", ["cuda"])
+def test_a_flat_net_fills_the_card_and_spares_the_host(device):
+    from benchmarks.counts import count_step, flat_targets
+
+    architecture = PRESETS["bullet-simple"]
+    harness = Harness(device, lively_model(architecture), [sample_examples(16384, architecture=architecture)])
+    blocks, calls, uploaded = flat_targets(harness, count_step(device, harness))
+    assert blocks.found >= 512 and calls.found < 1 and uploaded.found < 33

@@ -9,6 +9,7 @@ from benchmarks.counts import count_launches
 from cudatrainer.device.cuda import CudaDevice, CudaError, CudaEvent, CudaStream
 from cudatrainer.diagnostics.checks import check_kernels
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
+from cudatrainer.nets.presets import PRESETS
 from tests.support import command, train_arguments
 
 pytestmark = pytest.mark.emulator
@@ -39,8 +40,12 @@ def test_removing_any_event_wait_is_caught(monkeypatch, take_faults, tmp_path):
         assert "unordered" in train(removed), removed
 
 
-def test_removing_any_barrier_is_caught(monkeypatch, take_faults):
-    shape = small_architecture(1568, buckets=2, variants=1)  # wide enough for L1's second panel
+@pytest.mark.parametrize(
+    ("shape", "least"),  # wide enough for L1's second panel
+    [(small_architecture(1568, buckets=2, variants=1), 13), (PRESETS["bullet-simple"].with_width(1056), 8)],
+    ids=["caissa-15", "bullet-simple"],
+)
+def test_removing_any_barrier_is_caught(monkeypatch, take_faults, shape, least):
     model, examples = lively_model(shape), random_examples(shape, 40)
 
     def run_every_kernel():
@@ -50,7 +55,7 @@ def test_removing_any_barrier_is_caught(monkeypatch, take_faults):
     launches = count_launches(run_every_kernel)
     assert take_faults() == ""
     barriers = [f"{name}:{k}" for name, counts in launches.items() for k in range(counts["barriers"])]
-    assert len(barriers) >= 13
+    assert len(barriers) >= least
     for barrier in barriers:
         monkeypatch.setenv("EMULATOR_DROP_BARRIER", barrier)
         run_every_kernel()
