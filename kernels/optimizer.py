@@ -89,20 +89,15 @@ def _row_gradient(slabs: Floats, holders: int, bucket: int, spills: Words, slab_
     return gradient
 
 
-@device_function
-def _write_quantized(quantized: Words, at: int, weights: Four[float], scale: float) -> None:
-    a, b, c, d = weights
-    words = pack_shorts(quantize(a, scale), quantize(b, scale)), pack_shorts(quantize(c, scale), quantize(d, scale))
-    store(quantized, u32(at) >> 1, words)
-
-
 def seen_writer(ranges: FtRanges) -> Callable[[Words, int, Four[float]], None]:
     """Gives the function that writes four of FT's weights as the passes see them."""
     scale = ranges.scale
 
     @device_function
     def as_shorts(seen: Words, at: int, weights: Four[float]) -> None:
-        _write_quantized(seen, at, weights, scale)
+        a, b, c, d = weights
+        words = pack_shorts(quantize(a, scale), quantize(b, scale)), pack_shorts(quantize(c, scale), quantize(d, scale))
+        store(seen, u32(at) >> 1, words)
 
     @device_function
     def as_floats(seen: Words, at: int, weights: Four[float]) -> None:
@@ -120,21 +115,21 @@ def read_step(stored: Floats) -> AdamStep:
 
 
 @device_function
-def _bias_gradient(slabs: Floats, kings: KingRows, share_buckets: bool, width: int, column: int) -> Four[float]:
+def _bias_gradient(slabs: Floats, kings: KingRows, width: int, column: int) -> Four[float]:
     """Of four biases. Every perspective has exactly one own king, so it is the sum of those rows' gradients.
 
     If several king squares share a bucket, a segment may not use each. A row that no slot used was never written.
     """
-    gradient = NOTHING
-    for k in range(kings.row_count):
-        row = kings.rows[k]
-        if not share_buckets or kings.row_entries[row]:
+    gradient, k = NOTHING, u32(0)
+    while k < kings.row_count:
+        row, k = kings.rows[k], u32(k + 1)
+        if kings.row_entries[row]:
             gradient = add4(gradient, load4(slabs, row * width + column))
     return gradient
 
 
 @kernel_factory
-def _update_ft_kernel(ranges: FtRanges, kings_share_buckets: bool) -> Kernel:
+def _update_ft_kernel(ranges: FtRanges) -> Kernel:
     weight_clip, bias_clip, factorizer_clip, has_factorizer, is_factorized, *_ = ranges
     factorizer_slabs, write_seen = int(has_factorizer), seen_writer(ranges)
 
@@ -178,7 +173,7 @@ def _update_ft_kernel(ranges: FtRanges, kings_share_buckets: bool) -> Kernel:
             if bias < width:
                 at = (buckets + factorizer_slabs) * slab_size + bias
                 kings = KingRows(king_rows, king_row_count, row_entries)
-                gradient = _bias_gradient(slabs, kings, kings_share_buckets, width, bias)
+                gradient = _bias_gradient(slabs, kings, width, bias)
                 state = step4(load_state(layer, at), gradient, step, ZERO, bias_clip)
                 store_state(layer, at, state)
                 write_seen(seen, buckets * slab_size + bias, state[0])
@@ -239,22 +234,28 @@ def update_ft(
     ft, width = batch.topology.ft, batch.topology.width
     lists = batch.king_rows, batch.row_entries, batch.bucket_spills, work.schedule.due, work.schedule.steps
     values = work.gradients.ft, *parameters.floats, parameters.seen.view(u32)
-    chosen = _update_ft_kernel(FtRanges.of(batch.topology), max(map(len, ft.king_squares)) > 1)
+    chosen = _update_ft_kernel(FtRanges.of(batch.topology))
     bias_blocks = ceil_div(width, BLOCK_BIASES)
     blocks, sizes = bias_blocks + BUCKET_ROWS * width // SPAN, (bias_blocks, ft.buckets, width)
     stream.launch(chosen, blocks, *lists, *values, *step, batch.counts.king_rows, *sizes)
 
 
-@kernel(THREADS)
-def _quantize_ft(seen: F32s, quantized: U32s, scale: F32, size: U32) -> None:
-    at = u32(4 * cuda.grid(1))
-    if at < size:
-        _write_quantized(quantized, at, load4(seen, at), scale)
+@kernel_factory
+def _quantize_kernel(ranges: FtRanges) -> Kernel:
+    write_rounded = seen_writer(ranges._replace(is_rounded=True))
+
+    @kernel(THREADS)
+    def _quantize_ft(seen: F32s, quantized: U32s, size: U32) -> None:
+        at = u32(4 * (cuda.blockIdx.x * THREADS + cuda.threadIdx.x))
+        if at < size:
+            write_rounded(quantized, at, load4(seen, at))
+
+    return _quantize_ft
 
 
 def quantize_ft(stream: LaunchStream, topology: Topology, parameters: Parameters) -> None:
     size, buffers = parameters.seen.size, (parameters.seen, parameters.quantized.view(u32))
-    stream.launch(_quantize_ft, ceil_div(size, 4 * THREADS), *buffers, topology.ft.weights.scale, size)
+    stream.launch(_quantize_kernel(FtRanges.of(topology)), ceil_div(size, 4 * THREADS), *buffers, size)
 
 
 @kernel_factory
