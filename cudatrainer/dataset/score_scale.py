@@ -3,8 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.board.records import NOT_A_SCORE, UNKNOWN, Records, as_fields
-from cudatrainer.dataset.features import WHITE_POINTS
+from cudatrainer.board.records import DRAW, NOT_A_SCORE, UNKNOWN, WHITE_WINS, Records, as_fields
 
 SCORES = np.arange(-32768, 32768)
 LOWEST_SCALE, HIGHEST_SCALE = 0.01, 100.0
@@ -23,7 +22,8 @@ class Outcomes:
         known = fields["result"] != UNKNOWN
         places = fields["score"][known].astype(np.intp) - SCORES[0]
         np.add.at(self._positions, places, 1.0)
-        np.add.at(self._points, places, WHITE_POINTS[fields["result"][known]])
+        results = fields["result"][known]
+        np.add.at(self._points, places, (results == WHITE_WINS) + 0.5 * (results == DRAW))
 
     def fit_scale(self) -> float | None:
         """Least squares, like the trainer's loss, to four digits. None if the data does not settle it."""
