@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudatrainer.device.base import Device, Event, Pinned, PinnedBatch, Stream, download
+from cudatrainer.device.timing import StepTimer
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import Model, pack
 from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, WeightsStorage, layer_layouts
@@ -44,12 +45,6 @@ def _trained_ranges(variants: int, frozen: Collection[int]) -> list[range]:
     """The stretches of variants between the frozen ones. Each is a launch, so a frozen variant is never touched."""
     bounds = itertools.pairwise([-1, *sorted(frozen), variants])
     return [range(before + 1, after) for before, after in bounds if after > before + 1]
-
-
-class StepTimes(NamedTuple):
-    due: Event  # main is ready for the batch
-    started: Event  # the batch has arrived
-    ended: Event
 
 
 class WaitingStep(NamedTuple):
@@ -91,8 +86,7 @@ class Network:
         self._allocate_batches(batch_size)
         self._waiting: WaitingStep | None = None
         self._turn = 0
-        self._times: list[StepTimes] = []
-        self._times_used = 0
+        self._timer = StepTimer(device)
         self._main.zero(self.work.losses)
 
     def _allocate_batches(self, batch_size: int) -> None:
@@ -110,6 +104,28 @@ class Network:
 
     def read_model(self) -> Model:
         return self.copy_to_host().take_model()
+
+    def back_up(self) -> None:
+        """Copies all that training changes, within the device. The weights must be whole."""
+        for storage in self._layers if self._optimizer.trains_ft else self._dense:
+            storage.back_up(self._main)
+
+    def drop_backup(self) -> None:
+        for storage in self._layers:
+            storage.drop_backup()
+
+    def roll_back(self) -> None:
+        """Returns to the backup, from any point of a step. The weights can then be read, but not trained on."""
+        self._join()
+        for storage in self._layers if self._optimizer.trains_ft else self._dense:
+            storage.restore(self._main)
+        self.load(self.read_model())
+
+    def sit_out(self, steps: int) -> None:
+        """Takes part in the other ranks' steps without a batch, so that they are not left waiting."""
+        for _ in range(steps if self.complete_sums is not already_complete else 0):
+            self._main.zero(self.work.l1_sums)
+            self.complete_sums(self._main, self.work.l1_sums)
 
     def fork(self, at: Event | None = None) -> Stream:
         """The aux stream, caught up with main. What is put on it is done before the next update begins."""
@@ -136,18 +152,15 @@ class Network:
         self._waiting = WaitingStep(batch, rate)
 
     def _upload(self, target: Buffer, source: np.ndarray, uploaded: Event) -> None:
-        if self._times_used >= 2:  # the work before the last that was enqueued has read the target
-            self._copy.wait(self._times[self._times_used - 2].ended)
+        if reader := self._timer.before_last:  # the last work that has read the target
+            self._copy.wait(reader.ended)
         self._copy.upload(target, source)
         self._copy.record(uploaded)
 
     @contextmanager
     def _timed(self, uploaded: Event | None) -> Iterator[None]:
         """What the block enqueues, on main or on aux, comes after the upload and all of main's earlier work."""
-        if self._times_used == len(self._times):
-            self._times.append(StepTimes(*(self.device.event(timed=True) for _ in StepTimes._fields)))
-        times = self._times[self._times_used]
-        self._times_used += 1
+        times = self._timer.next_step()
         self._main.record(times.due)
         if uploaded:
             self._main.wait(uploaded)
@@ -201,9 +214,4 @@ class Network:
                 self.device.launchers.optimizer.quantize_ft(self._main, self.architecture.topology, self._ft.parameters)
         losses = download(self._main, self.work.losses)
         self._main.zero(self.work.losses)
-        times, self._times_used = self._times[: self._times_used], 0
-        return StepTotals(
-            float(losses.sum(dtype=np.float64)),
-            sum(step.ended.milliseconds_since(step.due) for step in times),
-            sum(step.ended.milliseconds_since(step.started) for step in times),
-        )
+        return StepTotals(float(losses.sum(dtype=np.float64)), *self._timer.take_totals())

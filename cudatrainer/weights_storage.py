@@ -83,7 +83,9 @@ class WeightsStorage:
         if self.has_folded_copy:
             seen = device.allocate(layout.quantized_size, np.float32)
         self.parameters = Parameters(weights, firsts, seconds, quantized, seen)
-        self.steps = 0
+        self.steps = self._backup_steps = 0
+        self._device = device
+        self._backup: list[Buffer] = []
 
     def load(self, stream: Stream, model: Model, packed: PackedNet) -> None:
         for buffer, arrays in zip(self.parameters.floats, model.floats, strict=True):
@@ -92,6 +94,24 @@ class WeightsStorage:
         if self.has_folded_copy:
             upload(stream, self.parameters.seen, self.layout.stack_folded(model.weights))
         self.steps = model.steps[self.layer.name]
+
+    def back_up(self, stream: Stream) -> None:
+        self._backup = self._backup or [self._device.allocate(each.size, each.dtype) for each in self.parameters.floats]
+        for copy, buffer in zip(self._backup, self.parameters.floats, strict=True):
+            stream.copy(copy, buffer)
+        self._backup_steps = self.steps
+
+    def restore(self, stream: Stream) -> None:
+        """Only the floats."""
+        for copy, buffer in zip(self._backup, self.parameters.floats, strict=True):
+            stream.copy(buffer, copy)
+        self.steps = self._backup_steps
+        self.drop_backup()
+
+    def drop_backup(self) -> None:
+        """On the CPU this makes room for a save's copy. A card's memory stays taken until it is closed."""
+        if self._device.is_host:
+            self._backup = []
 
     def next_step(self, rate: float, betas: tuple[float, float], decay: float) -> AdamStep:
         self.steps += 1

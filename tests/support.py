@@ -1,13 +1,15 @@
 """Paths and small helpers that many tests use."""
 
 import csv
+import hashlib
 import io
+import itertools
 import subprocess
 import sys
-import zlib
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from cudatrainer.cli import main
 from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.formats.exchange import read_any
 from cudatrainer.nets.presets import CAISSA_15
+from cudatrainer.training.loader import Loader
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -137,6 +140,24 @@ def assert_same_state(first, second):
     assert_same_model(first.model, second.model)
 
 
+def same_bytes(*paths):
+    return len({Path(path).read_bytes() for path in paths}) == 1
+
+
+@contextmanager
+def before_step(number, accident):
+    """Calls `accident` once, before that step of the runs within the block. A flat net's burst counts as one step."""
+    steps, real = itertools.count(), Loader.next_batch
+
+    def next_batch(loader):
+        if next(steps) == number:
+            accident()
+        return real(loader)
+
+    with mock.patch.object(Loader, "next_batch", next_batch):
+        yield
+
+
 def results(folder):
     """A run's three tables, without the columns that belong to a process."""
     tables = (read_table(folder / f"{folder.name}-{name}.tsv") for name in ("progress", "weights", "test-positions"))
@@ -144,7 +165,8 @@ def results(folder):
 
 
 def contents(folder):
-    return {path.name: zlib.crc32(path.read_bytes()) for path in folder.iterdir()}
+    """Not by CRC-32, which is the same for all checkpoints, since each ends in its own."""
+    return {path.name: hashlib.sha1(path.read_bytes()).hexdigest() for path in folder.iterdir()}
 
 
 def in_a_process(*arguments, **options):

@@ -102,7 +102,10 @@ def test_the_iteration_size_changes_no_bit(device_name, tmp_path):
 
 def test_the_latest_net_is_written_by_time(tmp_path):
     clock = SimpleNamespace(monotonic=itertools.count(0, 7).__next__)  # read once at the start and once an iteration
-    with mock.patch("cudatrainer.trainer.time", clock), mock.patch.object(Writer, "submit", autospec=True) as save:
+    with (
+        mock.patch("cudatrainer.runs.iterations.time", clock),
+        mock.patch.object(Writer, "submit", autospec=True) as save,
+    ):
         train(tmp_path / "run", iterations=55, positionsPerIteration=256)
     assert [call.args[1].positions // 256 for call in save.call_args_list] == [9, 18, 27, 36, 45, 54, 55]
 

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from cudatrainer.analysis.activations import L1_GROUP, hidden_outputs, transform
 from cudatrainer.analysis.output import Section, shown
 from cudatrainer.dataset.features import Examples
+from cudatrainer.nets.accumulators import headroom
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.evals import score_of
 from cudatrainer.nets.initialization import dead_neurons, hidden_layers
@@ -114,11 +115,6 @@ class Census:
             [f"groups of {L1_GROUP}", _share(self.live_groups, inputs // L1_GROUP)],
         ]
         return [Section(f"Neurons on {self.positions:,} positions", neurons), Section("Sparsity of L1", sparsity)]
-
-
-def headroom(lowest: int, highest: int) -> int:
-    """Negative if the accumulator wraps."""
-    return min(lowest - INT16.min, INT16.max - highest)
 
 
 def headroom_section(reaches: dict[str, tuple[int, int]]) -> Section:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from cudatrainer.errors import TrainerError
+from cudatrainer.support.outputs import reserve_standard_descriptors
 from cudatrainer.support.ranks import ALONE, Ranks, join_world
 from cudatrainer.support.version import __version__
 
@@ -71,6 +72,7 @@ def _dispatch(arguments: Sequence[str], ranks: Ranks) -> int | None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments, ranks = sys.argv[1:] if arguments is None else arguments, ALONE
+    reserve_standard_descriptors()
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller
             setattr(sys, name, io.StringIO())

@@ -16,7 +16,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from cudatrainer.board.fen import format_fen
     from cudatrainer.board.records import FAULTS, as_fields, find_faults
-    from cudatrainer.dataset.files import BLOCK_RECORDS, DataSet
+    from cudatrainer.dataset.data_file import BLOCK_RECORDS
+    from cudatrainer.dataset.files import DataSet
 
     data, status = DataSet([arguments.file]), 0
     left = data.records if arguments.limit is None else arguments.limit

@@ -62,12 +62,13 @@ def _picture(net: PackedNet, arguments: argparse.Namespace) -> bytes:
 
 def _on_data(net: PackedNet, arguments: argparse.Namespace) -> tuple[tuple[int, int], list[Section]]:
     """How far the accumulator reaches, and the other findings."""
-    from cudatrainer.analysis.diagnosis import Census, error_section, headroom
+    from cudatrainer.analysis.diagnosis import Census, error_section
     from cudatrainer.analysis.positions import SEED, draw_positions
     from cudatrainer.dataset.features import make_examples
     from cudatrainer.dataset.files import DataSet
     from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
     from cudatrainer.device import open_device
+    from cudatrainer.nets.accumulators import headroom
     from cudatrainer.training.scoring import Evaluator
 
     records = draw_positions(DataSet(arguments.data), arguments.maxPositions)

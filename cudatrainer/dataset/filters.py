@@ -23,11 +23,13 @@ from cudatrainer.board.records import (
     position_at,
 )
 from cudatrainer.support.compile_cache import compiled
+from cudatrainer.support.log import log
 from kernels.cpu.simd import inline, load, peek, popcount, scratch, store
 from kernels.spec import MAX_PIECES
 
 # The share of positions that --pieceCountTarget aims at, by pieces // 2.
 TARGET_SHARES = np.array([0, 0, 1.6, 5.6, 7.6, 9.3, 9.9, 9.9, 9.6, 9.1, 8.6, 8.3, 7.4, 6.3, 4.3, 2.1, 0.5])
+LEAST_KEPT = 0.05  # of the records that the other rules leave
 LIGHT_SQUARES = 0x55AA55AA55AA55AA
 # In the order of `skip_probabilities`.
 RULE_NAMES = (
@@ -67,9 +69,20 @@ def keep_for_target(records: Records) -> NDArray[np.float64]:
 
 
 def keep_for_counts(counts: NDArray[np.number]) -> NDArray[np.float64]:
-    """The same, from how many records there are by pieces // 2."""
-    ratios = TARGET_SHARES / np.maximum(counts, 1)
-    return np.where(counts > 0, ratios / ratios[counts > 0].max(), 1.0)
+    """The same, from how many records there are by pieces // 2.
+
+    The scarcest class is kept whole and sets the pace of the others. If that would keep too few records, it falls
+    short of its share, and the next scarcest sets the pace.
+    """
+    ratios, keep, rare = TARGET_SHARES / np.maximum(counts, 1), np.ones(len(counts)), []
+    for scarcest in sorted(np.flatnonzero(counts * TARGET_SHARES), key=lambda each: -ratios[each]):
+        keep = np.where(counts > 0, np.minimum(ratios / ratios[scarcest], 1), 1.0)
+        if keep @ counts >= LEAST_KEPT * counts.sum():
+            break
+        rare.append(f"{2 * scarcest} or {2 * scarcest + 1} pieces ({counts[scarcest] / counts.sum():.3%})")
+    if rare:
+        log.warning(f"--pieceCountTarget: too few positions have {', '.join(rare)}, so those fall short of their share")
+    return keep
 
 
 @inline

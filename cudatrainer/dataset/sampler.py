@@ -16,7 +16,8 @@ import numpy as np
 
 from cudatrainer.board.bits import random_bits, random_key
 from cudatrainer.board.records import FAULTS, Records, find_faults
-from cudatrainer.dataset.files import BLOCK_RECORDS, Block, DataSet
+from cudatrainer.dataset.data_file import BLOCK_RECORDS, Block, DataFile
+from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.compile_cache import compiled
@@ -57,14 +58,20 @@ class DamageReport:
     def __init__(self) -> None:
         self._seen: set[Block] = set()
         self.by_file: Counter[Path] = Counter()
+        self._by_reading: Counter[DataFile] = Counter()  # one path may be given twice
 
     def add(self, damage: Damage) -> None:
-        path = damage.block.path
+        file, path = damage.block.file, damage.block.path
         if damage.block not in self._seen:
             if path not in self.by_file:
                 log.warning(f"{path}: skipping invalid records, such as record {damage.first} ({damage.fault})")
             self._seen.add(damage.block)
             self.by_file[path] += damage.records
+            self._by_reading[file] += damage.records
+            if 2 * self._by_reading[file] > file.records:
+                raise file.mostly_invalid(
+                    self._by_reading[file], file.records, f"record {damage.first}: {damage.fault}"
+                )
 
 
 @compiled

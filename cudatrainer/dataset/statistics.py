@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from cudatrainer.board.bits import random_bits
 from cudatrainer.board.records import FAULTS, NOT_A_SCORE, Records, as_fields, find_faults, unpack
+from cudatrainer.dataset.data_file import Block
 from cudatrainer.dataset.features import make_examples
-from cudatrainer.dataset.files import Block, DataSet
+from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filters import RULE_NAMES, SkipRules, keep_for_counts, skip_probabilities
 from cudatrainer.dataset.score_scale import Outcomes
 from cudatrainer.nets.architecture import Architecture
@@ -86,12 +87,12 @@ def _count_alike_neighbours(records: Records) -> int:
 def _sample(data: DataSet, size: int) -> Iterator[Block]:
     """Exactly `size` records, in short spans spread evenly over each file's share."""
     length, before = min(max(size // SAMPLE_SPANS, SHORTEST_SPAN), READ_RECORDS), 0
-    for path, _, records in data.spans(data.records):
+    for file, _, records in data.spans(data.records):
         share = size * (before + records) // data.records - size * before // data.records
         before += records
         spans = ceil_div(share, length)
         for k in range(spans):
-            yield Block(path, k * length + k * (records - share) // spans, min(length, share - k * length))
+            yield Block(file, k * length + k * (records - share) // spans, min(length, share - k * length))
 
 
 class Statistics:

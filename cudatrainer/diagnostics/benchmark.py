@@ -125,6 +125,7 @@ class Benchmark:
             while sum(times) < self._seconds:
                 began = time.perf_counter()
                 validation.begin()
+                harness.network.back_up()
                 steps = 0
                 while steps < settings.batches_per_iteration:
                     with loader.next_batch() as batch:

@@ -5,6 +5,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
@@ -101,7 +102,9 @@ def _pieces(checkpoint: Checkpoint) -> Iterator[bytes | memoryview]:
         yield TRAILER_HEAD.pack(TRAILER_MAGIC, TRAILER_VERSION, len(content)) + content
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+@contextmanager
+def writing_checkpoint(path: Path, checkpoint: Checkpoint) -> Iterator[BinaryIO]:
+    """The file is whole when the block begins, and gets its name when it ends."""
     check_finite(path, checkpoint.model, "not saved")
     checksum = 0
     with atomic_write(path) as file:
@@ -110,6 +113,13 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
             checksum = zlib.crc32(piece, checksum)
         if checkpoint.run is not None:
             file.write(TRAILER_FOOT.pack(checksum, TRAILER_MAGIC))
+        file.flush()
+        yield file
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    with writing_checkpoint(path, checkpoint):
+        pass
 
 
 def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[list[tuple[int, int, int]], int]:

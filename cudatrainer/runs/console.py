@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 
 from cudatrainer.nets.summaries import LayerSummary
-from cudatrainer.support.progress import ForgivingStream, live_bar
+from cudatrainer.support.progress import ForgivingStream, live_bar, time_left
 from cudatrainer.support.ranks import ALONE, Ranks
 from cudatrainer.support.values import abbreviated
 
@@ -25,7 +24,7 @@ class Console:
     @contextmanager
     def progress(self, positions: int, goal: int) -> Iterator[None]:
         self._goal = max(goal, 1)
-        if self._quiet or not (self._may_draw and sys.stdout.isatty()):
+        if self._quiet or not (self._may_draw and ForgivingStream(sys.stdout).isatty()):
             yield
             return
         with live_bar(sys.stdout, self._goal) as self._bar:
@@ -40,7 +39,7 @@ class Console:
 
     def how_far(self, positions: int, rate: float) -> str:
         """Says how far the run is, and puts the time left on the bar. `rate` is in positions a second."""
-        self._time_left = f"{timedelta(seconds=round(max(self._goal - positions, 0) / rate))} left"
+        self._time_left = time_left(self._goal - positions, rate)
         share = min(positions / self._goal, 1)
         return f"{abbreviated(positions)} of {abbreviated(self._goal)} positions ({share:.1%}), {self._time_left}"
 

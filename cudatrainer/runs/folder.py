@@ -3,7 +3,7 @@
 import fcntl
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from decimal import Decimal
 from pathlib import Path
@@ -59,6 +59,12 @@ class RunFolder:
         inside = self.path.is_dir() and path.parent.samefile(self.path)
         return self.path / path.name if inside and self.path / path.name in self.files() else None
 
+    def require_apart_from(self, data: Iterable[str], net_suffix: str) -> None:
+        """Nets without a header have the suffix of training data."""
+        for path in map(Path, data if net_suffix == ".bin" and self.path.is_dir() else ()):
+            if path.exists() and (path.samefile(self.path) or self.own_name(path)):
+                raise TrainerError(f"--name {self.path}: its .bin nets would be mixed up with the data {path}")
+
     def contents(self) -> list[tuple[Path, int, int]]:
         return [(path, path.lstat().st_size, path.lstat().st_mtime_ns) for path in self.files()]
 
@@ -67,6 +73,8 @@ class RunFolder:
         found = {}
         for path in self.files(CHECKPOINTS):
             try:
+                if not path.is_file():  # opening a FIFO would hang
+                    raise TrainerError(f"{path}: not a regular file")
                 found[path] = read_summary(path)
             except TrainerError as error:
                 passed_over(error)

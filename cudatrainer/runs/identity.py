@@ -13,6 +13,7 @@ from cudatrainer.nets.presets import CAISSA_15
 from cudatrainer.settings import OPTIONS, Kind, Settings, asked_architecture
 
 RESUME_KEYWORDS = ("auto", "best")
+FINGERPRINT_KEYS = "dataFingerprint", "validationFingerprint"
 # Never add to these.
 FIRST_RELEASE_FLAGS = (
     "data validationData net resume restartSchedule reviveDeadNeurons ftInit accumulatorSize LR endLR trainingLength "
@@ -67,7 +68,20 @@ def identity(settings: Settings, fingerprints: list[str]) -> Identity:
     for flag in ("arch", "accumulatorSize"):
         if not found[flag]:  # the loaded net decides it
             del found[flag]
-    return found | dict(zip(("dataFingerprint", "validationFingerprint"), fingerprints, strict=True))
+    return found | dict(zip(FINGERPRINT_KEYS, fingerprints, strict=True))
+
+
+def data_marks(settings: Settings, fingerprints: list[str]) -> list[str]:
+    """The training and the validation data, each as FINGERPRINT@PATHS, or empty if there is none."""
+    absolute = anchored(settings)
+    places = as_text(absolute.data), as_text(absolute.validation_data)
+    return [fingerprint and f"{fingerprint}@{place}" for fingerprint, place in zip(fingerprints, places, strict=True)]
+
+
+def is_same_data(one: str, other: str) -> bool:
+    """Of two marks. Data may move, and it may change where it is. The first release stored only the fingerprint."""
+    (fingerprint, _, place), (other_fingerprint, _, other_place) = one.partition("@"), other.partition("@")
+    return fingerprint == other_fingerprint or place == other_place != ""
 
 
 def as_stored(options: dict[str, Setting]) -> dict[str, Setting]:

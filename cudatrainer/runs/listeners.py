@@ -6,7 +6,7 @@ from cudatrainer.runs.console import Console
 from cudatrainer.runs.run import Run
 from cudatrainer.runs.state import RunState
 from cudatrainer.settings import Settings
-from cudatrainer.support.log import log
+from cudatrainer.support.log import log, only_reporting
 from cudatrainer.support.values import abbreviated
 from cudatrainer.training.iteration import Iteration, Listener
 
@@ -22,9 +22,15 @@ class ConsoleReport(Listener):
         self._reported_at, self._reported_positions = 0.0, run.positions
 
     def after(self, iteration: Iteration) -> None:
-        seconds, validation = iteration.elapsed_s - self._reported_at, iteration.validation
+        seconds = iteration.elapsed_s - self._reported_at
         if iteration.number > 0 and not iteration.is_last and seconds < REPORT_SECONDS:
             return
+        evals = self._run.test_evals()  # all ranks take part
+        with only_reporting():
+            self._report(iteration, seconds, evals)
+
+    def _report(self, iteration: Iteration, seconds: float, evals: list[int]) -> None:
+        validation = iteration.validation
         overall = (iteration.positions - self._reported_positions) / seconds
         self._reported_at, self._reported_positions = iteration.elapsed_s, iteration.positions
         tasks = {
@@ -40,7 +46,7 @@ class ConsoleReport(Listener):
             f"(subset: float {validation.float_subset:.5f}, packed {validation.packed_subset:.5f})\n"
             f"  positions/s: {abbreviated(overall)} overall; {rates}; "
             f"limited by {max(tasks, key=lambda task: tasks[task][1])}\n"
-            f"  test positions: {' '.join(map(str, self._run.test_evals()))}"
+            f"  test positions: {' '.join(map(str, evals))}"
         )
 
 

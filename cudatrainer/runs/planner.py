@@ -3,9 +3,11 @@
 docs/checkpoints.md gives the rules.
 """
 
+import copy
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.sampler import WINDOW_RECORDS
@@ -15,18 +17,22 @@ from cudatrainer.formats.exchange import layout_of, read_any
 from cudatrainer.formats.pnn import read_net
 from cudatrainer.nets.initialization import random_model, revive_dead_neurons
 from cudatrainer.nets.model import Model, unpack
+from cudatrainer.runs.changes import recipe_changes
 from cudatrainer.runs.commands import Command
 from cudatrainer.runs.console import Console
-from cudatrainer.runs.folder import CHECKPOINTS, RunFolder
-from cudatrainer.runs.identity import Identity, anchored, as_stored, as_text, differences, digest, identity
+from cudatrainer.runs.folder import RunFolder
+from cudatrainer.runs.identity import Identity, anchored, as_stored, as_text, data_marks, differences, digest, identity
 from cudatrainer.runs.recipe import check_recipe, fit_together
-from cudatrainer.runs.settings_file import departures, read_settings_files
-from cudatrainer.runs.start import Fresh, Replacement, Replay, Resume, Start
+from cudatrainer.runs.replacing import RunIdRule, going_back, other_runs_files
+from cudatrainer.runs.settings_file import departures
+from cudatrainer.runs.start import Fresh, Resume, Start
 from cudatrainer.runs.state import RunState
 from cudatrainer.settings import OPTIONS, Kind, Settings, architecture_of, asked_architecture, for_random_weights
 from cudatrainer.support.log import log
 from cudatrainer.support.values import paths
 from cudatrainer.training.schedule import WARMUP_ITERATIONS
+
+Beginning = TypeVar("Beginning", Fresh, Resume)
 
 
 class Planner:
@@ -46,8 +52,8 @@ class Planner:
         if not (settings.net or settings.resume):
             settings = for_random_weights(settings)
         options, state = identity(settings, self._fingerprints(settings)), self._leading_state
-        command = Command.of(as_stored(options))
-        if not state or (not command.is_among(state.commands) and differences(state.identity(), options)):
+        command, marks = Command.of(as_stored(options)), self._marks(settings)
+        if not state or not (command.marked(marks).is_among(state.commands) or state.has_recipe(options, marks)):
             return self._begin(settings, command, options)
         source = settings.net or settings.resume
         if source and not command.has_source_among(state.commands) and not self._folder.own_name(Path(source)):
@@ -66,7 +72,7 @@ class Planner:
             return self._repeat(settings, *self._leading)
         replayed = None
         with suppress(TrainerError):  # the command's replay may not have caught up with the leading checkpoint yet
-            if command.is_among((read_summary(latest).run or {}).get("commands", [])):
+            if command.is_among(RunState.from_trailer(latest, read_summary(latest).run or {}).commands):
                 replayed = read_any(latest)
         if replayed:
             return self._repeat(settings, latest, replayed)
@@ -79,14 +85,19 @@ class Planner:
     def _data_set(self, folders: tuple[str, ...]) -> DataSet:
         if folders not in self._data_sets:
             self._data_sets[folders] = DataSet(map(Path, folders))
+            self._data_sets[folders].require_mostly_valid()
         return self._data_sets[folders]
 
     def _data(self, settings: Settings) -> tuple[DataSet, DataSet | None]:
         held_out = paths(settings.validation_data)
+        self._folder.require_apart_from([*paths(settings.data), *held_out], architecture_of(settings).layout.suffix)
         return self._data_set(paths(settings.data)), self._data_set(held_out) if held_out else None
 
     def _fingerprints(self, settings: Settings) -> list[str]:
         return [data.fingerprint if data else "" for data in self._data(settings)]
+
+    def _marks(self, settings: Settings) -> list[str]:
+        return data_marks(settings, self._fingerprints(settings))
 
     def _resume_command(self, settings: Settings) -> Command:
         """What tells one plain resume from another."""
@@ -94,7 +105,7 @@ class Planner:
         for name in settings.given():
             value = getattr(absolute, name)
             if name in ("data", "validation_data") and value:
-                value = self._data_set(paths(getattr(settings, name))).fingerprint
+                value = f"{self._data_set(paths(getattr(settings, name))).fingerprint}@{as_text(value)}"
             if OPTIONS[name].kind != Kind.PROCESS:
                 options[OPTIONS[name].flag] = as_text(value)
         return Command.of(as_stored(options))
@@ -119,32 +130,17 @@ class Planner:
         counts = (f"{count} in {layer}" for layer, count in revive_dead_neurons(model, seed).items())
         self._console.say(f"Revived dead neurons: {', '.join(counts)}")
 
-    def _other_runs_files(self, run_id: str, options: Identity, new: Model, is_fresh: bool) -> Replacement | None:
-        """Every output, unless they are this run's from before its first checkpoint."""
-        folder, records = self._folder, read_settings_files(self._folder)
-        is_same_run = any(record.get("run") == run_id for record in records)
-        if is_same_run and not self._leading and not (is_fresh and folder.files(CHECKPOINTS)):
-            return None
-        old = self._leading_state.identity() if self._leading_state else records[-1] if records else {}
-        if is_same_run and not self._leading:
-            found = "this run, but none of its checkpoints is valid"
-        else:
-            found = f"a different run ({'; '.join(differences(old, options)) or 'begun by another command'})"
-        continuing = ", --resume auto to continue that run" if self._leading else ""
-        refusal = f"{folder.path} holds {found}. Use another --name{continuing}, or --overwrite to replace it"
-        models = [new, self._leading[1].model] if self._leading else [new]
-        suffixes = {".pnn", *(model.architecture.layout.suffix for model in models)}
-        # A .bin may be the user's own, unless one of the two runs writes such nets.
-        return Replacement([path for path in folder.files() if path.suffix != ".bin" or ".bin" in suffixes], refusal)
+    def _in_place_of_others(self, start: Beginning, options: Identity, run_id_with: RunIdRule) -> Beginning:
+        return replace(start, replaces=other_runs_files(self._folder, self._leading, start, options, run_id_with))
 
     def _begin(self, settings: Settings, command: Command, options: Identity) -> tuple[Fresh, Model]:
-        source = Path(settings.net) if settings.net else None
+        source, restarted = Path(settings.net) if settings.net else None, None
         if source:
             net = read_net(source, asked_architecture(settings))
             model = unpack(replace(net, architecture=net.architecture.with_factorizer(settings.factorizer)))
         elif settings.resume:
             source, checkpoint = self._read_source(settings)
-            model = checkpoint.model
+            model, restarted = checkpoint.model, self._state_of(source, checkpoint)
         else:
             model = random_model(architecture_of(settings), settings.seed, settings.ft_init)
         if source:
@@ -152,7 +148,7 @@ class Planner:
         check_recipe(settings, revives=settings.revive_dead_neurons)
 
         state = RunState(digest(command.by_content), warmup_iterations=WARMUP_ITERATIONS if source else 0)
-        command.add_to(state.commands)
+        command.marked(self._marks(settings)).add_to(state.commands)
         state.record(settings, self._fingerprints(settings))
         data, held_out = self._data(settings)
         start = Fresh(
@@ -161,9 +157,17 @@ class Planner:
             held_out=held_out,
             state=state,
             own_source=self._folder.own_name(source) if source else None,
-            replaces=self._other_runs_files(state.run_id, options, model, is_fresh=True),
         )
+        start = self._in_place_of_others(start, options, lambda data: digest(command.by_content | data))
         start.check_overwrite()
+        for change in (
+            recipe_changes(restarted, state)
+            if restarted
+            else departures(settings, source)
+            if source and settings.resume
+            else []
+        ):
+            log.warning(f"--restartSchedule does not keep the recipe of {source}: {change}")
         if source:
             self._console.say(f"Beginning a new run from {source}, with {WARMUP_ITERATIONS} iterations of warm-up")
         elif hint := self._folder.hint_at_strangers():
@@ -190,8 +194,14 @@ class Planner:
         settings, model = fit_together(settings, model, source)
         check_recipe(settings, revives)
         fingerprints = self._fingerprints(settings)
-        now = identity(settings, fingerprints)
-        changes = differences(state.identity(), now) if state else ["its recipe is not recorded"]
+        before, now = copy.deepcopy(state), identity(settings, fingerprints)
+
+        def changes_with(data: Identity) -> list[str]:
+            return differences(before.identity(), now | data) if before else ["its recipe is not recorded"]
+
+        def run_id_with(data: Identity) -> str:
+            earlier = before.run_id if before else ""
+            return digest(earlier, checkpoint.positions, as_stored(now | data)) if changes_with(data) else earlier
 
         self._console.say(f"Resuming from {source} at {checkpoint.positions:,} positions")
         if state is None:
@@ -201,18 +211,19 @@ class Planner:
             self._console.say("The checkpoint has no trailer, so the recipe comes from the flags and defaults")
             if unlike := departures(settings, source):
                 log.warning(f"the recipe differs from the settings file beside {source}: {'; '.join(unlike)}")
-        elif changes:
-            self._console.say(f"Changing {'; '.join(changes)}")
         if revives:
             self._revive(model, settings.seed)
 
         is_leading_run = self._leading_state is not None and self._leading_state.run_id == state.run_id
-        old_definition = state.metric_definition if checkpoint.run is not None else None
         state.record(settings, fingerprints)
-        if state.metric_definition != old_definition:
+        changes, state.run_id = changes_with({}), run_id_with({})
+        if before and (told := recipe_changes(before, state)):
+            self._console.say(f"Changing {'; '.join(told)}")
+        if before and not state.measures_like(before):
             state.forget_metrics()
-        if changes:
-            state.run_id = digest(state.run_id, checkpoint.positions, as_stored(now))
+            self._console.say(
+                f"Its {settings.best_by} cannot be compared with the earlier ones, so the best is chosen anew"
+            )
 
         data, held_out = self._data(settings)
         start = Resume(
@@ -230,21 +241,7 @@ class Planner:
         if command:
             command.add_to(state.commands)
         if is_new_here:
-            return replace(start, replaces=self._other_runs_files(state.run_id, now, model, is_fresh=False)), model
-        return self._going_back(start, changes or ([] if is_leading_run else ["its recipe changed later"])), model
-
-    def _going_back(self, start: Resume, changes: list[str]) -> Resume | Replay:
-        """Behind the folder's furthest checkpoint it is a replay. With another recipe, the rest is in the way."""
-        if not self._leading or self._leading[1].positions <= start.positions:
-            return start
-        path, positions = self._leading[0], self._leading[1].positions
-        if not changes:
-            return start.as_replay(path, positions)
-        later = [p for p, summary in self._folder.summaries().items() if summary.positions > start.positions]
-        refusal = (
-            f"{self._folder.path} has trained on to {positions:,} positions, and this would be a different run from "
-            f"{start.positions:,} on ({'; '.join(changes)}). Use another --name, --resume auto to continue that run, "
-            "or --overwrite to replace its later files"
-        )
-        files = [p.with_suffix(extension) for p in later for extension in (start.net_suffix, ".ckpt")]
-        return replace(start, replaces=Replacement(files, refusal))
+            return self._in_place_of_others(start, now, run_id_with), model
+        return going_back(
+            self._folder, self._leading, start, changes or ([] if is_leading_run else ["its recipe changed later"])
+        ), model

@@ -62,6 +62,7 @@ class Run:
             self.device, shard.architecture.topology, settings.batch_size, self.device.loader_threads
         )
         self.network.load(shard)
+        self.is_whole = True  # false within an iteration
         self._describe(console, reason)
 
     def _describe(self, console: Console, reason: str) -> None:
@@ -69,7 +70,9 @@ class Run:
         for rank, device in enumerate(ranks.collect(f"{self.device.label}, {self.device.description} ({reason})")):
             console.say(f"Device{f' of rank {rank}' * (ranks.count > 1)}: {device}")
         console.say(f"Network: {self.architecture}")
-        console.say(f"Data: {start.data.records:,} positions in {len(start.data.files):,} files")
+        for title, data in (("Data", start.data), ("Validation", start.held_out)):
+            amount = data and f"{data.records:,} positions in {len(data.files):,} files, from {data}"
+            console.say(f"{title}: {amount or 'drawn from the training data'}")
         if settings.iteration_size != settings.positions_per_iteration:
             console.say(
                 f"An iteration is rounded from {settings.positions_per_iteration} to {settings.iteration_size} "

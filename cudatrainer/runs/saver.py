@@ -19,6 +19,11 @@ class Saver(Listener):
         self._is_saved = run.start.is_saved
         self._saved_at = self._net_saved_at = 0.0
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether a checkpoint of the present state is on the disk, or on its way."""
+        return self._is_saved
+
     def begin(self) -> None:
         start = self._run.start
         if isinstance(start, Fresh) and start.own_source:  # it began from a file that it replaces
@@ -27,8 +32,6 @@ class Saver(Listener):
                 self._writer.remove_source(start.own_source)
 
     def after(self, iteration: Iteration) -> None:
-        if self._writer:
-            self._writer.raise_if_failed()
         settings, now = self._run.settings, iteration.elapsed_s
         milestone = iteration.milestone(settings.checkpoint_interval)
         self._is_saved = milestone is not None or now - self._saved_at >= 60 * settings.save_every
@@ -45,11 +48,15 @@ class Saver(Listener):
 
     def end(self) -> None:
         run = self._run
-        has_details = run.ranks.share(self._writer is not None and self._writer.has_details(run.positions))
+        writer = self._writer
+        outcome = (writer.has_details(run.positions), writer.incomplete_save()) if writer else (False, None)
+        has_details, incomplete = run.ranks.share(outcome)
+        self._is_saved = self._is_saved and not incomplete
+        milestone = incomplete.milestone if incomplete and incomplete.positions == run.positions else None
         # Even if nothing was trained: an earlier process may have left a net from further on.
         net_is_due = not self._is_saved or run.positions == run.start.positions
         state = None if self._is_saved else self._state()
-        self._save(Save(run.positions, net_is_due, state, test_evals=None if has_details else run.test_evals()))
+        self._save(Save(run.positions, net_is_due, state, milestone, None if has_details else run.test_evals()))
 
     def _state(self) -> RunState:
         return copy.deepcopy(self._run.state)
@@ -58,6 +65,8 @@ class Saver(Listener):
         """Returns as soon as the weights are off the device."""
         if self._writer:
             self._writer.wait()  # one copy in memory at a time
+        if save.state:
+            self._run.network.drop_backup()
         weights = self._run.copy_to_host(save.extent(self._run.architecture.topology))
         if self._writer and weights:
             self._writer.submit(save, weights)

@@ -6,10 +6,29 @@ from typing import Any, Self
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Trailer
-from cudatrainer.runs.identity import LATER_DEFAULTS, REMEMBERED, Identity, anchored, as_stored, as_text, identity
+from cudatrainer.runs.commands import follow_data
+from cudatrainer.runs.identity import (
+    FINGERPRINT_KEYS,
+    LATER_DEFAULTS,
+    REMEMBERED,
+    Identity,
+    anchored,
+    as_stored,
+    data_marks,
+    differences,
+    identity,
+    is_same_data,
+)
 from cudatrainer.settings import OPTIONS, Settings
+from cudatrainer.support.values import MAX_COUNT
 
 RUN_ID_KEY = "lineage"  # as the trailer spells it
+# The options that change what each --bestBy column measures.
+_SKIP_RULES = "decisiveSkip", "pieceCountTarget", "hmcSkipFrom20", "frozenVariants"
+MEASURED_UNDER = {
+    "train_rmse": ("bestBy", "startLambda", "endLambda", *_SKIP_RULES),
+    "val_rmse": ("bestBy", "seed", "validationPositions", *_SKIP_RULES),
+}
 
 
 @dataclass
@@ -31,10 +50,23 @@ class RunState:
     def from_trailer(cls, path: Path, content: Trailer) -> Self:
         try:
             state = cls(**{"run_id" if key == RUN_ID_KEY else key: value for key, value in content.items()})
-            state.recorded_settings()
-        except (TypeError, AttributeError, TrainerError) as error:
+            state._check_values()
+            follow_data(state.commands, state.data_marks, state.data_marks)  # the first release's lack their paths
+        except (TypeError, ValueError, AttributeError, TrainerError) as error:
             raise TrainerError(f"{path}: the trailer holds what this version does not know: {error}") from None
         return state
+
+    def _check_values(self) -> None:
+        """A checksum shows only that the file is as some program wrote it."""
+        counts = *self.cursor, self.iterations, self.warmup_iterations, self.interval_iterations
+        texts = self.run_id, *self.fingerprints, *(text for command in self.commands for text in command.values())
+        metrics = self.interval_total, *(each for each in (self.metric, self.best_metric) if each is not None)
+        if len(self.cursor) != 2 or not all(type(count) is int and 0 <= count <= MAX_COUNT for count in counts):
+            raise ValueError("a counter is out of range")
+        if not all(isinstance(text, str) for text in texts) or not all(
+            isinstance(each, int | float) for each in metrics
+        ):
+            raise ValueError("a value has the wrong type")
 
     def as_trailer(self) -> Trailer:
         return {RUN_ID_KEY if key == "run_id" else key: value for key, value in asdict(self).items()}
@@ -43,6 +75,8 @@ class RunState:
         return Settings.from_flags(LATER_DEFAULTS | self.settings)
 
     def record(self, settings: Settings, fingerprints: list[str]) -> None:
+        if self.fingerprints:
+            follow_data(self.commands, self.data_marks, data_marks(settings, fingerprints))
         settings = anchored(settings)
         self.settings = as_stored({OPTIONS[name].flag: getattr(settings, name) for name in REMEMBERED})
         self.fingerprints = fingerprints
@@ -51,9 +85,23 @@ class RunState:
         return identity(self.recorded_settings(), self.fingerprints)
 
     @property
-    def metric_definition(self) -> tuple[str, ...]:
-        """What two metrics must share to be compared."""
-        return self.settings["bestBy"], self.fingerprints[1], as_text(self.settings.get("frozenVariants"))
+    def data_marks(self) -> list[str]:
+        return data_marks(self.recorded_settings(), self.fingerprints)
+
+    def has_recipe(self, options: Identity, marks: list[str]) -> bool:
+        others = {key: value for key, value in options.items() if key not in FINGERPRINT_KEYS}
+        return not differences(self.identity(), others) and all(map(is_same_data, self.data_marks, marks))
+
+    def measures_like(self, other: "RunState") -> bool:
+        """Whether their metrics can be compared. Training data may have grown, but validation must be the same set."""
+        ours, theirs = self.identity(), other.identity()
+        if any(ours[flag] != theirs[flag] for flag in MEASURED_UNDER[ours["bestBy"]]):
+            return False
+        if ours["bestBy"] == "train_rmse":
+            return is_same_data(self.data_marks[0], other.data_marks[0])
+        (data, held_out), (other_data, other_held_out) = self.fingerprints, other.fingerprints
+        draws_on_data = not held_out or self.recorded_settings().piece_count_target
+        return held_out == other_held_out and (data == other_data or not draws_on_data)
 
     def forget_metrics(self) -> None:
         self.is_best, self.best_metric = False, None

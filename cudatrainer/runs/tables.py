@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
 from cudatrainer.errors import file_errors
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.outputs import require_replaceable
 from cudatrainer.training.iteration import Iteration, Listener
 
 TEST_FENS = Path(__file__).with_name("test-positions.txt").read_text().splitlines()
@@ -41,13 +43,14 @@ class TsvFile:
         self.path = path
         self._last = -1
         with file_errors(path, "read"):
+            require_replaceable(path)
             content = path.read_bytes() if path.exists() else b""
         lines = content.split(b"\n")[:-1]
         kept = lines[:1] if lines and b"positions" in lines[0] else ["\t".join(columns).encode()]
         key = columns.index("positions")
         for line in lines[1:]:
             cells = line.split(b"\t")
-            positions = int(cells[key]) if len(cells) > key and cells[key].isdigit() else None
+            positions = int(cells[key]) if len(cells) > key and cells[key].isdigit() and len(cells[key]) < 20 else None
             if positions is None or positions <= keep_until:
                 kept.append(line)
                 self._last = max(self._last, -1 if positions is None else positions)
@@ -61,8 +64,14 @@ class TsvFile:
     def append(self, positions: int, rows: Iterable[Iterable[object]]) -> None:
         if self.lacks(positions):
             text = "".join("\t".join(map(str, row)) + "\n" for row in rows)
-            with file_errors(self.path, "write"), open(self.path, "a", encoding="utf-8") as file:
-                file.write(text)
+            with file_errors(self.path, "write"):
+                size = self.path.stat().st_size if self.path.exists() else 0
+                try:
+                    with open(self.path, "a", encoding="utf-8") as file:
+                        file.write(text)
+                except OSError:
+                    os.truncate(self.path, size)  # a later row must not join a torn one
+                    raise
             self._last = positions
 
     def sync(self) -> None:
@@ -85,9 +94,10 @@ class Tables(NamedTuple):
 
 
 class ProgressTable(Listener):
-    def __init__(self, table: TsvFile) -> None:
-        self._table = table
+    def __init__(self, table: TsvFile, attempt: Callable[[], AbstractContextManager[None]]) -> None:
+        self._table, self._attempt = table, attempt
 
     def after(self, iteration: Iteration) -> None:
         if iteration.number >= FIRST_RECORDED_ITERATION:
-            self._table.append(iteration.positions, [[cell(iteration) for cell in PROGRESS_CELLS.values()]])
+            with self._attempt():
+                self._table.append(iteration.positions, [[cell(iteration) for cell in PROGRESS_CELLS.values()]])

@@ -2,33 +2,41 @@
 
 Tables are synced before the checkpoint that covers them, and nets are named before checkpoints. So whatever
 checkpoint a run resumes from, all that belongs before it is there, and all that comes after is made again.
+
+A file that cannot be written does not keep the others from being tried. The first failure is kept: the trainer stops
+when it sees one, saves once more, and only then raises it.
 """
 
 import math
-import re
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cudatrainer.errors import OverflowingValue, TrainerError
-from cudatrainer.formats.checkpoint import Checkpoint, write_checkpoint
+from cudatrainer.formats.checkpoint import Checkpoint, writing_checkpoint
 from cudatrainer.formats.pnn import read_net, write_net
+from cudatrainer.nets.accumulators import accumulate, headroom
 from cudatrainer.nets.model import PackedNet, can_overflow, check_fits
-from cudatrainer.nets.summaries import summarise
+from cudatrainer.nets.summaries import LayerSummary, summarise
 from cudatrainer.runs.console import Console
-from cudatrainer.runs.folder import MILESTONE, RunFolder, milestone_of
+from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.repair import repair
+from cudatrainer.runs.space import Space
 from cudatrainer.runs.start import Start
 from cudatrainer.runs.state import RunState
 from cudatrainer.runs.tables import TEST_FENS, Tables
-from cudatrainer.support.atomic import atomic_link, replacing
-from cudatrainer.support.log import log
+from cudatrainer.support.atomic import atomic_copy
+from cudatrainer.support.log import log, only_reporting
 from cudatrainer.weights_storage import Extent, HostCopy
 from kernels.spec import Topology
+
+CHECKED_POSITIONS = 1024
 
 
 class Save(NamedTuple):
@@ -45,49 +53,59 @@ class Save(NamedTuple):
         return Extent.WHOLE_MODEL if self.state else Extent.WEIGHTS if needs_weights else Extent.PACKED_NET
 
 
-@contextmanager
-def _named(names: list[Path]) -> Iterator[Path]:
-    """A temporary name, whose file gets all of `names` in order."""
-    with replacing(names[-1]) as temporary:
-        try:
-            yield temporary
-        except TrainerError as error:
-            raise TrainerError(str(error).replace(str(temporary), str(names[-1]))) from error
-        for name in names[:-1]:
-            atomic_link(temporary, name)
-
-
 class Writer:
-    def __init__(self, start: Start, folder: RunFolder, console: Console) -> None:
-        self._start, self._folder, self._console = start, folder, console
+    def __init__(self, start: Start, folder: RunFolder, console: Console, features: NDArray[np.uint16]) -> None:
+        """`features` are of positions on which each net is checked."""
+        self._start, self._folder, self._console, self._space = start, folder, console, Space(start, folder)
+        self._features: NDArray[np.uint16] | None = features[:CHECKED_POSITIONS]
         self._worker = ThreadPoolExecutor(1, "writer")
         self._pending: Future[None] | None = None
         self._overflow: OverflowingValue | None = None  # of the last net that was due
+        self._failures: list[Exception] = []
+        self._incomplete: Save | None = None
+        self._is_saved = False  # whether the last checkpoint that was due is there, under some name
         self._metric_to_beat = repair(folder, start)
 
     def __enter__(self) -> Self:
         """Opens the tables. The settings file, which says whose folder this is, must be there by now."""
         self.tables = Tables.open(self._folder, self._start.tables_hold_until)
+        with only_reporting():
+            self._space.warn_if_short(self._start.positions)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._worker.shutdown()
 
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failures.append(error)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failures)
+
     def wait(self) -> None:
-        """Waits for the save in progress, and raises its error."""
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
+        if self._pending:
+            self._pending.result()
+        self._pending = None
+
+    def incomplete_save(self) -> Save | None:
+        """The last save, if any of its files is missing."""
+        self.wait()
+        return self._incomplete
 
     def finish(self) -> None:
         """Waits for the last save. A run goes on past a net that cannot be packed, but fails if it ends with one."""
         self.wait()
+        for failure in self._failures:
+            if not isinstance(failure, TrainerError):
+                raise failure
+            raise TrainerError(f"{failure}{'. The checkpoint is saved' * self._is_saved}") from failure
         if self._overflow:
             raise TrainerError(f"{self._overflow}. The checkpoint is saved, and convertCheckpoint --arch can export it")
-
-    def raise_if_failed(self) -> None:
-        if self._pending and self._pending.done():
-            self.wait()
 
     def has_details(self, positions: int) -> bool:
         self.wait()
@@ -100,7 +118,7 @@ class Writer:
     def remove_source(self, source: Path) -> None:
         """The file that the run began from, if that was another run's. It goes only once this run has a checkpoint."""
         self.wait()
-        if source.stem != self._folder.prefix:
+        if self._is_saved and source.stem != self._folder.prefix:
             self._folder.remove([source])
 
     def _names(self, save: Save, extension: str) -> list[Path]:
@@ -129,35 +147,79 @@ class Writer:
                 return all(np.array_equal(saved[name], integers) for name, integers in net.tensors.items())
         return False
 
-    def _write(self, save: Save, copy: HostCopy) -> None:
-        positions = save.positions
-        if save.test_evals or save.milestone:
-            summaries = summarise(copy.architecture.topology, copy.weights())
-        if save.test_evals:
-            rows = ([positions, name, *(f"{value:.8g}" for value in (*w, *b))] for name, w, b in summaries)
-            self.tables.weights.append(positions, rows)
-            evals = enumerate(zip(save.test_evals, TEST_FENS, strict=True))
-            self.tables.test_positions.append(positions, ([positions, index, *row] for index, row in evals))
-        # Both files are whole before either gets a name, so that a full disk cannot leave one without the other.
-        with ExitStack() as naming:
-            if save.state:
-                checkpoint_file = naming.enter_context(_named(self._names(save, ".ckpt")))
-            if save.net and self._fits(copy) and not self._has_net(save, net := copy.packed()):
-                write_net(naming.enter_context(_named(self._names(save, self._start.net_suffix))), net)
-            if save.state:
-                for table in self.tables:
-                    table.sync()
-                write_checkpoint(checkpoint_file, Checkpoint(copy.take_model(), positions, save.state.as_trailer()))
-        if save.state:
-            self._console.say(f"Saved {', '.join(map(str, self._names(save, '.ckpt')))} at {positions:,} positions")
-        if save.milestone:
-            self._console.weights(summaries)
-            self._prune(save.milestone)
+    def _write_as(self, names: list[Path], write: Callable[[Path], None]) -> list[Path]:
+        """Writes the first of the names that works, and copies that to the others. Returns those that worked."""
+        written: list[Path] = []
+        for name in names:
+            with self.attempt():
+                if written:
+                    atomic_copy(written[0], name)
+                else:
+                    write(name)
+                written.append(name)
+        return written
 
-    def _prune(self, newest: int) -> None:
-        """The latest and the best have names of their own, so they stay."""
-        if keep := self._start.settings.keep_checkpoints:
-            paths = self._folder.files(rf"{MILESTONE}(\.ckpt|{re.escape(self._start.net_suffix)})")
-            snapshots = {path: milestone_of(path) or 0 for path in paths}
-            old = sorted({milestone for milestone in snapshots.values() if milestone <= newest})[:-keep]
-            self._folder.remove([path for path, milestone in snapshots.items() if milestone in old])
+    def _write_details(self, save: Save, summaries: list[LayerSummary]) -> None:
+        positions = save.positions
+        rows = ([positions, name, *(f"{value:.8g}" for value in (*w, *b))] for name, w, b in summaries)
+        self.tables.weights.append(positions, rows)
+        evals = enumerate(zip(save.test_evals or (), TEST_FENS, strict=True))
+        self.tables.test_positions.append(positions, ([positions, index, *row] for index, row in evals))
+
+    def _write_net(self, save: Save, copy: HostCopy) -> None:
+        if save.net and self._fits(copy) and not self._has_net(save, net := copy.packed()):
+            self._write_as(self._names(save, self._start.net_suffix), lambda name: write_net(name, net))
+            with only_reporting():
+                self._warn_if_wrapping(net)
+
+    def _warn_if_wrapping(self, net: PackedNet) -> None:
+        if self._features is not None:
+            _, lowest, highest = accumulate(net, self._features)
+            if headroom(int(lowest.min()), int(highest.max())) < 0:
+                self._features = None
+                log.warning(
+                    "the int16 accumulator overflows on the validation positions, so the engine misjudges some. "
+                    "The usual causes are too high an --LR and too low a --beta2; inspectNet shows more"
+                )
+
+    def _write_checkpoint(self, save: Save, copy: HostCopy, state: RunState) -> None:
+        checkpoint = Checkpoint(copy.take_model(), save.positions, state.as_trailer())
+
+        def write(name: Path) -> None:
+            """On a disk that is nearly full, the checkpoint has the first claim. The net still gets its name first."""
+            with writing_checkpoint(name, checkpoint) as file:
+                self._write_net(save, copy)
+                os.utime(file.fileno())  # a net that is newer than its checkpoint counts as a later one
+
+        with self.attempt():
+            for table in self.tables:
+                table.sync()
+        if save.milestone:
+            with self.attempt():
+                self._space.make_room(save.milestone)
+        names = self._names(save, ".ckpt")
+        written = self._write_as(names, write)
+        if not written and save.milestone is None:  # something may be in the way of just that name
+            written = self._write_as([self._folder.snapshot(save.positions, ".ckpt")], write)
+        self._is_saved = bool(written)
+        if written:
+            self._console.say(f"Saved {', '.join(map(str, written))} at {save.positions:,} positions")
+        if save.milestone and names[0] in written:
+            self._space.prune(save.milestone)
+
+    def _write(self, save: Save, copy: HostCopy) -> None:
+        failures, summaries = len(self._failures), []
+        with self.attempt():
+            if save.test_evals or save.milestone:
+                summaries = summarise(copy.architecture.topology, copy.weights())
+            if save.test_evals:
+                self._write_details(save, summaries)
+        with self.attempt():
+            if save.state:
+                self._write_checkpoint(save, copy, save.state)
+            else:
+                self._write_net(save, copy)
+        self._incomplete = save if len(self._failures) > failures else None
+        with only_reporting():
+            self._console.weights(summaries if save.milestone else [])
+            self._space.warn_if_short(save.positions)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cudatrainer.errors import file_errors
+from cudatrainer.support.outputs import require_replaceable
 
 TEMPORARY_SUFFIX = ".partial"
 
@@ -28,11 +29,10 @@ def _sync_folder(folder: Path) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a temporary name, whose file becomes `path` if the block succeeds."""
     with file_errors(path, "write"):
-        if path.is_dir():
-            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        require_replaceable(path)
         temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
         try:
-            temporary.unlink(missing_ok=True)  # it could be a link to a good file
+            temporary.unlink(missing_ok=True)  # an earlier version may have left a link to a good file
             yield temporary
             os.replace(temporary, path)
             _sync_folder(path.parent)
@@ -49,16 +49,11 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
 
 
-def atomic_link(source: Path, path: Path) -> None:
-    """Gives `source` a second name, or copies it where there are no hard links.
-
-    Sharing is safe because no file is ever changed in place.
-    """
+def atomic_copy(source: Path, path: Path) -> None:
+    """Never a hard link: a user who then copies a file onto one name would overwrite the other too."""
     with replacing(path) as temporary:
-        try:
-            os.link(source, temporary)
-        except OSError:
-            with open(source, "rb") as original, open(temporary, "wb") as copy:
-                shutil.copyfileobj(original, copy, 1 << 24)
-                copy.flush()
-                os.fsync(copy.fileno())
+        shutil.copyfile(source, temporary)
+        with open(temporary, "rb") as copy:
+            os.fsync(copy.fileno())
+        with suppress(OSError):
+            os.utime(temporary, ns=(source.stat().st_atime_ns, source.stat().st_mtime_ns))

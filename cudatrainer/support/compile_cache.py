@@ -7,6 +7,8 @@ that can go into the code, so a stale kernel cannot be served.
 import functools
 import hashlib
 import os
+import pickle
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import TypeVar
 import numba
 from filelock import FileLock
 from numba.core import config
+from numba.core.caching import Cache
 from numba.core.dispatcher import Dispatcher
 
 import kernels
@@ -60,6 +63,25 @@ def _one_at_a_time(save: Callable[..., None], folder: Path) -> Callable[..., Non
     return locked
 
 
+def _recompile_if_damaged(cache: Cache) -> None:
+    """numba trusts its files, and a crash or a full disk can leave anything in them. zlib adds a checksum."""
+    files = cache._cache_file
+    load_index, load_data, save_data = files._load_index, files._load_data, files._save_data
+
+    def index_or_nothing() -> object:
+        with suppress(Exception):
+            return dict(load_index())
+        return {}
+
+    def data_or_nothing(name: str) -> object:
+        with suppress(Exception):
+            return pickle.loads(zlib.decompress(load_data(name)))
+        return None
+
+    files._load_index, files._load_data = index_or_nothing, data_or_nothing
+    files._save_data = lambda name, data: save_data(name, zlib.compress(files._dump(data), 1))
+
+
 def enable_cache(dispatcher: Dispatcher, part: str) -> Dispatcher:
     if folder := cache_folder(part):
         previous, config.CACHE_DIR = config.CACHE_DIR, str(folder)
@@ -70,6 +92,7 @@ def enable_cache(dispatcher: Dispatcher, part: str) -> Dispatcher:
         # numba's key includes a closure's values, and a compiled formula among them differs in every process.
         # The name of a kernel from a factory already tells what it was made for.
         dispatcher._cache._index_key = lambda signature, codegen: (signature, codegen.magic_tuple())
+        _recompile_if_damaged(dispatcher._cache)
         dispatcher._cache.save_overload = _one_at_a_time(dispatcher._cache.save_overload, folder)
     return dispatcher
 

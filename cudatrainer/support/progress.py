@@ -10,9 +10,11 @@ from typing import TextIO, cast
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from cudatrainer.support.log import STREAM_ERRORS
 from cudatrainer.support.values import abbreviated
 
 BAR_SECONDS, LOG_SECONDS = 0.2, 10.0
+CENTURY_SECONDS = 100 * 365 * 86400
 
 
 class ForgivingStream:
@@ -25,9 +27,14 @@ class ForgivingStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> None:
-        with suppress(OSError):
+        with suppress(*STREAM_ERRORS):
             self._stream.write(text)
             self._stream.flush()
+
+    def isatty(self) -> bool:
+        with suppress(*STREAM_ERRORS):
+            return self._stream.isatty()
+        return False
 
     def flush(self) -> None:
         pass
@@ -42,21 +49,28 @@ def live_bar(terminal: TextIO, total: int) -> Iterator[Callable[[int, str], None
         console=Console(file=cast(TextIO, ForgivingStream(terminal)), soft_wrap=True),
         transient=True,
         redirect_stdout=terminal is sys.stdout,
-        redirect_stderr=sys.stderr.isatty(),
+        redirect_stderr=ForgivingStream(sys.stderr).isatty(),
     ) as bar:
         task = bar.add_task("", total=total)
         yield lambda done, text: bar.update(task, completed=done, description=text)
 
 
 def _log_line(done: int, text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    ForgivingStream(sys.stderr).write(f"{text}\n")
+
+
+def time_left(amount: int, rate: float) -> str:
+    """`rate` is the amount that is done in a second."""
+    if rate <= 0:
+        return "time left unknown"
+    seconds = max(amount, 0) / rate
+    return f"{timedelta(seconds=round(seconds))} left" if seconds < CENTURY_SECONDS else "over a century left"
 
 
 def describe(title: str, done: int, total: int, unit: str, seconds: float) -> str:
     rate = done / max(seconds, 1e-9)
     speed = f"{rate / 1e6:.2f} MB/s" if unit == "bytes" else f"{abbreviated(rate)} {unit}/s"
-    left = f"{timedelta(seconds=round(max(total - done, 0) / rate))} left" if done else "time left unknown"
-    return f"{title}: {min(done / max(total, 1), 1):.0%}, {speed}, {left}"
+    return f"{title}: {min(done / max(total, 1), 1):.0%}, {speed}, {time_left(total - done, rate)}"
 
 
 @contextmanager

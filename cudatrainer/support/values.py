@@ -62,7 +62,7 @@ def count(low: int = 1, high: int = MAX_COUNT) -> Parser:
     """A number of positions, such as 2097152, 1e6, 500K, 2.5M or 10B."""
 
     def parse(value: object) -> int:
-        found = re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)(E\+?[0-9]{1,2})? ?([KMB]?)", str(value).strip().upper())
+        found = re.fullmatch(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(E\+?[0-9]{1,2})? ?([KMB]?)", str(value).strip().upper())
         parsed = Decimal(found[1] + (found[2] or "")) * SUFFIXES[found[3]] if found else None
         if parsed is None or not low <= parsed <= high or parsed % 1:
             limits = f"from {low}" + (f" to {high:,}" if high < MAX_COUNT else " up")

@@ -14,7 +14,7 @@ from cudatrainer.support.values import Parser
 
 def _with_plain_spaces(text: str) -> str:
     """Text pasted from a web page has no-break spaces. Only those between two words could be part of a path."""
-    return re.sub(r"(?<![\w/])\xa0+|\xa0+(?![\w/])", lambda run: " " * len(run[0]), text)
+    return re.sub(r"(?<![\w/])\xa0+|\xa0(?![\w/])", lambda run: " " * len(run[0]), text)
 
 
 def value_of(node: yaml.Node) -> str | list[str] | None:

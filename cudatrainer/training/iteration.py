@@ -47,4 +47,4 @@ class Listener:
         pass
 
     def end(self) -> None:
-        """After the last iteration, unless the run has failed."""
+        """After the last iteration, unless the run has failed. The saver is called even then."""

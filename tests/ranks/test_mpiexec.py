@@ -22,6 +22,7 @@ from tests.support import (
     assert_same_state,
     contents,
     results,
+    sample_records,
     train,
     train_arguments,
 )
@@ -155,8 +156,8 @@ def test_mpi4py_is_needed_under_mpiexec_and_only_there(tmp_path):
     subprocess.run([sys.executable, *program, *train_arguments(tmp_path / "run", iterations=1)], check=True, cwd=ROOT)
 
 
-def running(run, *changes_by_rank):
-    """Returns the launcher and the last rank's process number, once a checkpoint exists."""
+def running(run, *changes_by_rank, until="Saved"):
+    """Returns the launcher and the last rank's process number, once such a line is printed."""
     rank = "os.getenvb(b'PMI_RANK') or os.getenvb(b'OMPI_COMM_WORLD_RANK')"
     announce = f"import os; os.write(1, b'process %b %d\\n' % ({rank}, os.getpid()))"
     process = launch(
@@ -166,7 +167,7 @@ def running(run, *changes_by_rank):
     for line in process.stdout:
         if line.startswith("process"):
             numbers[line.split()[1]] = int(line.split()[2])
-        if line.startswith("Saved"):
+        if line.startswith(until):
             return process, numbers[max(numbers)]
     pytest.fail(finish(process).err)
 
@@ -189,14 +190,19 @@ def test_a_killed_rank_leaves_no_hang_and_no_lock(tmp_path):
     assert read_checkpoint(tmp_path / "run/run.ckpt").positions == saved + 1024
 
 
-def test_an_error_on_one_rank_ends_all_with_its_message(tmp_path):
+def test_an_error_on_one_rank_ends_all_with_its_message_and_a_save(tmp_path):
     data = shutil.copytree(SAMPLE, tmp_path / "data")
     for path in data.glob("selfplay*"):
         os.truncate(path, 32 * 10000)
     copy = shutil.copytree(data, tmp_path / "copy")
-    process, _ = running(tmp_path / "run", *({"data": d, "positionsPerIteration": 8192} for d in (data, copy)))
+    with open(copy / "selfplay-1.dat", "ab") as file:  # this rank sees the data a moment later
+        file.write(sample_records(5).tobytes())
+    flags = {"positionsPerIteration": 8192, "saveEvery": 30}
+    process, _ = running(tmp_path / "run", *(flags | {"data": d} for d in (data, copy)), until="Iteration 0")
     (copy / "selfplay-1.dat").unlink()
     outcome = finish(process)
     assert outcome.status != 0
     assert re.search(f"error: {copy / 'selfplay-1.dat'}.*No such file.*rank 1", outcome.err)
-    assert read_checkpoint(tmp_path / "run/run.ckpt").positions >= 8192
+    positions = read_checkpoint(tmp_path / "run/run.ckpt").positions
+    train_on(2, tmp_path / "whole/run", **flags, data=data, stopAt=positions)
+    assert_same_state(tmp_path / "run/run.ckpt", tmp_path / "whole/run/run.ckpt")

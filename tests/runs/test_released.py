@@ -1,6 +1,7 @@
 """What was written by the release, or against it, goes on working."""
 
 import importlib
+import shutil
 import tarfile
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from cudatrainer import Settings, Trainer
 from cudatrainer.formats.checkpoint import read_summary
 from cudatrainer.runs.identity import FIRST_RELEASE_FLAGS
 from cudatrainer.settings import NAMES
-from tests.support import TINY_RUN, assert_refused, command, results, train, train_arguments
+from tests.support import SAMPLE, TINY_RUN, assert_refused, command, results, sample_records, train, train_arguments
 
 FIXTURE = Path(__file__).with_name("fixtures") / "e53a854.tar.xz"
 EVERY_RUN = {"checkpointInterval": 2048, "detailsInterval": 2048}
@@ -52,6 +53,17 @@ def test_repeating_its_command_continues_a_released_run(released, name):
         assert new[: len(old)] == old and len(new) > len(old)
     comparison = command("compareRuns", folder, folder)
     assert comparison.status == 0 and "validation set" not in comparison.err
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_released_run_continues_on_data_that_has_grown(released, name):
+    """Its checkpoint has the paths of the machine that wrote it, so it must first be continued here once."""
+    folder, flags = released(name), EVERY_RUN | COMMANDS[name] | {"data": shutil.copytree(SAMPLE, "data")}
+    train(name, **flags, iterations=1)
+    before = read_summary(folder / f"{name}.ckpt").positions
+    sample_records(10).tofile("data/new.dat")
+    train(name, **flags, iterations=1, overwrite=True)
+    assert read_summary(folder / f"{name}.ckpt").positions == before + 1024
 
 
 def test_a_released_run_that_died_before_its_first_checkpoint_begins_again(released):

@@ -14,6 +14,7 @@ import pytest
 
 from cudatrainer.formats.checkpoint import read_summary
 from cudatrainer.formats.exchange import read_any
+from cudatrainer.nets.presets import PRESETS
 from cudatrainer.network import Network
 from tests.runs.kill_at_random import kill_at_random
 from tests.support import (
@@ -23,6 +24,7 @@ from tests.support import (
     contents,
     in_a_process,
     results,
+    same_bytes,
     train,
     train_arguments,
 )
@@ -37,8 +39,8 @@ def test_the_best_has_the_lowest_interval_mean_and_survives_a_resume(tmp_path):
     metrics = {path: read_summary(path).run["metric"] for path in sorted(run.glob("run-0*.ckpt"))}
     best = min(metrics, key=metrics.get)
     assert len(metrics) == 6 and read_summary(best).positions <= 8192
-    assert best.samefile(run / "run-best.ckpt") and best.with_suffix(".pnn").samefile(run / "run-best.pnn")
-    assert (run / "run.ckpt").samefile(run / "run-0.000012288B.ckpt")
+    assert same_bytes(best, run / "run-best.ckpt") and same_bytes(best.with_suffix(".pnn"), run / "run-best.pnn")
+    assert same_bytes(run / "run.ckpt", run / "run-0.000012288B.ckpt")
     second_interval = [float(row["val_rmse"]) for row in results(run)[0][:2]]
     assert metrics[run / "run-0.000004096B.ckpt"] == pytest.approx(np.mean(second_interval))
     assert f"{run / 'run-best.ckpt'} at" in train(run, resume="best", iterations=0, overwrite=True).out
@@ -93,13 +95,12 @@ class FailingDisk:
 
 @pytest.mark.long
 def test_each_write_sync_and_rename_of_a_save_may_fail(tmp_path):
-    flags = {"checkpointInterval": 1024, "detailsInterval": 1024, "stopAt": 2048}
+    flags = {"arch": "bullet-simple", "checkpointInterval": 1024, "detailsInterval": 1024, "stopAt": 2048}
     train(tmp_path / "start/run", iterations=1, **flags)
     whole = shutil.copytree(tmp_path / "start/run", tmp_path / "whole/run")
     train(whole, **flags)
-    nets = {name: digest for name, digest in contents(whole).items() if name.endswith((".pnn", ".ckpt"))}
-    old_nets = {name: digest for name, digest in contents(tmp_path / "start/run").items() if name in nets}
-    assert (whole / "run-best.ckpt").samefile(whole / "run.ckpt")
+    nets = {name: digest for name, digest in contents(whole).items() if name.endswith((".bin", ".ckpt"))}
+    assert same_bytes(whole / "run-best.ckpt", whole / "run.ckpt")
     failures = []
     for number in itertools.count():
         run = shutil.copytree(tmp_path / "start/run", tmp_path / "failing/run")
@@ -110,22 +111,15 @@ def test_each_write_sync_and_rename_of_a_save_may_fail(tmp_path):
             break
         failures.append(disk.failed)
         assert_refused(outcome, "No space left on device", run / "run")
-        assert not list(run.glob(".*")) and all(read_any(path) for path in run.iterdir() if path.name in nets)
-        if disk.failed == "write":
-            assert {name: digest for name, digest in contents(run).items() if name in nets} == old_nets
+        assert not list(run.glob(".*")) and all(
+            read_any(path, PRESETS["bullet-simple"]) for path in run.iterdir() if path.name in nets
+        )
+        has_trained = "Iteration 0" in outcome.out
+        assert read_summary(run / "run.ckpt").positions == (2048 if has_trained else 1024)  # at the second attempt
         train(run, **flags)
         assert nets.items() <= contents(run).items() and results(run) == results(whole), (number, disk.failed)
         shutil.rmtree(run)
     assert min(map(failures.count, ("write", "fsync", "replace"))) >= 7
-
-
-def test_without_hard_links_files_are_copied(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EPERM, "no links here")
-
-    monkeypatch.setattr(os, "link", refuse)
-    train(tmp_path / "run", iterations=1, checkpointInterval=1024)
-    assert_same_state(tmp_path / "run/run.ckpt", tmp_path / "run/run-best.ckpt")
 
 
 def started(run, **flags):

@@ -8,7 +8,7 @@ import pytest
 
 from cudatrainer.formats.checkpoint import read_checkpoint, read_summary, write_checkpoint
 from cudatrainer.runs.catalogue import list_models
-from tests.support import SAMPLE, assert_refused, assert_warned, command, contents, train, train_arguments
+from tests.support import SAMPLE, assert_refused, assert_warned, command, contents, same_bytes, train, train_arguments
 
 EACH = {"checkpointInterval": 1024}
 
@@ -36,7 +36,7 @@ def test_going_back_with_overwrite_restores_the_best_of_what_remains(tmp_path):
     earlier = [tmp_path / f"a/a-0.00000{positions}B.ckpt" for positions in (1024, 2048)]
     best = min(earlier, key=lambda path: read_summary(path).run["metric"])
     train("a", resume=earlier[1], LR=0.002, overwrite=True, iterations=0)
-    assert all(best.with_suffix(suffix).samefile(f"a/a-best{suffix}") for suffix in (".ckpt", ".pnn"))
+    assert all(same_bytes(best.with_suffix(suffix), f"a/a-best{suffix}") for suffix in (".ckpt", ".pnn"))
 
 
 def test_a_run_that_continues_in_another_folder_gets_a_best_there(tmp_path):

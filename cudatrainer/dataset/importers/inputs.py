@@ -14,6 +14,7 @@ from cudatrainer.dataset.importers.readers import READERS
 from cudatrainer.dataset.importers.source import COMPRESSED_SUFFIXES, open_source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.errors import TrainerError, file_errors
+from cudatrainer.support.aliases import Aliases
 from cudatrainer.support.log import log
 
 # In a folder, a file with one of these must be readable. Any other is passed over unless its content is known.
@@ -39,19 +40,23 @@ class Input(NamedTuple):
         tally.close(self.format.title)
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
-    with file_errors(folder, "read the folder"):
-        members = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    for path in members:
-        if not path.is_dir():
-            yield path
-        elif not (path.is_symlink() and folder.resolve().is_relative_to(path.resolve())):  # a link that loops
-            yield from _files_below(path)
+def _files_at(path: Path, aliases: Aliases) -> Iterator[Path]:
+    if first := aliases.earlier_name(path):
+        log.warning(f"{path}: it is {first} again, and is passed over")
+    elif not path.is_dir():
+        yield path
+    else:
+        with file_errors(path, "read the folder"):
+            members = sorted(member for member in path.iterdir() if not member.name.startswith("."))
+        for member in members:
+            if not (member.is_symlink() and member.is_dir() and path.resolve().is_relative_to(member.resolve())):
+                yield from _files_at(member, aliases)  # not through a link that leads back up
 
 
 def list_files(paths: Iterable[Path]) -> list[tuple[Path, bool]]:
     """Each file, and whether it was named rather than found in a folder."""
-    return [(file, file is path) for path in paths for file in (_files_below(path) if path.is_dir() else [path])]
+    aliases = Aliases()
+    return [(file, file is path) for path in paths for file in _files_at(path, aliases)]
 
 
 def identify(files: list[tuple[Path, bool]], given: Format | None) -> list[Input]:

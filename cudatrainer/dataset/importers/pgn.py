@@ -21,9 +21,10 @@ from cudatrainer.dataset.importers.tally import Tally
 
 MAX_GAME = 1 << 20  # characters
 RESULTS = {"1-0": WHITE_WINS, "0-1": BLACK_WINS, "1/2-1/2": DRAW, "1/2": DRAW, "*": UNKNOWN}
-TAG = re.compile(r'\s*\[\s*(\w+)\s*["\u201c]((?:[^"\u201d]|["\u201d](?!\s*\]))*)["\u201d]\s*\]')
+TAG = re.compile(r'\s*\[\s*(\w+)\s*["\u201c](.*?)["\u201d]\s*\]')
+TAG_END = re.compile(r'["\u201d]\s*\]')
 TOKEN = re.compile(r"\{[^}]*\}?|;.*|[()]|[^\s{;()]+")
-DECORATION = re.compile(r"^[0-9]*[.\u2026]+|^[0-9]+$|\$[0-9]+|[!?]+$|e\.p\.$|^(\+/?-|-/?\+|=|\+/?=|=/?\+)$")
+DECORATION = re.compile(r"^[0-9]*[.\u2026]+|^[0-9]+$|\$[0-9]+|(?<![!?])[!?]+$|e\.p\.$|^(\+/?-|-/?\+|=|\+/?=|=/?\+)$")
 # A bare number could be a time or prose, so a score needs a depth after it, or else a sign.
 # Without a fraction it could be centipawns, or the 1/2 of a draw.
 WITH_DEPTH = re.compile(
@@ -45,16 +46,21 @@ class Game:
     depth: int = 0  # of variations
     comment: list[str] = field(default_factory=list)  # the lines of one that is still open
 
-    def add(self, line: str) -> str:
-        """Takes movetext, and returns what follows the game's end."""
+    def _keep(self, token: str) -> None:
+        if not self.depth and self.size <= MAX_GAME:
+            self.tokens.append(token)
+
+    def add(self, line: str, at: int) -> int:
+        """Takes the movetext from `at` on. Returns where the game ends, or the line."""
         if self.comment:
-            inside, closing, line = line.partition("}")
+            closing = line.find("}", at)
             if self.size <= MAX_GAME:
-                self.comment.append(inside)
-            if not closing:
-                return ""
-            line, self.comment = " ".join(self.comment) + closing + line, []
-        for found in TOKEN.finditer(line):
+                self.comment.append(line[at:] if closing < 0 else line[at : closing + 1])
+            if closing < 0:
+                return len(line)
+            self._keep(" ".join(self.comment))
+            at, self.comment = closing + 1, []
+        for found in TOKEN.finditer(line, at):
             token = found[0]
             if token[0] == "{" and token[-1] != "}":
                 self.comment = [token]
@@ -62,27 +68,30 @@ class Game:
                 self.depth += 1 if token == "(" else -1
             elif token in RESULTS and not self.depth:
                 self.ending = token
-                return line[found.end() :]
-            elif not self.depth and self.size <= MAX_GAME:
-                self.tokens.append("{" + token[1:] + "}" if token[0] == ";" else token)
-        return ""
+                return found.end()
+            else:
+                self._keep("{" + token[1:] + "}" if token[0] == ";" else token)
+        return len(line)
 
 
 def _split_games(source: Source, tally: Tally) -> Iterator[Game]:
+    """A line may hold thousands of tags or games, so it is never sliced, and never searched twice to its end."""
     game: Game | None = None
     for first, text in read_blocks(source, tally):
         for number, line in enumerate(text.split("\n"), first):
-            while line.strip(" \t\x1a") and (line[0] not in "%#" or (game and game.comment)):
-                tag = TAG.match(line)
+            at, end = 0, len(line.rstrip(" \t\x1a"))
+            tags_end = max((found.end() for found in TAG_END.finditer(line)), default=0)
+            while at < end and (line[at] not in "%#" or (game and game.comment)):
+                tag = TAG.match(line, at, tags_end)
                 if tag and game and (game.tokens or game.comment or game.depth or tag[1] == "Event" in game.tags):
                     if game.tags or "1" in "".join(token[0] for token in game.tokens):  # else a title, not a game
                         yield game
                     game = None
                 game = game or Game(number)
-                game.size += tag.end() if tag else len(line)
                 if tag and game.size <= MAX_GAME:
                     game.tags[tag[1]] = tag[2].strip()
-                line = line[tag.end() :] if tag else game.add(line)
+                following = tag.end() if tag else game.add(line, at)
+                game.size, at = game.size + following - at, following
                 if game.ending:
                     yield game
                     game = None

@@ -1,13 +1,17 @@
+import io
 import sys
 
 import pytest
 
+from cudatrainer.dataset.importers.source import Source
+from cudatrainer.dataset.importers.tally import Tally
 from tests.support import assert_warned
 
 pytest.importorskip("chess", reason="python-chess is not installed; the extra pgn has it")
 
 import chess
 
+from cudatrainer.dataset.importers import pgn
 from tests.dataset.importers.converting import attempt, convert
 from tests.dataset.importers.games import Ply, expected_row
 from tests.support import assert_refused
@@ -100,3 +104,22 @@ def test_without_python_chess_the_error_says_what_to_install(tmp_path, monkeypat
     monkeypatch.setitem(sys.modules, "chess", None)
     monkeypatch.delitem(sys.modules, "cudatrainer.dataset.importers.pgn", raising=False)
     assert_refused(attempt(tmp_path, GOOD), "pip install chess")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "1. e4" + "!" * 900_000 + "x *",
+        '[a "b"] ' * 110_000 + "1. e4 *",
+        "* " * 450_000,
+        '[a " * ' * 130_000,
+    ],
+    ids=["decorations", "tags", "games", "open tags"],
+)
+def test_a_long_line_is_read_in_one_pass(tmp_path, line):
+    """No clock is needed: in time that grows with the square of the line, each would take from minutes to hours."""
+    tally = Tally(tmp_path, "game", is_quiet=True)
+    text = "1. e4 {+0.31/12} e5 {-0.20/11} 1-0\n" + line + "\n"
+    games = list(pgn._split_games(Source(tmp_path, io.BytesIO(text.encode()), is_plain=True), tally))
+    assert len(pgn._entries(games[0])) == 2 and all(game.ending for game in games)
+    assert all(pgn.DECORATION.sub("", token) in ("", "e4", token) for token in games[1].tokens)

@@ -1,0 +1,143 @@
+"""One file of training records, which self-play may still be appending to."""
+
+import os
+import stat
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudatrainer.board.records import FAULTS, RECORD, Records, as_words, find_faults
+from cudatrainer.errors import TrainerError, file_errors
+from cudatrainer.support.log import log
+from kernels.spec import ceil_div
+
+BLOCK_RECORDS = 4096
+PROBE_RECORDS = 256
+JUDGED_BLOCKS = 512
+
+
+def refuse_if_foreign(files: Iterable[Path], to_convert: Path) -> None:
+    from cudatrainer.dataset.importers.detect import conversion_advice  # a run on good data needs no importer
+
+    for path in files:
+        if advice := conversion_advice(path, to_convert):
+            raise TrainerError(advice)
+
+
+def _probes(descriptor: int, size: int) -> list[bytes]:
+    """The start, the middle and the end of the first `size` bytes."""
+    last = max(size // RECORD.itemsize - PROBE_RECORDS, 0)
+    length = min(PROBE_RECORDS * RECORD.itemsize, size)
+    return [os.pread(descriptor, length, first * RECORD.itemsize) for first in (0, last // 2, last)]
+
+
+def _faults(content: bytes) -> NDArray[np.uint8]:
+    return find_faults(as_words(np.frombuffer(content, RECORD, len(content) // RECORD.itemsize).copy()))
+
+
+@dataclass(eq=False)
+class DataFile:
+    path: Path
+    size: int  # as it was first seen
+    inode: int
+    modified_ns: int
+    checksum: int  # of the probes
+    is_suspect: bool  # a probe has an invalid record
+    was_rewritten: bool = False
+
+    @classmethod
+    def probed(cls, path: Path, most_bytes: int | None = None) -> tuple[Self, bytes]:
+        """With its first bytes. It refuses a file that holds something else than records."""
+        with file_errors(path, "read"):
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise TrainerError(f"{path}: not a regular file")
+            with open(path, "rb") as opened:
+                status = os.fstat(opened.fileno())
+                size = status.st_size if most_bytes is None else min(status.st_size, most_bytes)
+                head, *_ = probes = _probes(opened.fileno(), size)
+        faults = list(map(_faults, probes))
+        file = cls(
+            path, size, status.st_ino, status.st_mtime_ns, zlib.crc32(b"".join(probes)), any(map(np.any, faults))
+        )
+        is_text = bool(head) and all(
+            32 <= byte < 127 or byte in b"\t\r\n" for byte in head.removeprefix(b"\xef\xbb\xbf")
+        )
+        if is_text or 2 * np.count_nonzero(faults[0]) > len(faults[0]):
+            refuse_if_foreign([path], path)
+            if is_text:
+                raise TrainerError(f"{path}: this is text, not Caissa's 32-byte training records")
+            file.require_mostly_valid()
+        if size == 0:
+            log.warning(f"{path}: the file is empty")
+        elif stray := size % RECORD.itemsize:
+            log.warning(f"{path}: skipping 1 partial record ({stray} bytes) at the end")
+        return file, head
+
+    @property
+    def records(self) -> int:
+        return self.size // RECORD.itemsize
+
+    def require_mostly_valid(self) -> None:
+        """Judges all of a suspect file, or blocks from all over a large one. The sampler counts the rest."""
+        blocks = ceil_div(self.records, BLOCK_RECORDS) * self.is_suspect
+        judged, invalid, example = 0, 0, ""
+        for first in (
+            k * blocks // min(blocks, JUDGED_BLOCKS) * BLOCK_RECORDS for k in range(min(blocks, JUDGED_BLOCKS))
+        ):
+            faults = find_faults(Block(self, first, min(BLOCK_RECORDS, self.records - first)).read())
+            judged, invalid = judged + len(faults), invalid + int(np.count_nonzero(faults))
+            if faults.any() and not example:
+                index = np.flatnonzero(faults)[0]
+                example = f"record {first + index}: {FAULTS[faults[index]]}"
+        if 2 * invalid > judged:
+            raise self.mostly_invalid(invalid, judged, example)
+
+    def mostly_invalid(self, invalid: int, judged: int, example: str) -> TrainerError:
+        return TrainerError(
+            f"{self.path}: mostly invalid ({invalid:,} of {judged:,} records, such as {example}); "
+            "it is damaged, or not Caissa's training records but another trainer's format"
+        )
+
+    def require_unchanged(self, descriptor: int) -> None:
+        """It may have grown, also by way of a longer copy, as rsync makes one."""
+        status = os.fstat(descriptor)
+        if status.st_size < self.size:
+            raise TrainerError(f"{self.path}: the file has become shorter since the run began")
+        if (status.st_ino, status.st_mtime_ns, status.st_size) == (self.inode, self.modified_ns, self.size):
+            return
+        if zlib.crc32(b"".join(_probes(descriptor, self.size))) != self.checksum:
+            raise TrainerError(f"{self.path}: the file has been replaced or changed since the run began")
+        if (status.st_ino != self.inode or status.st_size == self.size) and not self.was_rewritten:
+            self.was_rewritten = True
+            log.warning(f"{self.path}: the file has been replaced or touched; it looks the same, so the run goes on")
+
+
+class Block(NamedTuple):
+    file: DataFile
+    first: int
+    records: int
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    def read_into(self, out: Records) -> None:
+        with file_errors(self.path, "read"):
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in its place must not hang the run
+            try:
+                count = os.preadv(descriptor, [out.data], self.first * RECORD.itemsize)
+                self.file.require_unchanged(descriptor)
+            finally:
+                os.close(descriptor)
+        if count != self.records * RECORD.itemsize:
+            raise TrainerError(f"{self.path}: the file has been replaced or changed since the run began")
+
+    def read(self) -> Records:
+        records = np.empty((self.records, 4), np.int64)
+        self.read_into(records)
+        return records
