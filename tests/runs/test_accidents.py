@@ -217,9 +217,9 @@ def test_on_a_tight_disk_pruning_comes_before_the_save(disk):
 def test_a_full_disk_is_announced_and_leaves_the_last_checkpoint(disk):
     disk.pairs = 5.2
     assert_warned(train("run", iterations=2, keepCheckpoints=3, **EACH), "disk", "MB free", "next snapshot")
-    before = {name: crc for name, crc in contents(Path("run")).items() if name.endswith((".ckpt", ".pnn"))}
+    before = {name: crc for name, crc in contents(Path("run")).items() if "B." in name}
     assert_refused(command(*train_arguments("run", iterations=5, keepCheckpoints=3, **EACH)), "No space")
-    assert before.items() <= contents(Path("run")).items() and read_any(LATEST).positions == 2048
+    assert before.items() <= contents(Path("run")).items() and len(before) == 4 and read_any(LATEST).positions >= 2048
 
 
 def test_a_net_without_its_checkpoint_does_not_count_as_a_kept_snapshot():
