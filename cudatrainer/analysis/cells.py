@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 BLANKS = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none", "nan(ind)", "-nan(ind)"}
+MAX_NUMBER_LENGTH = 400  # any float64, written without an exponent
 _SPELLINGS = str.maketrans({"\u2212": "-"} | dict.fromkeys("'\u2019 \u00a0\u202f\u2009"))
 _AMBIGUOUS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])([0-9]{2,3}\1)*[0-9]{3}")
@@ -20,6 +21,8 @@ def _decimal_mark(cell: str) -> str:
 def parse_number(cell: str, neighbours: Iterable[str] = (), is_whole: bool = False) -> float:
     """NaN for an empty cell; ValueError for text. The other numbers of its row decide what `1,234` means."""
     cell = cell.translate(_SPELLINGS)
+    if len(cell) > MAX_NUMBER_LENGTH:
+        raise ValueError("too long for a number")
     if cell.lower() in BLANKS:
         return math.nan
     if cell.endswith("%"):

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ Key: TypeAlias = tuple[int, str]  # positions, and the layer or FEN
 
 WHOLE_COLUMNS = ("positions", "iteration", "index", "eval")
 FEN_FIELDS = 6
+MAX_COLUMNS = 256  # with names. Every row takes memory for each
 # A spreadsheet's errors, such as #REF!, also begin with the sign.
 COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$)")
 
@@ -157,11 +159,15 @@ def _read_rows(path: Path, layout: SheetLayout) -> Iterator[_Row]:
         return
     header, skipped = None, []
     subjects: set[str] = set()
+    names: set[str] = set()
     for line, cells in _split_lines(path, lines):
         is_unfinished = line == len(lines)
         if not header or len(cells) <= header.key or not cells[header.key].isdigit():
             if "positions" in map(_column_name, cells):
                 header = _Header(path, cells, layout)
+                names.update(header.names)
+                if max(len(names), len(header.names)) > MAX_COLUMNS:
+                    raise TrainerError(f"{path}, line {line}: the table has over {MAX_COLUMNS} columns")
                 continue
             if not "".join(cells).strip() or COMMENT.match(cells[0]):
                 continue
@@ -209,12 +215,14 @@ def read_sheet(path: Path, layout: SheetLayout, cadences: Sequence[Cadence]) -> 
     latest = {(positions, row.subject): row for positions, row in zip(counts, rows, strict=True)}
     keys = sorted(latest, key=lambda key: key[0])
     rows = [latest[key] for key in keys]
-    columns: dict[str, Numbers] = {}
-    for header in dict.fromkeys(row.header for row in rows):
-        places = [place for place, row in enumerate(rows) if row.header is header]
+    columns: dict[str, Numbers] = defaultdict(lambda: np.full(len(rows), np.nan))
+    places_under: dict[_Header, list[int]] = defaultdict(list)
+    for place, row in enumerate(rows):
+        places_under[row.header].append(place)
+    for header, places in places_under.items():
         for name, numbers in zip(header.names, np.array([rows[place].numbers for place in places]).T, strict=True):
             if name != "positions" and (name in layout.columns or not np.isnan(numbers).all()):
-                columns.setdefault(name, np.full(len(rows), np.nan))[places] = numbers
+                columns[name][places] = numbers
     for name, numbers in columns.items():
         # A spreadsheet that expects decimal commas reads 0.24090 as 24090.
         if name.endswith("_rmse") and (wrong := np.flatnonzero(np.isfinite(numbers) & (numbers > 1))).size:
@@ -223,4 +231,4 @@ def read_sheet(path: Path, layout: SheetLayout, cadences: Sequence[Cadence]) -> 
                 "the decimal point may have been lost"
             )
     unfinished = ((key, row.header.names[-1]) for key, row in latest.items() if row.is_unfinished)
-    return Sheet(keys, columns, next(unfinished, None))
+    return Sheet(keys, dict(columns), next(unfinished, None))

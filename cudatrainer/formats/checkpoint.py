@@ -31,6 +31,7 @@ TRAILER_HEAD = struct.Struct("<8sII")  # magic, version, bytes of JSON
 TRAILER_FOOT = struct.Struct("<I8s")  # CRC-32 of all that comes before, magic
 MAX_TRAILER = 1 << 24
 MAX_LAYERS = 8
+MAX_COUNTER = 1 << 62  # of positions and steps, so that a run can add to them
 
 Trailer: TypeAlias = dict[str, Any]  # JSON; runs/state.py gives it its meaning
 
@@ -57,6 +58,15 @@ def check_finite(path: Path, model: Model, problem: str) -> None:
         extremes = [extreme(arrays[tensor.name]) for arrays in model.floats for extreme in (np.min, np.max)]
         if not np.isfinite(extremes).all() or model.second_moments[tensor.name].min() < 0:
             raise TrainerError(f"{path}: {problem}: NaN, infinite or impossible values in the {tensor.name}")
+
+
+def verified(path: Path, checkpoint: Checkpoint) -> Checkpoint:
+    """A file without a checksum can show its damage only in its values."""
+    check_finite(path, checkpoint.model, "the checkpoint is damaged")
+    counters = checkpoint.positions, *checkpoint.model.steps.values()
+    if not all(type(counter) is int and 0 <= counter <= MAX_COUNTER for counter in counters):
+        raise TrainerError(f"{path}: the checkpoint is damaged: its count of positions or steps is impossible")
+    return checkpoint
 
 
 def presets_of_width(width: int) -> list[Architecture]:
@@ -198,5 +208,4 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 checksum = zlib.crc32(stretch.data, checksum)
         if summary.run is not None and zlib.crc32(file.read()[: -TRAILER_FOOT.size], checksum) != summary.checksum:
             raise TrainerError(f"{path}: the checkpoint is damaged: its checksum does not match")
-    check_finite(path, model, "the checkpoint is damaged")
-    return Checkpoint(model, summary.positions, summary.run)
+    return verified(path, Checkpoint(model, summary.positions, summary.run))

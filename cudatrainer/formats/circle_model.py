@@ -7,13 +7,7 @@ from typing import Any
 
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.formats import circle
-from cudatrainer.formats.checkpoint import (
-    MAX_TRAILER,
-    Checkpoint,
-    Trailer,
-    candidates,
-    check_finite,
-)
+from cudatrainer.formats.checkpoint import MAX_TRAILER, Checkpoint, Trailer, candidates, check_finite, verified
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import FloatArray, Model
 from cudatrainer.support.atomic import atomic_write
@@ -93,5 +87,4 @@ def read_circle_model(path: Path) -> Checkpoint:
         # Fresh moments need a fresh bias correction.
         has_moments = any(model.second_moments[tensor.name].any() for tensor in layer.tensors)
         model.steps[layer.name] = extras["steps"][number] if extras else found.step * has_moments
-    check_finite(path, model, "the checkpoint is damaged")
-    return Checkpoint(model, extras.get("positions", found.epoch * EPOCH), extras.get("run"))
+    return verified(path, Checkpoint(model, extras.get("positions", found.epoch * EPOCH), extras.get("run")))

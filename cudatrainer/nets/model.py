@@ -103,6 +103,7 @@ def folded_pieces(topology: Topology, weights: FloatTensors) -> Iterator[tuple[T
                 yield tensor, rows, values
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def pack(model: Model) -> PackedNet:
     """A value beyond its type wraps, as on a device. `check_fits` comes before any export."""
     net = PackedNet.zeros(model.architecture)
@@ -111,6 +112,7 @@ def pack(model: Model) -> PackedNet:
     return net
 
 
+@np.errstate(over="ignore")
 def _fits(value: float, quantization: Quantization) -> bool:
     if quantization.is_float:
         return True

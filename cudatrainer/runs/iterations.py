@@ -81,7 +81,10 @@ class Iterations:
         if not failure and not math.isfinite(train_rmse + errors.float_subset):
             failure = f"the loss is NaN or infinite in the iteration after {run.positions:,} positions"
         self._agree_on(failure)
-        run.check_replicas()
+        try:
+            run.check_replicas()
+        except TrainerError as error:
+            raise SharedFailure(str(error)) from None
         run.positions += settings.iteration_size
         state.iterations += 1
         state.cursor, self.count, run.is_whole = list(loader.cursor), self.count + 1, True

@@ -93,6 +93,8 @@ def test_a_spreadsheet_error_does_not_pass_for_a_comment(copy, warnings, text, w
     ("row", "column", "text", "words"),
     [
         (3, "val_rmse", "oops", ["line 4", "val_rmse", "oops"]),
+        pytest.param(3, "val_rmse", "1" + "%" * 5000, ["line 4", "not a number"], id="percent signs"),
+        pytest.param(0, "lambda", "\t".join(f"note{k}" for k in range(300)), ["over 256 columns"], id="columns"),
         (3, "val_rmse", "24090", ["line 4", "decimal point"]),
         (3, "positions", "-5", ["line 4", "count"]),
         (0, "positions", "steps", ["no header"]),
@@ -102,6 +104,12 @@ def test_a_spreadsheet_error_does_not_pass_for_a_comment(copy, warnings, text, w
 def test_damage_is_named(runs, copy, row, column, text, words):
     set_cell(copy / "base-progress.tsv", row, column, text)
     assert_refused(command("compareRuns", runs / "base", copy), "base-progress.tsv", *words)
+
+
+def test_a_header_before_every_row_is_read_in_one_pass(tmp_path):
+    """In time that grows with the square of the headers, this would take minutes."""
+    (tmp_path / "a-progress.tsv").write_text("".join(f"positions\tlambda\n{k}\t{k % 2}\n" for k in range(30_000)))
+    assert read(tmp_path)[0].progress["lambda"].tolist() == [0, 1] * 15_000
 
 
 def test_finding_runs(runs, tmp_path):

@@ -76,6 +76,13 @@ def test_flips_without_a_checksum_neither_crash_nor_allocate_wildly(files, name)
     assert peak < 3 * (files / "caissa-1.ckpt").stat().st_size
 
 
+@pytest.mark.parametrize("offset", [16, 40], ids=["positions", "steps"])
+def test_a_counter_that_would_overflow_in_a_run_is_refused(files, offset):
+    with open(files / "caissa-1.ckpt", "r+b") as file:
+        os.pwrite(file.fileno(), b"\xff" * 8, offset)
+    assert "impossible" in refusal(files / "caissa-1.ckpt")
+
+
 def test_a_net_cut_to_the_size_of_a_narrower_one_shows_in_its_padding(tmp_path):
     write_net(tmp_path / "cut.pnn", formula_net(64))
     os.truncate(tmp_path / "cut.pnn", file_size(caissa(32)))
