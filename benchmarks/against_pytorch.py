@@ -99,7 +99,7 @@ def main() -> None:
             print(f"{results['ratios'][name]:.1f} times as fast as {name} (ms a step: {times})")
         for name, (ours, plain) in results["plain_kernels_ms"].items():
             print(f"{name}: {ours:.3f} ms; our stand-in for the C++ design {plain:.3f} ms ({plain / ours:.1f}x)")
-    if max(results["gradient_errors"].values()) > GRADIENT_LIMIT:
+    if not all(error <= GRADIENT_LIMIT for error in results["gradient_errors"].values()):
         sys.exit(f"error: a gradient is further than {GRADIENT_LIMIT} from autograd's")
 
 

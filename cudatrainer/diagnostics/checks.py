@@ -10,7 +10,7 @@ from cudatrainer.dataset.features import Examples
 from cudatrainer.device.base import Device, download
 from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
-from cudatrainer.diagnostics.reference import Array, relative_error, stacked
+from cudatrainer.diagnostics.reference import Array, relative_error, stacked, worst
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import FloatTensors, Model, pack
 from cudatrainer.nets.presets import DEFAULT_PRESET
@@ -95,7 +95,7 @@ def _check_passes(harness: Harness, model: Model, examples: Examples, gradients:
     for layer, kernel in reversed(list(zip(topology.layers, _gradient_kernels(topology), strict=True))):
         # Tensor by tensor, or a wrong bias would hide among the many weights.
         trained = (tensor.name for tensor in layer.tensors if backward.gradients[tensor.name].any())
-        error = max((relative_error(gradients[name], backward.gradients[name]) for name in trained), default=0.0)
+        error = worst(relative_error(gradients[name], backward.gradients[name]) for name in trained)
         yield Check(kernel, f"{layer.name}'s gradient", error, GRADIENT_LIMIT)
 
 
@@ -119,7 +119,7 @@ def _check_optimizer(harness: Harness, model: Model, gradients: FloatTensors) ->
         kernel, decay = (of_table, OptimizerSettings().ft_decay) if is_table else ("update_dense", 0.0)
         expected = [stacked(arrays, layer) for arrays in reference.adamw(before, layer, gradients, RATE, decay)]
         found, old_weights = [stacked(arrays, layer) for arrays in after.floats], stacked(before.weights, layer)
-        error = max(map(relative_error, found[1:], expected[1:]))
+        error = worst(map(relative_error, found[1:], expected[1:]))
         yield Check(kernel, f"{layer.name}'s moments", error, ROUNDING_LIMIT)
         # Where there is only decay, a move is a few of the last bits of its weight. So both must be float32.
         error = relative_error(found[0] - old_weights, expected[0].astype(np.float32) - old_weights)

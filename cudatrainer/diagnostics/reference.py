@@ -1,6 +1,6 @@
 """The network in plain float64 NumPy. It reads the architecture, and shares no arithmetic with the kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -232,3 +232,8 @@ def stacked(tensors: Tensors, layer: Layer) -> Array:
 
 def relative_error(found: Array | float, expected: Array | float) -> float:
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def worst(errors: Iterable[float]) -> float:
+    """Python's `max` would pass over a NaN, unless it came first."""
+    return float(np.max([0.0, *errors]))

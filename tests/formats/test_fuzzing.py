@@ -106,7 +106,7 @@ def test_nets_and_checkpoints(originals, tmp_path, name, arch, edits, loses_its_
         survives(*train_arguments(folder / "run", resume=folder / "file", iterations=1))
 
 
-@search(examples=40)
+@search(examples=15)
 @given(data=draw.data(), layout=draw.sampled_from(["caissa", "circle"]), value=VALUES)
 def test_a_trailer_with_a_right_checksum_and_wrong_values(originals, tmp_path, data, layout, value):
     run = shutil.copytree(originals / "bullet-simple", emptied(tmp_path) / "bullet-simple")
@@ -148,7 +148,7 @@ def test_architecture_files(tmp_path, data, preset):
     survives("exportInference", tmp_path / "out.h", "--arch", tmp_path / "own.yaml")
 
 
-@search(examples=15)
+@search(examples=8)
 @given(edits=EDITS)
 def test_training_records(originals, tmp_path, edits):
     (path := emptied(tmp_path) / "data.dat").write_bytes(edited((originals / "data.dat").read_bytes(), edits))

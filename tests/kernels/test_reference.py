@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from cudatrainer.diagnostics import reference
+from cudatrainer.diagnostics.checks import Check
 from cudatrainer.diagnostics.harness import lively_model, random_examples, small_architecture
 from cudatrainer.nets.model import Model, unpack
 from tests.formula_net import formula_net
@@ -45,3 +46,8 @@ def test_the_first_adamw_step_moves_by_the_rate_then_decays_and_clips():
     )
     np.testing.assert_allclose(weights, [[0.3995, 127 / 64], [0.4, 2.08]], rtol=1e-6)
     np.testing.assert_allclose([first[0], second[0]], [[0.3, -0.2], [0.009, 0.004]])
+
+
+@pytest.mark.parametrize("errors", [[np.nan, 0.0], [1e-9, np.nan]])
+def test_a_nan_fails_a_check_wherever_it_comes(errors):
+    assert not Check("kernel", "subject", reference.worst(errors), 1e-3).passed

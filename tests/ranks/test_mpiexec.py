@@ -78,7 +78,7 @@ def assert_close(run, expected_run):
     for layer in found.model.architecture.topology.layers:
         both = zip(found.model.floats, expected.model.floats, strict=True)
         errors = [relative_error(stacked(ours, layer), stacked(theirs, layer)) for ours, theirs in both]
-        assert errors[0] < 1e-5 and max(errors) < 1e-3, errors
+        assert errors[0] < 1e-5 and all(error < 1e-3 for error in errors), (layer.name, errors)
     expected_rows = {row["positions"]: row for row in results(expected_run)[0]}
     for row in results(run)[0]:
         expected_cells = map(float, expected_rows[row["positions"]].values())
@@ -102,6 +102,8 @@ def test_ranks_match_one_process_and_repeat(tmp_path, monkeypatch, count, choice
     monkeypatch.setenv("EMULATOR_DEVICES", "2")
     alone, first, second = (tmp_path / name / "run" for name in ("alone", "first", "second"))
     flags = {"iterations": 4, "device": choice, "arch": arch, "accumulatorSize": 32 * count, "batchSize": 512}
+    if arch == "caissa-12":  # its output weights begin by rounding to zero, and until they grow FT has no gradient
+        flags["LR"] = 3e-3
     by_itself = train(alone, **RECIPE | flags)
     outcome = train_on(count, first, **flags)
     assert outcome.out.count("Final net") == 1 and outcome.err == by_itself.err

@@ -56,7 +56,9 @@ def assert_is_the_unbroken_run(iterations, **flags):
     assert results(Path("run")) == results(Path("whole/run"))
 
 
-def test_ctrl_c_finishes_the_iteration_saves_and_then_raises():
+def test_ctrl_c_finishes_the_iteration_saves_and_then_raises(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with trainer_of() as trainer:
         with before_step(9, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(KeyboardInterrupt):
             trainer.run()

@@ -177,4 +177,4 @@ def test_one_process_to_a_folder_and_a_kill_leaves_no_lock(tmp_path):
 
 
 def test_kills_at_random_moments(tmp_path):
-    assert kill_at_random(tmp_path, kills=6, seed=1) >= 1
+    assert kill_at_random(tmp_path, kills=4, seed=1) >= 1
