@@ -15,7 +15,7 @@ import pytest
 from tests.searching import search  # isort: split
 
 from hypothesis import strategies as draw
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from cudatrainer.formats.exchange import read_any, read_packed
 from cudatrainer.nets.presets import PRESETS
@@ -40,6 +40,8 @@ def raise_interrupt():
 
 
 class OneRun(RuleBasedStateMachine):
+    """No rule has a precondition: what a kill leaves depends on timing, and what hypothesis may draw must not."""
+
     @initialize(
         overwrite=draw.booleans(),
         keep=draw.sampled_from([None, 1, 2]),
@@ -158,35 +160,38 @@ class OneRun(RuleBasedStateMachine):
         """All but one that is large enough to train on."""
         return sorted(self.data.iterdir(), key=lambda path: path.stat().st_size)[:-1]
 
-    @precondition(lambda self: self.spare_files())
     @rule(step=draw.none() | FEW)
     def remove_data(self, step):
-        path = self.spare_files()[0]
+        if not (path := next(iter(self.spare_files()), None)):
+            return
         if step is not None:
             with before_step(step, path.unlink):
                 if (outcome := self.give(iterations=16)).status:
                     assert_refused(outcome, path)
         path.unlink(missing_ok=True)
 
-    @precondition(lambda self: self.checkpoints())
     @rule(change=draw.sampled_from([{"LR": 0.002}, {"seed": 7}, {"startLambda": 0.5}]), iterations=ITERATIONS)
     def change_an_option(self, change, iterations):
+        if not self.checkpoints():
+            return
         before = contents(self.run)
         assert_refused(self.give(batchSize=128, overwrite=None, iterations=1), "--overwrite")
         assert contents(self.run) == before
         assert self.give(**change, resume="auto", iterations=iterations).status == 0
 
-    @precondition(lambda self: self.snapshots)
     @rule(which=FEW, iterations=ITERATIONS)
     def roll_back(self, which, iterations):
+        if not self.snapshots:
+            return
         before, snapshot = contents(self.run), sorted(self.snapshots)[which % len(self.snapshots)]
         if (outcome := self.give(resume=snapshot, overwrite=None, iterations=iterations)).status:
             assert_refused(outcome, "--overwrite")
             assert contents(self.run) == before
 
-    @precondition(lambda self: self.snapshots)
     @rule(which=FEW)
     def roll_back_by_hand(self, which):
+        if not self.snapshots:
+            return
         before, latest = contents(self.run), self.run / "run.ckpt"
         shutil.copy(sorted(self.snapshots)[which % len(self.snapshots)], latest)
         assert {name for name, crc in contents(self.run).items() if crc != before.get(name)} <= {latest.name}
