@@ -15,7 +15,7 @@ import numpy as np
 
 from cudatrainer.board.records import RECORD
 from cudatrainer.cli.options import checked
-from cudatrainer.dataset.convert import Summary, convert
+from cudatrainer.dataset.convert import Job, Summary, convert
 from cudatrainer.dataset.shuffle import READ_RECORDS, Shuffle
 from cudatrainer.support import values
 from tests.dataset.importers.games import random_games
@@ -33,7 +33,7 @@ def _timed(source: Path, shuffle: Shuffle | None) -> tuple[float, Summary]:
     """CPU time counts the kernel's copies, but neither other processes nor the wait for the disk."""
     output = source.with_name("converted.dat")
     began = time.process_time()
-    summary = convert([source], output, shuffle=shuffle)
+    summary = convert([source], output, Job(shuffle=shuffle))
     seconds = time.process_time() - began
     output.unlink()
     return seconds, summary

@@ -1,44 +1,92 @@
-"""The loader's rate and memory on the sample, and on sets of hard links to it that are 10 and 1000 times as large.
+"""The loader's rate and memory for each format, on sets of hard links that are far larger than a pool.
 
-The links share their pages, so this measures the loader and not the disk.
+The links share their pages, so this measures the loader and not the disk. The games are random ones, unless real
+files are given. Caissa's records are those of the sample.
 """
 
+import argparse
 import multiprocessing
 import os
 import resource
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
+import numpy as np
+
 from cudatrainer.cli.benchmark import CHECKOUT_SAMPLE
-from cudatrainer.dataset.files import DataSet, list_data_files
+from cudatrainer.cli.options import add_setting, checked, settings_of
+from cudatrainer.dataset.files import DataSet
+from cudatrainer.dataset.sampler import Cursor
+from cudatrainer.device import usable_cores
 from cudatrainer.device.cpu import CpuDevice
-from cudatrainer.diagnostics.benchmark import loader_rate
-from cudatrainer.settings import Settings, architecture_of
+from cudatrainer.diagnostics.benchmark import on_cores
+from cudatrainer.nets.presets import DEFAULT_PRESET
+from cudatrainer.settings import TRAINING_FORMATS, Settings, architecture_of
+from cudatrainer.support import values
 from cudatrainer.training.data import TrainingData
+from cudatrainer.training.loader import pinned_ring
+from tests.dataset.importers.games import Game, random_games
+from tests.dataset.importers.writers import WRITERS, binpack
 
-SECONDS = 5
+FILE_BYTES, GAMES = 1 << 26, 600
+TIMED_POSITIONS = 60_000_000
+TARGETS = {"binpack": 3e6, "viri": 3e6, "caissa": 4e6}  # on one thread
 
 
-def measure(folder: Path) -> str:
-    settings, data = Settings(), DataSet([folder])
-    topology = architecture_of(settings).topology
-    with CpuDevice(1) as device:
-        rate = loader_rate(TrainingData(settings, data, None), device, topology, settings.batch_size, 1, SECONDS)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    return f"{data.records:>13,} positions: {rate / 1e6:.2f} million accepted a second on one thread, peak {peak} MB"
+def _with_steady_scores(game: Game) -> Game:
+    """An engine's scores drift towards the result. Random ones would be skipped more, and take more bits."""
+    drift = np.random.default_rng(len(game)).normal(6 * (game[0].points - 0.5), 15, len(game)).cumsum()
+    return [ply._replace(score=int(score)) for ply, score in zip(game, drift, strict=True)]
+
+
+def _own_contents() -> list[tuple[str, bytes]]:
+    games = list(map(_with_steady_scores, random_games(0, GAMES, plies=200)))
+    contents = [("the sample", b"".join(path.read_bytes() for path in DataSet([CHECKOUT_SAMPLE]).files))]
+    contents.append(("random games", binpack(games * 8, chains_a_chunk=8 * GAMES)))
+    return contents + [("random games", WRITERS[name](games)) for name in TRAINING_FORMATS[1:-1]]
+
+
+def measure(settings: Settings, folder: Path, threads: int) -> tuple[str, float, float, int]:
+    """The format, the seconds until the first batch, the accepted positions a second, and the peak MiB."""
+    topology, began = architecture_of(settings).topology, time.perf_counter()
+    with on_cores(threads), CpuDevice(1) as device:
+        data, ring = DataSet([folder]), pinned_ring(device, topology, settings.batch_size, threads)
+        training_data, opened = TrainingData(settings, data, None, threads), time.perf_counter()
+        with training_data.loader(ring, threads, 0, Cursor()) as loader:
+            times, counts = [], [0]
+            while counts[-1] < TIMED_POSITIONS:
+                with loader.next_batch() as batch:
+                    counts.append(counts[-1] + batch.steps * settings.batch_size)
+                times.append(time.perf_counter())
+    rate = counts[-1] / (times[-1] - opened)  # with the wait for the first pool, since later ones are decoded ahead
+    return data.members[0].format.name, times[0] - began, rate, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, nargs="*", metavar="FILE", help="real data, to measure instead")
+    parser.add_argument("--size", type=checked(values.byte_size), default="100G", help="(default: %(default)s)")
+    add_setting(parser, "arch", DEFAULT_PRESET.name, "whose batches to make")
+    arguments = parser.parse_args()
+    contents = [(path.name, path.read_bytes()[:FILE_BYTES]) for path in arguments.files] or _own_contents()
+    print("data", "format", "threads", "first batch, s", "accepted a second", "peak MiB", "target", sep="\t")
     with tempfile.TemporaryDirectory() as scratch:
-        originals = [Path(shutil.copy(path, scratch)) for path in list_data_files(CHECKOUT_SAMPLE)]
-        for times in (1, 10, 1000):
-            (folder := Path(scratch, str(times))).mkdir()
-            for copy in range(times):
-                for path in originals:
-                    os.link(path, folder / f"{copy}-{path.name}")
-            with multiprocessing.get_context("spawn").Pool(1) as process:  # for a peak of its own
-                print(process.apply(measure, [folder]))
+        for label, content in contents:
+            (folder := Path(scratch, "data")).mkdir()
+            size = (folder / "0.bin").write_bytes(content * (FILE_BYTES // len(content)))
+            for copy in range(1, arguments.size // size):
+                os.link(folder / "0.bin", folder / f"{copy}.bin")
+            for threads in sorted({1, usable_cores()}):
+                with multiprocessing.get_context("spawn").Pool(1) as process:  # for a peak of its own
+                    name, start, rate, peak = process.apply(measure, [settings_of(arguments), folder, threads])
+                target = TARGETS.get(name, 0) * (threads == 1)
+                verdict = f"{values.abbreviated(target)} {'met' if rate >= target else 'MISSED'}" if target else ""
+                print(
+                    label, name, threads, f"{start:.1f}", values.abbreviated(rate), peak, verdict, sep="\t", flush=True
+                )
+            shutil.rmtree(folder)
 
 
 if __name__ == "__main__":

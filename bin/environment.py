@@ -26,12 +26,13 @@ COMMAND_EXTRAS = {
     "plotRuns": "plot",
     "inspectNet": "plot",
     "pgnToTrainingData": "pgn",
-    "convertData": "pgn zstd",
+    "convertData": "pgn",
     "gpu-report": "test",
 }
-TEST_EXTRAS = "test", "cuda", "pgn", "zstd", "plot", "mpi"
+TEST_EXTRAS = "test", "cuda", "pgn", "plot", "mpi"
 # cuda-python is only a metapackage, and a server often has its parts without it.
 MODULES = {"cuda-python": "cuda.bindings", "cuda-core": "cuda.core", "pyyaml": "yaml", "pytest-xdist": "xdist"}
+ONLY_FOR_CONVERTING = "xopen"  # a Python that lacks it can still train
 NOT_MODULES = {"mpich", "nvidia-cuda-nvdisasm", "types-PyYAML", "import-linter"}
 
 
@@ -75,6 +76,7 @@ def interpreter(*extras: str, needed: list[str] | None = None) -> Path:
         sys.exit(f"error: cudatrainer needs Python 3.11 or later; {sys.executable} is older")
     wanted = set(extras) - {"cuda"}
     packages = requirements(wanted) if needed is None else requirements(set()) + needed
+    packages = [package for package in packages if not package.startswith(ONLY_FOR_CONVERTING)]
     in_our_venv = Path(sys.prefix).resolve() == VENV.resolve()
     if not in_our_venv and all(map(is_importable, packages)) and ("cuda" not in extras or has_compiler()):
         return Path(sys.executable)
@@ -95,9 +97,11 @@ def interpreter_for(arguments: list[str]) -> Path:
     python = interpreter()
     extras = set(COMMAND_EXTRAS.get(arguments[0] if arguments else "", "").split())
     extras |= {"mpi" for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK") if name in os.environ}
-    if python == VENV_PYTHON and extras:
+    converts = bool(arguments) and arguments[0].endswith(("convertData", "ToTrainingData"))
+    if (python == VENV_PYTHON and extras) or (converts and not is_importable(ONLY_FOR_CONVERTING)):
         with contextlib.suppress(OSError, subprocess.CalledProcessError):  # the command says what it lacks
             update_venv(extras, needs_cuda=False)
+            return VENV_PYTHON
     return python
 
 

@@ -43,6 +43,10 @@ BETA = number(0, 1, below=True)
 DEVICE = values.matching(r"auto|cpu|cuda(:[0-9]{1,4})?", "auto, cpu, cuda or cuda:N")
 THREADS = integer(1, 1024)
 SWITCH = values.switch
+PLY, PIECES, SCORE = integer(0, 10**6), integer(2, 32), integer(0, 32767)
+TRAINING_FORMATS = "binpack", "bin", "viri", "bullet", "marlin", "caissa"
+MAX_WEIGHTS = 64  # each path that has one is in memory with two chunks or so
+FILTER_PRESETS = "caissa", "viriformat", "nnue-pytorch", "none"
 
 
 # fmt: off
@@ -56,9 +60,19 @@ class Settings:
     name: str | Path = process(
         "name", "eval", values.path, "DIR", "output folder; its last component prefixes the files")
     data: str | Path | Sequence[str | Path] = recipe(
-        "data", ("data/trainingData",), values.paths, "DIR", "folder of .dat and .bin files; may be repeated")
+        "data", ("data/trainingData",), values.paths, "PATH",
+        "files or folders of Caissa's records, binpack, Stockfish's bin, viriformat, bulletformat or marlinformat")
     validation_data: str | Path | Sequence[str | Path] = recipe(
-        "validationData", (), values.paths, "DIR", "held-out data; otherwise validation draws on --data")
+        "validationData", (), values.paths, "PATH", "held-out data; otherwise validation draws on --data")
+    data_format: str | None = recipe(
+        "dataFormat", None, values.word_of(TRAINING_FORMATS), "NAME",
+        f"of files whose content does not tell it: {', '.join(TRAINING_FORMATS)}")
+    data_weights: str | Sequence[float] = recipe(
+        "dataWeights", (), values.several(number(0, 1e9, above=True)), "X,...",
+        "each --data path's share of a batch; otherwise by size")
+    score_scale: str | float | Sequence[str | float] = recipe(
+        "scoreScale", (), values.several(values.scale_or_auto), "X|auto,...",
+        "multiplies scores: one for all, or one for each path of --data and then of --validationData")
     net: str | Path | None = start(
         "net", None, values.path, "FILE", "start from a packed net, not from random weights")
     resume: str | Path | None = start(
@@ -96,6 +110,31 @@ class Settings:
         "with --freezeFeatureTransformer: leave these variants as they are, and skip their positions")
     factorizer: bool = recipe(
         "factorizer", True, values.on_or_off, "on|off", "off: its rows are not read, trained or packed")
+    filters: str = recipe(
+        "filters", "caissa", values.word_of(FILTER_PRESETS), "NAME",
+        f"a preset for the next eleven options: {', '.join(FILTER_PRESETS)}")
+    min_ply: int | None = recipe(
+        "minPly", None, PLY, "N", "skip positions before this ply")
+    max_ply: int | None = recipe(
+        "maxPly", None, PLY, "N", "skip positions after this ply")
+    min_pieces: int | None = recipe(
+        "minPieces", None, PIECES, "N", "skip positions with fewer pieces")
+    max_pieces: int | None = recipe(
+        "maxPieces", None, PIECES, "N", "skip positions with more pieces")
+    min_score: int | None = recipe(
+        "minScore", None, SCORE, "N", "skip scores of a lower magnitude, in the file's own units")
+    max_score: int | None = recipe(
+        "maxScore", None, SCORE, "N", "skip scores of a higher magnitude, in the file's own units")
+    skip_captures: bool | None = recipe(
+        "skipCaptures", None, SWITCH, "", "skip positions whose move captures or promotes")
+    skip_in_check: bool | None = recipe(
+        "skipInCheck", None, SWITCH, "", "skip positions in check")
+    wdl_skip: bool | None = recipe(
+        "wdlSkip", None, SWITCH, "", "keep a position with the chance that nnue-pytorch's model gives its result")
+    random_skip: float | None = recipe(
+        "randomSkip", None, number(0, 1, below=True), "P", "skip this share at random")
+    caissa_rules: bool | None = recipe(
+        "caissaRules", None, SWITCH, "", "Caissa's own skip rules, by opening, clock, score and material")
     decisive_skip: bool = recipe(
         "decisiveSkip", False, SWITCH, "", "thin out high scores that agree with the result")
     piece_count_target: bool = recipe(
@@ -182,6 +221,9 @@ class Settings:
 
 OPTIONS: dict[str, Option] = {definition.name: definition.metadata["option"] for definition in fields(Settings)}
 NAMES = {option.flag: name for name, option in OPTIONS.items()}
+# From `filters` to the last skip rule: the options that decide which positions are trained and validated on.
+FILTER_OPTIONS = list(OPTIONS)[list(OPTIONS).index("filters") : list(OPTIONS).index("hmc_skip_from_20") + 1]
+FILTER_FLAGS = [OPTIONS[name].flag for name in FILTER_OPTIONS]
 
 
 def asked_architecture(settings: Settings) -> Architecture | None:
@@ -208,3 +250,25 @@ def architecture_of(settings: Settings) -> Architecture:
 def frozen_variants_of(settings: Settings) -> tuple[int, ...]:
     """The field's type is wider, since it takes text too."""
     return cast(tuple[int, ...], settings.frozen_variants)
+
+
+def data_weights_of(settings: Settings) -> tuple[float, ...]:
+    weights, count = cast(tuple[float, ...], settings.data_weights), len(values.paths(settings.data))
+    if weights and len(weights) != count:
+        raise TrainerError(f"--dataWeights: expected one for each of the {count} paths of --data, not {len(weights)}")
+    if len(weights) > MAX_WEIGHTS:
+        raise TrainerError(f"--dataWeights: at most {MAX_WEIGHTS} paths can have weights; put their files in folders")
+    return weights
+
+
+def score_scales_of(settings: Settings) -> tuple[tuple[float | str, ...], tuple[float | str, ...]]:
+    """One for each path of the training data, and one for each of the validation data."""
+    scales, count = cast(tuple[float | str, ...], settings.score_scale) or (1.0,), len(values.paths(settings.data))
+    total = count + len(values.paths(settings.validation_data))
+    if len(scales) not in (1, total):
+        raise TrainerError(
+            f"--scoreScale: expected one for all data, or one for each of the {total} paths of --data and "
+            f"--validationData; not {len(scales)}"
+        )
+    scales *= total // len(scales)
+    return scales[:count], scales[count:]

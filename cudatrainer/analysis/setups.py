@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cudatrainer.analysis.history import History, Process, count_in
 from cudatrainer.runs.identity import IMPLIED, as_text
 from cudatrainer.runs.settings_file import entries_of
+from cudatrainer.settings import FILTER_FLAGS
 from cudatrainer.support.values import abbreviated
 
 ABSENT = "-"
@@ -20,9 +21,8 @@ DEFAULTS = {key: as_text(value) for key, value in entries_of(IMPLIED).items()}
 VALIDATION_KEYS = (
     "seed",
     "validationPositions",
-    "decisiveSkip",
-    "pieceCountTarget",
-    "hmcSkipFrom20",
+    *FILTER_FLAGS,
+    "scoreScale",
     "frozenVariantsMask",
     "evalScale",  # it makes the targets
 )

@@ -4,11 +4,12 @@ import argparse
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.outputs import reserve_standard_descriptors
@@ -48,6 +49,10 @@ class UsageError(TrainerError):
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._negative_number_matcher = re.compile(r"-\.?[0-9]")  # or -1,0,1 would be taken for a flag
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 

@@ -9,7 +9,9 @@ from cudatrainer.dataset.importers.catalogue import FORMATS, format_named
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="files or folders, also .gz and .zst")
+    parser.add_argument(
+        "inputs", type=Path, nargs="+", metavar="INPUT", help="files or folders, also packed, or - for a pipe"
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.dat")
     parser.add_argument(
         "--format", type=checked(format_named), metavar="NAME", help=f"{', '.join(FORMATS)}; otherwise by content"

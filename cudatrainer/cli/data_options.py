@@ -6,21 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cudatrainer.cli.options import checked
-from cudatrainer.dataset.importers.catalogue import Format
+from cudatrainer.dataset.importers.catalogue import Dialect, Format, column_names, result_codes
 from cudatrainer.settings import OPTIONS, Settings
 from cudatrainer.support import values
 
 if TYPE_CHECKING:
     from cudatrainer.dataset.shuffle import Shuffle
-
-AUTO = "auto"
-
-
-def _score_scale(value: object) -> float | str:
-    try:
-        return AUTO if value == AUTO else values.number(0, 1000, above=True)(value)
-    except ValueError as error:
-        raise ValueError(f"{AUTO} or {error}") from None
 
 
 def add_shuffle(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +25,27 @@ def add_conversion(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keepAll", action="store_true", help="drop no position")
     parser.add_argument(
         "--scoreScale",
-        type=checked(_score_scale),
+        type=checked(values.scale_or_auto),
         default=1.0,
         metavar="X|auto",
         help="multiply scores; auto fits them to the results on Caissa's curve",
     )
+    side, default = checked(values.word_of(["white", "mover"])), "otherwise as the format has them"
+    parser.add_argument("--scoresFor", type=side, metavar="white|mover", help=f"whose the scores are; {default}")
+    parser.add_argument("--resultsFor", type=side, metavar="white|mover", help=f"whose the results are; {default}")
+    parser.add_argument(
+        "--resultCodes",
+        type=checked(result_codes),
+        metavar="LOSS,DRAW,WIN",
+        help="in text, for White; otherwise 0,0.5,1",
+    )
+    parser.add_argument(
+        "--columns",
+        type=checked(column_names),
+        metavar="NAME,...",
+        help="of a table without a header: fen,score,result",
+    )
+    parser.add_argument("--allowFew", action="store_true", help="accept a file that gives few positions for its size")
     parser.add_argument("--estimateMoveNumbers", action="store_true", help="for data whose move numbers are dummies")
     parser.add_argument("--noShuffle", action="store_true", help="keep the order of the inputs")
     add_shuffle(parser)
@@ -53,11 +60,12 @@ def shuffle_of(arguments: argparse.Namespace) -> "Shuffle":
 def convert_and_report(
     arguments: argparse.Namespace, inputs: Sequence[Path], output: Path, format: Format | None
 ) -> None:
-    from cudatrainer.dataset.convert import convert
+    from cudatrainer.dataset.convert import Job, convert
     from cudatrainer.dataset.importers.normalise import Treatment
 
-    fit_scale = arguments.scoreScale == AUTO
+    fit_scale = arguments.scoreScale == values.AUTO
     treatment = Treatment(arguments.keepAll, 1.0 if fit_scale else arguments.scoreScale, arguments.estimateMoveNumbers)
     shuffle = None if arguments.noShuffle else shuffle_of(arguments)
-    summary = convert(inputs, output, format=format, treatment=treatment, fit_scale=fit_scale, shuffle=shuffle)
+    dialect = Dialect(arguments.scoresFor, arguments.resultsFor, arguments.resultCodes, arguments.columns)
+    summary = convert(inputs, output, Job(format, dialect, treatment, fit_scale, arguments.allowFew, shuffle))
     print(*summary.lines(), f"output: {output}", sep="\n")

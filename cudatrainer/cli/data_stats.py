@@ -1,14 +1,14 @@
-"""Checks Caissa's records and prints the table `topic item value share`. Exits with 1 if any is invalid."""
+"""Checks training data and prints the table `topic item value share`. Exits with 1 if any is invalid."""
 
 import argparse
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cudatrainer.cli.options import add_setting, checked
+from cudatrainer.cli.options import add_as_in_training, add_setting, checked, settings_of
 from cudatrainer.errors import TrainerError
-from cudatrainer.nets.presets import DEFAULT_PRESET, architecture_spelled
-from cudatrainer.settings import OPTIONS
+from cudatrainer.nets.presets import DEFAULT_PRESET
+from cudatrainer.settings import FILTER_OPTIONS, architecture_of, score_scales_of
 from cudatrainer.support import values
 
 if TYPE_CHECKING:
@@ -18,21 +18,20 @@ Rows = Iterator[tuple[str, object, object, str]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="files, or folders of .dat and .bin")
+    parser.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="files or folders, as for training")
     parser.add_argument("--sample", type=checked(values.count()), metavar="N", help="only N records, evenly spread")
     add_setting(parser, "arch", DEFAULT_PRESET.name, "whose king buckets and variants to count")
-    rules = parser.add_argument_group("skip rules", "as for trainCudaNetwork")
-    for name in ("decisive_skip", "piece_count_target", "hmc_skip_from_20"):
-        rules.add_argument(f"--{OPTIONS[name].flag}", action="store_true", help=OPTIONS[name].help)
+    rules = parser.add_argument_group("as for trainCudaNetwork")
+    for name in ("data_format", "score_scale", *FILTER_OPTIONS):
+        add_as_in_training(rules, name)
 
 
 def _counts(topic: str, counts: Iterable[tuple[object, float]], total: int) -> Rows:
     return ((topic, item, round(count), f"{count / max(total, 1):.2%}") for item, count in counts)
 
 
-def _rows(found: "Statistics", piece_count_target: bool) -> Rows:
+def _rows(found: "Statistics") -> Rows:
     from cudatrainer.board.records import BLACK_WINS, DRAW, UNKNOWN, WHITE_WINS
-    from cudatrainer.dataset.filters import RULE_NAMES
     from cudatrainer.dataset.statistics import SCORE_EDGES
 
     valid, invalid = found.valid, found.invalid.total()
@@ -46,8 +45,8 @@ def _rows(found: "Statistics", piece_count_target: bool) -> Rows:
     yield from _counts("pieces", list(enumerate(found.pieces.tolist()))[2:], valid)
     yield from _counts("king bucket", enumerate(found.buckets), 2 * valid)
     yield from _counts("variant", enumerate(found.variants), valid)
-    skipped = found.skipped_by_rule(piece_count_target)
-    yield from _counts("skip rule", [*zip(RULE_NAMES, skipped, strict=True), ("kept", valid - skipped.sum())], valid)
+    skipped = found.skipped_by_rule()
+    yield from _counts("skip rule", [*skipped.items(), ("kept", valid - sum(skipped.values()))], valid)
     repeats = max(valid - found.distinct.count(), 0)
     yield from _counts("duplicates", [("estimated" if found.distinct.halvings else "counted", repeats)], valid)
     yield "score scale", "fitted", found.outcomes.fit_scale() or "unknown", ""
@@ -57,18 +56,21 @@ def _rows(found: "Statistics", piece_count_target: bool) -> Rows:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from cudatrainer.dataset.calibration import calibrate
     from cudatrainer.dataset.files import DataSet
-    from cudatrainer.dataset.filters import SkipRules
+    from cudatrainer.dataset.filter_presets import Filtering
+    from cudatrainer.dataset.mix import Mix
     from cudatrainer.dataset.statistics import Statistics
 
-    data = DataSet(arguments.paths)
-    found = Statistics(
-        SkipRules.of(arguments.decisiveSkip, arguments.hmcSkipFrom20), architecture_spelled(arguments.arch)
-    )
-    found.gather(data, arguments.sample)
+    settings = settings_of(arguments).changed(data=arguments.paths)
+    filtering, data = Filtering.of(settings), DataSet(arguments.paths, settings.data_format)
+    scales = calibrate(data, score_scales_of(settings)[0], checks_records=False).scales
+    found = Statistics(Mix(data, filtering, scales), architecture_of(settings))
+    found.gather(arguments.sample)
     print("topic\titem\tvalue\tshare")
-    print(f"data\tfiles\t{len(data.files)}\t\ndata\trecords\t{data.records}\t")
-    for row in _rows(found, arguments.pieceCountTarget):
+    is_counted = not arguments.sample and not all(file.format.has_records for file in data.members)
+    print(f"data\tfiles\t{len(data.files)}\t\ndata\trecords\t{found.valid if is_counted else data.records}\t")
+    for row in _rows(found):
         print(*row, sep="\t")
     if damaged := +found.invalid:
         others = f" and {len(damaged) - 1} more" * (len(damaged) > 1)

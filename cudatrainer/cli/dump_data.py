@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     from cudatrainer.dataset.data_file import BLOCK_RECORDS
     from cudatrainer.dataset.files import DataSet
 
-    data, status = DataSet([arguments.file]), 0
+    data, status = DataSet([arguments.file], only_records=True), 0
     left = data.records if arguments.limit is None else arguments.limit
     print("fen\tscore\tresult\ttablebase")
     for block in data.spans(BLOCK_RECORDS):

@@ -27,7 +27,7 @@ def _neurons(text: str) -> list[int]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_net(parser)
-    parser.add_argument("--data", type=Path, action="append", metavar="DIR", help="folder or file; may be repeated")
+    parser.add_argument("--data", type=Path, action="extend", nargs="+", metavar="PATH", help="files or folders")
     parser.add_argument(
         "--maxPositions", type=checked(values.count()), default=100_000, metavar="N", help="(default: %(default)s)"
     )

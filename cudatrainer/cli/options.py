@@ -3,12 +3,14 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from cudatrainer.formats.exchange import read_packed, require_architecture
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.nets.presets import DEFAULT_PRESET, architecture_spelled
 from cudatrainer.settings import DEVICE, NAMES, OPTIONS, THREADS, Settings
+from cudatrainer.support import values
 
 
 def checked(parse: Callable[[str], object]) -> Callable[[str], object]:
@@ -37,6 +39,22 @@ def add_setting(parser: argparse._ActionsContainer, name: str, default: object, 
     parser.add_argument(
         f"--{option.flag}", type=checked(option.parse), default=default, metavar=option.placeholder, help=help
     )
+
+
+def add_as_in_training(parser: argparse._ActionsContainer, name: str) -> None:
+    """It appears among the arguments only if it is given, and `Settings` checks it."""
+    option, default = OPTIONS[name], getattr(Settings(), name)
+    details: dict[str, Any] = {"help": option.help, "metavar": option.placeholder}
+    if option.parse is values.switch:
+        # A switch may be on in a config, a preset or a checkpoint, so it needs a way to be turned off.
+        details = {"help": option.help, "action": argparse.BooleanOptionalAction}
+    elif option.parse is values.paths:
+        details["action"], details["nargs"], default = "extend", "+", ", ".join(default)
+    elif option.parse is values.on_or_off:
+        default = "on" if default else "off"
+    if default not in (None, "", ()) and option.parse is not values.switch:
+        details["help"] += f" (default: {default})"
+    parser.add_argument(f"--{option.flag}", default=argparse.SUPPRESS, **details)
 
 
 def add_architecture(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from cudatrainer.dataset.importers.catalogue import FORMATS
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", type=Path, metavar="OUT.dat")
-    parser.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="PGN files or folders of them")
+    parser.add_argument("inputs", type=Path, nargs="+", metavar="INPUT", help="PGN files, folders of them, or -")
     add_conversion(parser)
 
 

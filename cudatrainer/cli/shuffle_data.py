@@ -16,6 +16,6 @@ def run(arguments: argparse.Namespace) -> None:
     from cudatrainer.dataset.files import DataSet
     from cudatrainer.dataset.shuffle import shuffle_data
 
-    data = DataSet(arguments.inputs, skips_aliases=True)
+    data = DataSet(arguments.inputs, only_records=True, skips_aliases=True)
     shuffle_data(data, arguments.out, shuffle_of(arguments))
     print(f"files: {len(data.files)}\npositions written: {data.records}\noutput: {arguments.out}")

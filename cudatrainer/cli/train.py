@@ -6,34 +6,21 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from cudatrainer.cli.config import read_config
+from cudatrainer.cli.options import add_as_in_training
 from cudatrainer.settings import NAMES, OPTIONS, Kind, Settings
-from cudatrainer.support import values
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 SHOW_CURSOR = b"\x1b[?25h"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--name DIR] [--data DIR] [--config FILE.yaml] [options]"
+    parser.usage = "%(prog)s [--name DIR] [--data PATH ...] [--config FILE.yaml] [options]"
     parser.add_argument("--config", type=Path, metavar="FILE.yaml", help="settings by flag name; flags win")
     groups = {kind: parser.add_argument_group(*kind.value.split(": ")) for kind in Kind}
-    defaults = Settings()
     for name, option in OPTIONS.items():
-        details: dict[str, Any] = {"help": option.help, "metavar": option.placeholder}
-        default = getattr(defaults, name)
-        if option.parse is values.switch:
-            # A switch may be on in a config or a checkpoint, so it needs a way to be turned off.
-            details = {"help": option.help, "action": argparse.BooleanOptionalAction}
-        elif option.parse is values.paths:
-            details["action"], default = "append", ", ".join(default)
-        elif option.parse is values.on_or_off:
-            default = "on" if default else "off"
-        if default not in (None, "", ()) and option.parse is not values.switch:
-            details["help"] += f" (default: {default})"
-        groups[option.kind].add_argument(f"--{option.flag}", default=argparse.SUPPRESS, **details)
+        add_as_in_training(groups[option.kind], name)
 
 
 def _exit_at_once(number: int, _: object) -> None:

@@ -1,27 +1,45 @@
 """The whole job of convertData."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.board.records import Records, as_fields
-from cudatrainer.dataset.importers.catalogue import Format
+from cudatrainer.dataset.importers.catalogue import FORMATS, Dialect, Format
 from cudatrainer.dataset.importers.entries import KEPT, RULES
+from cudatrainer.dataset.importers.evidence import Evidence
 from cudatrainer.dataset.importers.inputs import Input, identify, list_files
 from cudatrainer.dataset.importers.normalise import Treatment, normalise
+from cudatrainer.dataset.importers.readers import read_entries
+from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
-from cudatrainer.dataset.score_scale import Outcomes
+from cudatrainer.dataset.score_scale import CANNOT_FIT, Outcomes
 from cudatrainer.dataset.shuffle import Shuffle, check_records_output, write_records
 from cudatrainer.errors import TrainerError
+from cudatrainer.support.log import log
 from cudatrainer.support.progress import progress
 from kernels.spec import ceil_div
 
 FIT_POSITIONS, FIT_FILES = 2_000_000, 1000
-FEWEST_TO_JUDGE_COUNTERS = 100
+JUDGED_WHOLLY, JUDGED_ONE_IN = 200_000, 31  # the summary takes a file's first records, and a sample of the rest
+FEWEST_TO_JUDGE = 100
+# A file gives few positions if it falls short of its own count by this factor, or takes so many bytes for each.
+SHORTFALL, MOST_TEXT_BYTES, MOST_BINARY_BYTES = 10, 4096, 256
+SPARE_BYTES, SPARE_DAMAGED_BYTES = 1 << 16, 1 << 22
+
+
+class Job(NamedTuple):
+    format: Format | None = None  # otherwise by content
+    dialect: Dialect = Dialect()
+    treatment: Treatment = Treatment()
+    fits_scale: bool = False
+    allows_few: bool = False
+    shuffle: Shuffle | None = None
 
 
 @dataclass
@@ -30,6 +48,8 @@ class Summary:
     skipped: Counter[str] = field(default_factory=Counter)  # bad input, by unit
     scales: dict[Format, float] = field(default_factory=dict)  # those that were fitted
     by_rule: NDArray[np.int64] = field(default_factory=lambda: np.zeros(len(RULES), np.int64))
+    evidence: Evidence = field(default_factory=Evidence)
+    outcomes: dict[Format, Outcomes] = field(default_factory=lambda: defaultdict(Outcomes))
 
     def lines(self) -> Iterator[str]:
         yield from (f"files of {format.title}: {count}" for format, count in self.files.items())
@@ -38,70 +58,115 @@ class Summary:
         yield f"positions read: {self.by_rule.sum()}"
         yield from (f"dropped, {rule}: {count}" for rule, count in zip(RULES, self.by_rule, strict=True) if rule)
         yield f"positions written: {self.by_rule[KEPT]}"
+        for colour, votes in zip(("White", "Black"), self.evidence.votes(), strict=True):
+            share = f"{votes.share:.1%}" if sum(votes) else "unknown"
+            yield f"scores that favour the winner, {colour} to move: {share}"
+        for format, outcomes in self.outcomes.items():
+            if (rmse := outcomes.rmse()) is not None:
+                yield f"RMSE of the results against the scores of {format.title}: {rmse:.4f}"
 
 
-def _fit_scale(inputs: list[Input]) -> float:
-    """From the first positions of files of one format, each file in proportion to its size."""
+def _unscaled_records(each: Input, format: Format, dialect: Dialect) -> Iterator[Records]:
+    for found, source, _ in each.sources():
+        tally = Tally(source.path, found.unit, is_quiet=True)
+        for entries in read_entries(found, source, tally, dialect) if found == format else ():
+            yield normalise(entries, Treatment(), np.zeros(len(RULES), np.int64))
+
+
+def _fit_scale(inputs: list[Input], format: Format, dialect: Dialect) -> float:
+    """From the first positions of the files, each in proportion to its size."""
+    if pipes := [each for each in inputs if each.size is None]:
+        raise TrainerError(f"{pipes[0].path}: --scoreScale auto reads the data twice, which a pipe does not allow")
+    inputs = [each for each in inputs if each.first_format == format] or inputs  # or it comes later in an archive
     chosen, outcomes = inputs[:: ceil_div(len(inputs), FIT_FILES)], Outcomes()
-    total = sum(each.size for each in chosen)
+    total = sum(each.size or 0 for each in chosen)
     with progress("Fitting the score scale", FIT_POSITIONS, "positions") as advance:
         for each in chosen:
-            wanted = FIT_POSITIONS * each.size // total + 1
-            for entries in each.read(Tally(each.path, each.format.unit, is_quiet=True)):
-                records = normalise(entries, Treatment(), np.zeros(len(RULES), np.int64))[:wanted]
-                outcomes.add(records)
-                advance(len(records))
-                wanted -= len(records)
-                if not wanted:
+            wanted = FIT_POSITIONS * (each.size or 0) // total + 1
+            for records in _unscaled_records(each, format, dialect):
+                outcomes.add(records[:wanted])
+                advance(len(records[:wanted]))
+                if (wanted := wanted - len(records)) <= 0:
                     break
     scale = outcomes.fit_scale()
     if scale is None:
-        raise TrainerError(
-            f"{inputs[0].path}: cannot fit a score scale: there are too few results, or the scores do not "
-            "predict them; give --scoreScale a number"
-        )
+        raise TrainerError(f"{inputs[0].path}: {CANNOT_FIT}, or see --scoresFor")
     return scale
 
 
-def _records(inputs: list[Input], treatment: Treatment, summary: Summary) -> Iterator[Records]:
-    with progress("Converting", sum(each.size for each in inputs), "bytes") as advance:
+def _why_few(format: Format, size: int, tally: Tally, by_rule: NDArray[np.int64]) -> str | None:
+    read, kept = int(by_rule.sum()), int(by_rule[KEPT])
+    if tally.unlabelled > SHORTFALL * read and (not read or tally.unlabelled >= FEWEST_TO_JUDGE):
+        return f"only {read:,} of its {read + tally.unlabelled:,} positions have a score"
+    if read >= FEWEST_TO_JUDGE and SHORTFALL * kept < read:
+        rule = RULES[by_rule.argmax()]
+        return f"the rules drop all but {kept:,} of its {read:,} positions, most as `{rule}` (see --keepAll)"
+    spare = SPARE_DAMAGED_BYTES if tally.bad else SPARE_BYTES
+    if size > spare + read * (MOST_TEXT_BYTES if format.is_text else MOST_BINARY_BYTES):
+        return f"its {size:,} bytes give only {read:,} positions, so most of it is damaged or is not {format.title}"
+    return None
+
+
+def _records_of(format: Format, source: Source, treatment: Treatment, job: Job, summary: Summary) -> Iterator[Records]:
+    tally, evidence = Tally(source.path, format.unit), Evidence()
+    by_rule, at_move_one = np.zeros_like(summary.by_rule), 0
+    for entries in read_entries(format, source, tally, job.dialect):
+        evidence.add(entries)
+        records = normalise(entries, treatment, by_rule)
+        summary.outcomes[format].add(records if by_rule[KEPT] <= JUDGED_WHOLLY else records[::JUDGED_ONE_IN].copy())
+        at_move_one += int(np.count_nonzero(as_fields(records)["fullmove"] <= 1))
+        yield records
+    if source.is_cut:
+        tally.cut(f"after {source.offset:,} bytes of content")
+    tally.close(format.title)
+    evidence.require_consistent(source.path)
+    evidence.warn_if_doubtful(source.path)
+    if cause := _why_few(format, source.offset, tally, by_rule):
+        if not job.allows_few:
+            raise TrainerError(f"{source.path}: {cause}. --allowFew accepts such a file")
+        tally.remark(cause)
+    if by_rule[KEPT] >= FEWEST_TO_JUDGE and 2 * at_move_one > by_rule[KEPT]:
+        tally.remark(
+            "most positions claim to be at move 1, so the trainer would skip all of over 24 pieces; "
+            "convert with --estimateMoveNumbers"
+        )
+    summary.files[format] += 1
+    summary.skipped[format.unit] += tally.bad
+    summary.by_rule += by_rule
+    summary.evidence.counts += evidence.counts
+
+
+def _records(inputs: list[Input], job: Job, summary: Summary) -> Iterator[Records]:
+    place = f"{inputs[0].path}{' and the other inputs' * (len(inputs) > 1)}"
+    total = None if any(each.size is None for each in inputs) else sum(each.size or 0 for each in inputs)
+    with progress("Converting", total, "bytes") as advance:
         for each in inputs:
-            tally, kept, at_move_one = Tally(each.path, each.format.unit), 0, 0
-            scaled = treatment._replace(score_scale=summary.scales.get(each.format, treatment.score_scale))
-            for entries in each.read(tally, advance):
-                records = normalise(entries, scaled, summary.by_rule)
-                kept += len(records)
-                at_move_one += int(np.count_nonzero(as_fields(records)["fullmove"] <= 1))
-                yield records
-            summary.files[each.format] += 1
-            summary.skipped[each.format.unit] += tally.bad
-            if kept >= FEWEST_TO_JUDGE_COUNTERS and 2 * at_move_one > kept:
-                tally.remark(
-                    "most positions claim to be at move 1, so the trainer would skip all of over 24 pieces; "
-                    "convert with --estimateMoveNumbers"
-                )
+            for format, source, report in each.sources(log.warning, advance):
+                if job.fits_scale and format not in summary.scales:
+                    summary.scales[format] = _fit_scale(inputs, format, job.dialect)
+                treatment = job.treatment._replace(score_scale=summary.scales.get(format, job.treatment.score_scale))
+                for records in _records_of(format, source, treatment, job, summary):
+                    yield records
+                    report()
     if not summary.by_rule[KEPT]:
         dropped = summary.by_rule.sum()
-        cause = f"the rules drop all {dropped:,} positions (see --keepAll)" if dropped else "found no scored positions"
-        raise TrainerError(f"{inputs[0].path}{' and the other inputs' * (len(inputs) > 1)}: {cause}")
+        cause = (
+            f"the rules drop all {dropped:,} positions (see --keepAll)" if dropped else "found no labelled positions"
+        )
+        raise TrainerError(f"{place}: {cause}")
+    summary.evidence.require_consistent(place)  # files of one game each tell only together
+    for format, outcomes in () if job.fits_scale else summary.outcomes.items():
+        outcomes.warn_if_misscaled(f"{place}, as {format.title}", job.treatment.score_scale)
 
 
-def convert(
-    paths: Sequence[Path],
-    output: Path,
-    *,
-    format: Format | None = None,
-    treatment: Treatment = Treatment(),  # noqa: B008 (immutable)
-    fit_scale: bool = False,
-    shuffle: Shuffle | None = None,
-) -> Summary:
+def convert(paths: Sequence[Path], output: Path, job: Job) -> Summary:
     files = list_files(paths)
     check_records_output(output, (path for path, _ in files))
-    inputs, summary = identify(files, format), Summary()
+    inputs, summary = identify(files, FORMATS["csv"] if job.dialect.columns else job.format), Summary()
     if not inputs:
         raise TrainerError(f"{', '.join(map(str, paths))}: no training data there")
-    if fit_scale:
-        for each in dict.fromkeys(each.format for each in inputs):
-            summary.scales[each] = _fit_scale([other for other in inputs if other.format == each])
-    write_records(output, _records(inputs, treatment, summary), shuffle)
+    for format in dict.fromkeys(each.first_format for each in inputs if job.fits_scale):  # before the long part
+        if format:
+            summary.scales[format] = _fit_scale(inputs, format, job.dialect)
+    write_records(output, _records(inputs, job, summary), job.shuffle)
     return summary

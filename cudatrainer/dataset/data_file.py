@@ -1,4 +1,4 @@
-"""One file of training records, which self-play may still be appending to."""
+"""One file of training data, which self-play may still be appending to."""
 
 import os
 import stat
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.board.records import FAULTS, RECORD, Records, as_words, find_faults
+from cudatrainer.dataset.importers.catalogue import CAISSA, Format
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.log import log
 from kernels.spec import ceil_div
@@ -40,9 +41,19 @@ def _faults(content: bytes) -> NDArray[np.uint8]:
     return find_faults(as_words(np.frombuffer(content, RECORD, len(content) // RECORD.itemsize).copy()))
 
 
+def _is_text(head: bytes) -> bool:
+    return bool(head) and all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head.removeprefix(b"\xef\xbb\xbf"))
+
+
+def starts_like_records(head: bytes) -> bool:
+    faults = _faults(head[: PROBE_RECORDS * RECORD.itemsize])
+    return not _is_text(head) and 2 * int(np.count_nonzero(faults)) <= len(faults)
+
+
 @dataclass(eq=False)
 class DataFile:
     path: Path
+    format: Format
     size: int  # as it was first seen
     inode: int
     modified_ns: int
@@ -51,8 +62,8 @@ class DataFile:
     was_rewritten: bool = False
 
     @classmethod
-    def probed(cls, path: Path, most_bytes: int | None = None) -> tuple[Self, bytes]:
-        """With its first bytes. It refuses a file that holds something else than records."""
+    def probed(cls, path: Path, format: Format = CAISSA, most_bytes: int | None = None) -> tuple[Self, bytes]:
+        """With its first bytes. As Caissa's records, it refuses a file that holds something else."""
         with file_errors(path, "read"):
             if not stat.S_ISREG(path.stat().st_mode):
                 raise TrainerError(f"{path}: not a regular file")
@@ -60,27 +71,23 @@ class DataFile:
                 status = os.fstat(opened.fileno())
                 size = status.st_size if most_bytes is None else min(status.st_size, most_bytes)
                 head, *_ = probes = _probes(opened.fileno(), size)
-        faults = list(map(_faults, probes))
-        file = cls(
-            path, size, status.st_ino, status.st_mtime_ns, zlib.crc32(b"".join(probes)), any(map(np.any, faults))
-        )
-        is_text = bool(head) and all(
-            32 <= byte < 127 or byte in b"\t\r\n" for byte in head.removeprefix(b"\xef\xbb\xbf")
-        )
-        if is_text or 2 * np.count_nonzero(faults[0]) > len(faults[0]):
+        is_suspect = format == CAISSA and any(_faults(probe).any() for probe in probes)
+        file = cls(path, format, size, status.st_ino, status.st_mtime_ns, zlib.crc32(b"".join(probes)), is_suspect)
+        if format == CAISSA and not starts_like_records(head):
             refuse_if_foreign([path], path)
-            if is_text:
+            if _is_text(head):
                 raise TrainerError(f"{path}: this is text, not Caissa's 32-byte training records")
             file.require_mostly_valid()
         if size == 0:
             log.warning(f"{path}: the file is empty")
-        elif stray := size % RECORD.itemsize:
+        elif format.has_records and (stray := size % int(format.position_bytes)):
             log.warning(f"{path}: skipping 1 partial record ({stray} bytes) at the end")
         return file, head
 
     @property
     def records(self) -> int:
-        return self.size // RECORD.itemsize
+        """Only an estimate, if it holds games."""
+        return int(self.size // self.format.position_bytes)
 
     def require_mostly_valid(self) -> None:
         """Judges all of a suspect file, or blocks from all over a large one. The sampler counts the rest."""
@@ -100,7 +107,7 @@ class DataFile:
     def mostly_invalid(self, invalid: int, judged: int, example: str) -> TrainerError:
         return TrainerError(
             f"{self.path}: mostly invalid ({invalid:,} of {judged:,} records, such as {example}); "
-            "it is damaged, or not Caissa's training records but another trainer's format"
+            f"it is damaged, or not {self.format.title} but another trainer's format"
         )
 
     def require_unchanged(self, descriptor: int) -> None:
@@ -116,8 +123,21 @@ class DataFile:
             self.was_rewritten = True
             log.warning(f"{self.path}: the file has been replaced or touched; it looks the same, so the run goes on")
 
+    def read_into(self, out: memoryview, offset: int) -> None:
+        with file_errors(self.path, "read"):
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in its place must not hang the run
+            try:
+                count = os.preadv(descriptor, [out], offset)
+                self.require_unchanged(descriptor)
+            finally:
+                os.close(descriptor)
+        if count != out.nbytes:
+            raise TrainerError(f"{self.path}: the file has been replaced or changed since the run began")
+
 
 class Block(NamedTuple):
+    """Of Caissa's records."""
+
     file: DataFile
     first: int
     records: int
@@ -127,15 +147,7 @@ class Block(NamedTuple):
         return self.file.path
 
     def read_into(self, out: Records) -> None:
-        with file_errors(self.path, "read"):
-            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in its place must not hang the run
-            try:
-                count = os.preadv(descriptor, [out.data], self.first * RECORD.itemsize)
-                self.file.require_unchanged(descriptor)
-            finally:
-                os.close(descriptor)
-        if count != self.records * RECORD.itemsize:
-            raise TrainerError(f"{self.path}: the file has been replaced or changed since the run began")
+        self.file.read_into(out.data, self.first * RECORD.itemsize)
 
     def read(self) -> Records:
         records = np.empty((self.records, 4), np.int64)

@@ -45,6 +45,7 @@ RULE_NAMES = (
 
 
 class SkipRules(NamedTuple):
+    are_on: bool  # those that no option of their own turns on
     decisive: bool
     by_clock: NDArray[np.float64]  # skip probabilities
     by_piece_count: NDArray[np.float64]
@@ -52,36 +53,43 @@ class SkipRules(NamedTuple):
     keep_by_material: NDArray[np.float64] = np.ones((MAX_PIECES + 1, 2))
 
     @classmethod
-    def of(cls, decisive_skip: bool = False, hmc_skip_from_20: bool = False) -> Self:
+    def of(cls, decisive_skip: bool = False, hmc_skip_from_20: bool = False, are_on: bool = True) -> Self:
         clock = np.arange(128)
-        by_clock = (clock - 20) / 80 if hmc_skip_from_20 else np.sqrt(clock / 100)
-        return cls(decisive_skip, by_clock.clip(0, 1), ((np.arange(MAX_PIECES + 1) - 22) / 30) ** 2)
+        by_clock = (clock - 20) / 80 if hmc_skip_from_20 else np.sqrt(clock / 100) * are_on
+        return cls(are_on, decisive_skip, by_clock.clip(0, 1), ((np.arange(MAX_PIECES + 1) - 22) / 30) ** 2 * are_on)
 
     def keeping(self, keep: NDArray[np.float64]) -> Self:
-        """These rules, with the piece count rule replaced by keep probabilities for pieces // 2."""
-        return self._replace(by_piece_count=1 - keep[np.arange(MAX_PIECES + 1) // 2])
+        """These rules, with the piece count rule replaced by keep probabilities for classes of piece counts."""
+        return self._replace(by_piece_count=1 - keep[_classes(keep)])
 
 
-def keep_for_target(records: Records) -> NDArray[np.float64]:
-    """The keep probabilities that turn these records' piece counts into TARGET_SHARES."""
-    counts = np.bincount(np.bitwise_count(records[:, 0].view(np.uint64)) // 2, minlength=len(TARGET_SHARES))
-    return keep_for_counts(counts)
+def _classes(by_class: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Of each piece count. A table has a value for every count, or for every two."""
+    return np.arange(MAX_PIECES + 1) * (len(by_class) - 1) // MAX_PIECES
 
 
-def keep_for_counts(counts: NDArray[np.number]) -> NDArray[np.float64]:
-    """The same, from how many records there are by pieces // 2.
+def count_by_pieces(records: Records) -> NDArray[np.int64]:
+    return np.bincount(np.bitwise_count(records[:, 0].view(np.uint64)), minlength=MAX_PIECES + 1)
+
+
+def keep_for_target(by_pieces: NDArray[np.number], shares: NDArray[np.float64] = TARGET_SHARES) -> NDArray[np.float64]:
+    """The keep probabilities that turn so many records of each piece count into these shares.
 
     The scarcest class is kept whole and sets the pace of the others. If that would keep too few records, it falls
     short of its share, and the next scarcest sets the pace.
     """
-    ratios, keep, rare = TARGET_SHARES / np.maximum(counts, 1), np.ones(len(counts)), []
-    for scarcest in sorted(np.flatnonzero(counts * TARGET_SHARES), key=lambda each: -ratios[each]):
+    classes = _classes(shares)
+    counts = np.bincount(classes, by_pieces)
+    ratios, keep, rare = shares / np.maximum(counts, 1), np.ones(len(counts)), []
+    for scarcest in sorted(np.flatnonzero(counts * shares), key=lambda each: -ratios[each]):
         keep = np.where(counts > 0, np.minimum(ratios / ratios[scarcest], 1), 1.0)
         if keep @ counts >= LEAST_KEPT * counts.sum():
             break
-        rare.append(f"{2 * scarcest} or {2 * scarcest + 1} pieces ({counts[scarcest] / counts.sum():.3%})")
+        pieces = " or ".join(map(str, np.flatnonzero(classes == scarcest)))
+        rare.append(f"{pieces} pieces ({counts[scarcest] / counts.sum():.3%})")
     if rare:
-        log.warning(f"--pieceCountTarget: too few positions have {', '.join(rare)}, so those fall short of their share")
+        option = "--pieceCountTarget" if shares is TARGET_SHARES else "--filters"
+        log.warning(f"{option}: too few positions have {', '.join(rare)}, so those fall short of their share")
     return keep
 
 
@@ -111,12 +119,12 @@ def skip_probabilities(position: Position, rules: SkipRules) -> tuple[float, ...
     agrees = (score > 0) & (position.result == WHITE_WINS) | (score < 0) & (position.result == BLACK_WINS)
     return (
         1.0 * (size >= NOT_A_SCORE),
-        1.0 * ((size > 2000) & agrees),
+        1.0 * ((size > 2000) & agrees & rules.are_on),
         min(max((size - 400) / 800, 0.0), 0.75) * (rules.decisive & agrees),
         peek(rules.by_clock, position.clock),
-        1.0 * ((position.fullmove <= 12) & (pieces > 24)),
-        1.0 * (pieces <= 3 or (pieces == 4 and _has_bishops_of_one_colour(position))),
-        1.0 * _is_bare_king_against_a_major(position),
+        1.0 * ((position.fullmove <= 12) & (pieces > 24) & rules.are_on),
+        1.0 * ((pieces <= 3 or (pieces == 4 and _has_bishops_of_one_colour(position))) & rules.are_on),
+        1.0 * (_is_bare_king_against_a_major(position) & rules.are_on),
         peek(rules.by_piece_count, pieces),
     )
 
@@ -135,8 +143,7 @@ def _verdict(position: Position, rules: SkipRules, chance: float) -> int:
 
 
 @compiled
-def filter_and_shuffle(records: Records, rules: SkipRules, key: int) -> tuple[Records, NDArray[np.int64]]:
-    """The records that pass, in random order, and the indices of the invalid ones."""
+def _filter(records: Records, rules: SkipRules, key: int, shuffles: bool) -> tuple[Records, NDArray[np.int64]]:
     words, verdicts = records.reshape(-1), scratch(np.int64, STRETCH)
     chosen, invalid = np.empty(len(records) + 1, np.uint32), np.empty(len(records), np.int32)
     passed = faults = 0
@@ -150,10 +157,19 @@ def filter_and_shuffle(records: Records, rules: SkipRules, key: int) -> tuple[Re
             if verdicts[k] == INVALID:
                 invalid[faults] = first + k
                 faults += 1
-    for k in range(passed):
+    for k in range(passed if shuffles else 0):
         other = np.uint32((random_bits(key, -1 - k) & 0xFFFFFFFF) * (k + 1) >> 32)
         chosen[k], chosen[other] = chosen[other], chosen[k]
-    shuffled = np.empty((passed, 4), np.int64)
+    accepted = np.empty((passed, 4), np.int64)
     for k in range(passed):
-        store(shuffled, 4 * k, load(words, 4 * peek(chosen, k), 4))
-    return shuffled, invalid[:faults].astype(np.int64)
+        store(accepted, 4 * k, load(words, 4 * peek(chosen, k), 4))
+    return accepted, invalid[:faults].astype(np.int64)
+
+
+def filter_and_shuffle(records: Records, rules: SkipRules, key: int) -> tuple[Records, NDArray[np.int64]]:
+    """The records that pass, in random order, and the indices of the invalid ones."""
+    return _filter(records, rules, key, True)
+
+
+def filter_in_order(records: Records, rules: SkipRules, key: int) -> Records:
+    return _filter(records, rules, key, False)[0]

@@ -4,38 +4,67 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.board.records import DRAW, NOT_A_SCORE, UNKNOWN, WHITE_WINS, Records, as_fields
+from cudatrainer.support.log import log
 
 SCORES = np.arange(-32768, 32768)
+IS_A_SCORE = abs(SCORES) < NOT_A_SCORE
 LOWEST_SCALE, HIGHEST_SCALE = 0.01, 100.0
 FEWEST_POSITIONS = 100
+# Caissa's own games fit 1.1. The positions of a game share its result, so it takes a hundred games to tell.
+TOLERATED_RATIO, FEWEST_TO_WARN = 1.3, 10_000
+CANNOT_FIT = (
+    "cannot fit a score scale: there are too few results, or the scores do not predict them; give --scoreScale a number"
+)
 SEARCH_ROUNDS, SEARCH_POINTS = 5, 33
+
+
+def _expected(scores: np.ndarray) -> NDArray[np.float64]:
+    """Caissa's curve, without overflow."""
+    return 0.5 + 0.5 * np.tanh(scores * np.log(10) / 800)
 
 
 class Outcomes:
     """For each score, the positions with a known result and White's points in them."""
 
     def __init__(self) -> None:
-        self._positions, self._points = np.zeros(len(SCORES)), np.zeros(len(SCORES))
+        self._positions, self._points, self._squares = np.zeros((3, len(SCORES)))
 
     def add(self, records: Records) -> None:
         fields = as_fields(records)
-        known = fields["result"] != UNKNOWN
+        lacks_score = (fields["score"] == 0) & (fields["tablebase"] != UNKNOWN)
+        known = (fields["result"] != UNKNOWN) & ~lacks_score
         places = fields["score"][known].astype(np.intp) - SCORES[0]
-        np.add.at(self._positions, places, 1.0)
         results = fields["result"][known]
-        np.add.at(self._points, places, (results == WHITE_WINS) + 0.5 * (results == DRAW))
+        points = (results == WHITE_WINS) + 0.5 * (results == DRAW)
+        np.add.at(self._positions, places, 1.0)
+        np.add.at(self._points, places, points)
+        np.add.at(self._squares, places, points**2)
+
+    def rmse(self) -> float | None:
+        """Of the results, as the scores predict them."""
+        errors = self._squares + _expected(SCORES) * (_expected(SCORES) * self._positions - 2 * self._points)
+        count = self._positions[IS_A_SCORE].sum()
+        return float(np.sqrt(max(errors[IS_A_SCORE].sum(), 0) / count)) if count else None
+
+    def warn_if_misscaled(self, place: object, applied: float) -> None:
+        """The scores are those that `applied` has made."""
+        fitted = self.fit_scale() if self._positions.sum() >= FEWEST_TO_WARN else None
+        if fitted and not 1 / TOLERATED_RATIO <= fitted <= TOLERATED_RATIO:
+            log.warning(
+                f"{place}: the results fit a score scale of {applied * fitted:.3g}, not {applied:g}, so the scores "
+                "seem to be in other units; give --scoreScale auto, or that number"
+            )
 
     def fit_scale(self) -> float | None:
         """Least squares, like the trainer's loss, to four digits. None if the data does not settle it."""
-        used = (self._positions > 0) & (abs(SCORES) < NOT_A_SCORE)
+        used = (self._positions > 0) & IS_A_SCORE
         scores, positions = SCORES[used], self._positions[used]
         if positions.sum() < FEWEST_POSITIONS:
             return None
         means = self._points[used] / positions
 
         def errors(scales: NDArray[np.float64]) -> NDArray[np.float64]:
-            expected = 0.5 + 0.5 * np.tanh(np.outer(scales, scores) * np.log(10) / 800)  # the curve, without overflow
-            return ((expected - means) ** 2 * positions).sum(axis=1)
+            return ((_expected(np.outer(scales, scores)) - means) ** 2 * positions).sum(axis=1)
 
         low, high = LOWEST_SCALE, HIGHEST_SCALE
         for _ in range(SEARCH_ROUNDS):

@@ -18,6 +18,7 @@ import numpy as np
 from cudatrainer.board.bits import random_bits, random_key
 from cudatrainer.board.records import RECORD, Records
 from cudatrainer.dataset.files import DataSet
+from cudatrainer.dataset.importers.unpacking import PACKED_SUFFIXES
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.atomic import atomic_write
 from cudatrainer.support.compile_cache import compiled
@@ -27,7 +28,19 @@ from kernels.spec import ceil_div
 
 STRETCH_FILL = 0.9  # a stretch's size is random, so aim below the buffer's
 READ_RECORDS = 1 << 16
-SOURCE_SUFFIXES = ".pgn", ".binpack", ".plain", ".txt", ".bf", ".vf", ".gz", ".zst"
+SOURCE_SUFFIXES = (
+    ".pgn",
+    ".binpack",
+    ".plain",
+    ".txt",
+    ".bf",
+    ".vf",
+    ".epd",
+    ".book",
+    ".csv",
+    ".jsonl",
+    *PACKED_SUFFIXES,
+)
 
 
 class Shuffle(NamedTuple):
@@ -37,7 +50,7 @@ class Shuffle(NamedTuple):
 
 
 @compiled
-def _shuffle_in_place(records: Records, key: int) -> None:
+def shuffle_in_place(records: Records, key: int) -> None:
     for k in range(1, len(records)):
         other = (random_bits(key, k) & 0x7FFFFFFFFFFFFFFF) % (k + 1)
         for word in range(4):
@@ -59,7 +72,7 @@ def _merge(spill: IO[bytes], runs: list[int], buffer: Records, seed: int) -> Ite
                     if spill.readinto(stretch[end - count : end].data) != count * RECORD.itemsize:  # type: ignore[attr-defined]
                         raise OSError("it has become shorter")
             places, left = places + counts, left - counts
-            _shuffle_in_place(stretch, random_key(seed, "stretch", stretches))
+            shuffle_in_place(stretch, random_key(seed, "stretch", stretches))
             yield stretch
             advance(len(stretch))
 
@@ -73,7 +86,7 @@ def shuffled(blocks: Iterable[Records], shuffle: Shuffle, scratch_folder: Path) 
         spill = stack.enter_context(tempfile.TemporaryFile(dir=scratch_folder))
 
         def take_run() -> Records:
-            _shuffle_in_place(buffer[:filled], random_key(shuffle.seed, "run", len(runs)))
+            shuffle_in_place(buffer[:filled], random_key(shuffle.seed, "run", len(runs)))
             runs.append(filled)
             return buffer[:filled]
 

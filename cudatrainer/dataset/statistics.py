@@ -9,11 +9,18 @@ from numpy.typing import NDArray
 
 from cudatrainer.board.bits import random_bits
 from cudatrainer.board.records import FAULTS, NOT_A_SCORE, Records, as_fields, find_faults, unpack
+from cudatrainer.dataset.damage import Damage
 from cudatrainer.dataset.data_file import Block
 from cudatrainer.dataset.features import make_examples
 from cudatrainer.dataset.files import DataSet
-from cudatrainer.dataset.filters import RULE_NAMES, SkipRules, keep_for_counts, skip_probabilities
+from cudatrainer.dataset.filters import RULE_NAMES, SkipRules, keep_for_target, skip_probabilities
+from cudatrainer.dataset.importers.entries import RULES
+from cudatrainer.dataset.importers.normalise import Treatment, normalise
+from cudatrainer.dataset.importers.source import NO_END
+from cudatrainer.dataset.mix import Mix
+from cudatrainer.dataset.ranges import Ranges
 from cudatrainer.dataset.score_scale import Outcomes
+from cudatrainer.dataset.selection import FILTER_NAMES, expect
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.support.compile_cache import compiled
 from cudatrainer.support.log import log
@@ -23,6 +30,7 @@ from kernels.spec import BUCKET_ROWS, MAX_PIECES, ceil_div
 READ_RECORDS = 1 << 16
 SAMPLE_SPANS = 1024  # a sample is spread over about this many places, if it is large enough
 SHORTEST_SPAN = 8  # neighbours are needed to tell whether a file is shuffled
+FEWEST_RANGES = 16  # of a sample of other formats
 MOST_HASHES = 1 << 23
 MOST_NAMED = 100  # invalid records of a file
 SCORE_EDGES = np.array([50, 100, 200, 400, 800, 2001, NOT_A_SCORE])
@@ -62,12 +70,17 @@ class DistinctCounter:
 
 @compiled
 def _examine(
-    records: Records, rules: SkipRules, skipped: NDArray[np.float64], left: NDArray[np.float64], hashes: Records
+    records: Records,
+    shares: NDArray[np.float64],
+    rules: SkipRules,
+    skipped: NDArray[np.float64],
+    left: NDArray[np.float64],
+    hashes: Records,
 ) -> None:
-    """Adds what each rule but the last would skip, and by piece count what they would leave."""
+    """Adds what each rule but the last would skip of the records' shares, and by piece count what they would leave."""
     for index in range(len(records)):
         position = unpack(records, index)
-        chances, share = skip_probabilities(position, rules), 1.0
+        chances, share = skip_probabilities(position, rules), shares[index]
         for rule in range(len(skipped)):
             skipped[rule] += share * chances[rule]
             share *= 1 - chances[rule]
@@ -96,8 +109,9 @@ def _sample(data: DataSet, size: int) -> Iterator[Block]:
 
 
 class Statistics:
-    def __init__(self, rules: SkipRules, architecture: Architecture) -> None:
-        self._rules, self._architecture = rules, architecture
+    def __init__(self, mix: Mix, architecture: Architecture) -> None:
+        self._mix, self._rules, self._architecture = mix, mix.filtering.rules, architecture
+        self._filtered = np.zeros(len(FILTER_NAMES))
         self.valid = 0
         self.invalid: Counter[Path] = Counter()
         self.results, self.tablebase = np.zeros(256, np.int64), np.zeros(256, np.int64)
@@ -110,11 +124,38 @@ class Statistics:
         self._pairs: Counter[Path] = Counter()
         self._alike: Counter[Path] = Counter()
 
-    def gather(self, data: DataSet, sample: int | None) -> None:
+    def gather(self, sample: int | None) -> None:
+        (self._gather_blocks if self._mix.is_plain else self._gather_ranges)(self._mix.data, sample)
+
+    def _gather_ranges(self, data: DataSet, sample: int | None) -> None:
+        ranges, damage = Ranges(data.members), list[Damage]()
+        # Twice as many as the estimate calls for, since it may be off.
+        count = (
+            min(max(ceil_div(2 * sample * len(ranges), data.records), FEWEST_RANGES), len(ranges))
+            if sample
+            else len(ranges)
+        )
+        with progress("Checking", sum(data.sizes) * count // len(ranges), "bytes") as advance:
+            for number in range(count):
+                file, start, end = each = ranges[number * len(ranges) // count]
+                wanted = sample * (number + 1) // count if sample else NO_END
+                for entries in each.entries(damage):
+                    entries = entries[: wanted - self.valid]
+                    treatment = Treatment(keep_all=True, score_scale=self._mix.scales.get(file, 1.0))
+                    records = normalise(entries, treatment, np.zeros(len(RULES), np.int64))
+                    self._add(file.path, records, expect(entries, self._mix.filters_of(file), self._filtered))
+                advance(end - start)
+        for file, _, units, place, fault in damage:
+            if units and self.invalid[file.path] < MOST_NAMED:
+                log.warning(f"{file.path}, {place}: invalid: {fault}")
+            self.invalid[file.path] += units
+
+    def _gather_blocks(self, data: DataSet, sample: int | None) -> None:
         size = min(sample or data.records, data.records)
         with progress("Checking", size, "positions") as advance:
             for block in _sample(data, size) if size < data.records else data.spans(READ_RECORDS):
-                self._add(block.path, self._valid_records(block))
+                records = self._valid_records(block)
+                self._add(block.path, records, np.ones(len(records)))
                 advance(block.records)
 
     def _valid_records(self, block: Block) -> Records:
@@ -126,7 +167,7 @@ class Statistics:
         self.invalid[block.path] += len(bad)
         return records[faults == 0] if len(bad) else records
 
-    def _add(self, path: Path, records: Records) -> None:
+    def _add(self, path: Path, records: Records, shares: NDArray[np.float64]) -> None:
         fields, examples = as_fields(records), make_examples(records, self._architecture)
         for counts, values in (
             (self.results, fields["result"]),
@@ -138,19 +179,22 @@ class Statistics:
         ):
             counts += np.bincount(values, minlength=len(counts))
         hashes = np.empty(len(records), np.int64)
-        _examine(records, self._rules, self._skipped, self._left, hashes)
+        _examine(records, shares, self._rules, self._skipped, self._left, hashes)
         self.distinct.add(hashes.view(np.uint64))
-        self.outcomes.add(records)
+        self.outcomes.add(records[shares > 0])
         self.valid += len(records)
         self._pairs[path] += max(len(records) - 1, 0)
         self._alike[path] += _count_alike_neighbours(records)
 
-    def skipped_by_rule(self, piece_count_target: bool) -> NDArray[np.float64]:
+    def skipped_by_rule(self) -> dict[str, float]:
         """Expected numbers, each of what the rules before it leave."""
-        rules = self._rules
-        if piece_count_target and self._left.any():
-            rules = rules.keeping(keep_for_counts(np.bincount(np.arange(MAX_PIECES + 1) // 2, self._left)))
-        return np.append(self._skipped, self._left @ rules.by_piece_count)
+        rules, shares = self._rules, self._mix.filtering.piece_shares
+        if shares is not None and self._left.any():
+            rules = rules.keeping(keep_for_target(self._left, shares))
+        filtered = {} if self._mix.is_plain else dict(zip(FILTER_NAMES, self._filtered.tolist(), strict=True))
+        return filtered | dict(
+            zip(RULE_NAMES, [*self._skipped.tolist(), float(self._left @ rules.by_piece_count)], strict=True)
+        )
 
     def files_in_game_order(self) -> list[Path] | None:
         """None if there were no neighbours to compare."""

@@ -72,7 +72,7 @@ def copy_bandwidth(device: Device) -> float:
 
 
 @contextmanager
-def _on_cores(count: int) -> Iterator[None]:
+def on_cores(count: int) -> Iterator[None]:
     """Confines this thread, and those that it starts."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(allowed)[:count])
@@ -87,7 +87,7 @@ def loader_rate(
 ) -> float:
     """Accepted positions a second, from the files to finished batches, with all of the work on `threads` cores."""
     ring = pinned_ring(device, topology, batch_size, threads)
-    with _on_cores(threads), data.loader(ring, threads, 0, Cursor()) as loader:
+    with on_cores(threads), data.loader(ring, threads, 0, Cursor()) as loader:
 
         def take() -> None:
             for _ in range(8 * len(ring)):

@@ -46,8 +46,10 @@ def _own_start(leaders: Start, asked: Settings) -> Start:
     own = {name: value for name, value in asked.given().items() if name in DATA}
     settings = leaders.settings.changed(**own, device=asked.device, threads=asked.threads)
     data, held_out = ([*map(Path, paths(getattr(settings, name)))] for name in DATA)
-    own_held_out = DataSet(held_out, like=leaders.held_out) if held_out else None
-    return replace(leaders, settings=settings, data=DataSet(data, like=leaders.data), held_out=own_held_out)
+    own_held_out = DataSet(held_out, settings.data_format, like=leaders.held_out) if held_out else None
+    return replace(
+        leaders, settings=settings, data=DataSet(data, settings.data_format, like=leaders.data), held_out=own_held_out
+    )
 
 
 def agree_on_start(ranks: Ranks, asked: Settings, plan: Callable[[], tuple[Start, Model]]) -> tuple[Start, Model]:

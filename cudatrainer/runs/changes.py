@@ -1,6 +1,7 @@
 """Tells the user how a start differs from the checkpoint that it takes."""
 
 from cudatrainer.board.records import RECORD
+from cudatrainer.dataset.files import FOREIGN_MARK
 from cudatrainer.runs.identity import FINGERPRINT_KEYS, anchored, as_text, differences
 from cudatrainer.runs.state import RunState
 from cudatrainer.settings import OPTIONS, Kind
@@ -12,7 +13,10 @@ def _amount(fingerprint: str) -> str:
     files, size, *_ = (*fingerprint.split(":"), "")
     if not size.isdecimal():
         return "none"
-    return f"{int(size) // RECORD.itemsize:,} positions in {files} file{'s' * (files != '1')}"
+    amount = (
+        f"{int(size):,} bytes" if fingerprint.endswith(FOREIGN_MARK) else f"{int(size) // RECORD.itemsize:,} positions"
+    )
+    return f"{amount} in {files} file{'s' * (files != '1')}"
 
 
 def _data_change(name: str, states: tuple[RunState, RunState], fingerprints: tuple[str, str]) -> str:

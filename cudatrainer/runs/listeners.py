@@ -65,8 +65,8 @@ class DataWarnings(Listener):
             )
 
     def end(self) -> None:
-        for path, count in self._damage.by_file.items():
-            log.warning(f"{path}: skipped {count} invalid record{'s' * (count > 1)}")
+        for (path, unit), count in self._damage.by_file.items():
+            log.warning(f"{path}: skipped {count} invalid {unit}{'s' * (count > 1)}")
 
 
 class BestChoice(Listener):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from cudatrainer.dataset.files import DataSet
-from cudatrainer.dataset.sampler import WINDOW_RECORDS
+from cudatrainer.dataset.windows import WINDOW_RECORDS
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary
 from cudatrainer.formats.exchange import layout_of, read_any
@@ -40,7 +40,7 @@ class Planner:
         self._folder, self._console = folder, console
         self._leading = folder.read_leading()
         self._leading_state = self._state_of(*self._leading) if self._leading else None
-        self._data_sets: dict[tuple[str, ...], DataSet] = {}
+        self._data_sets: dict[tuple[object, ...], DataSet] = {}
 
     def plan(self, settings: Settings) -> tuple[Start, Model]:
         if settings.restart_schedule and not settings.resume:
@@ -82,16 +82,17 @@ class Planner:
     def _state_of(path: Path, checkpoint: Checkpoint) -> RunState | None:
         return None if checkpoint.run is None else RunState.from_trailer(path, checkpoint.run)
 
-    def _data_set(self, folders: tuple[str, ...]) -> DataSet:
-        if folders not in self._data_sets:
-            self._data_sets[folders] = DataSet(map(Path, folders))
-            self._data_sets[folders].require_mostly_valid()
-        return self._data_sets[folders]
+    def _data_set(self, places: tuple[str, ...], data_format: str | None) -> DataSet:
+        if (key := (data_format, *places)) not in self._data_sets:
+            self._data_sets[key] = DataSet(map(Path, places), data_format)
+            self._data_sets[key].require_mostly_valid()
+        return self._data_sets[key]
 
     def _data(self, settings: Settings) -> tuple[DataSet, DataSet | None]:
         held_out = paths(settings.validation_data)
         self._folder.require_apart_from([*paths(settings.data), *held_out], architecture_of(settings).layout.suffix)
-        return self._data_set(paths(settings.data)), self._data_set(held_out) if held_out else None
+        data = self._data_set(paths(settings.data), settings.data_format)
+        return data, self._data_set(held_out, settings.data_format) if held_out else None
 
     def _fingerprints(self, settings: Settings) -> list[str]:
         return [data.fingerprint if data else "" for data in self._data(settings)]
@@ -105,7 +106,8 @@ class Planner:
         for name in settings.given():
             value = getattr(absolute, name)
             if name in ("data", "validation_data") and value:
-                value = f"{self._data_set(paths(getattr(settings, name))).fingerprint}@{as_text(value)}"
+                data = self._data_set(paths(getattr(settings, name)), settings.data_format)
+                value = f"{data.fingerprint}@{as_text(value)}"
             if OPTIONS[name].kind != Kind.PROCESS:
                 options[OPTIONS[name].flag] = as_text(value)
         return Command.of(as_stored(options))

@@ -45,7 +45,7 @@ class Run:
         self.device, reason = open_device(settings.device, self._threads, ranks.local_rank)
         self.close = weakref.finalize(self, self.device.close)
         require_alike(ranks, {"device": "cpu" if self.device.is_host else "cuda"}, "kinds of device")
-        self.training_data = TrainingData(settings, start.data, start.held_out)
+        self.training_data = TrainingData(settings, start.data, start.held_out, self.device.loader_threads)
 
         optimizer = OptimizerSettings(
             betas=(settings.beta1, settings.beta2),
@@ -71,8 +71,9 @@ class Run:
             console.say(f"Device{f' of rank {rank}' * (ranks.count > 1)}: {device}")
         console.say(f"Network: {self.architecture}")
         for title, data in (("Data", start.data), ("Validation", start.held_out)):
-            amount = data and f"{data.records:,} positions in {len(data.files):,} files, from {data}"
-            console.say(f"{title}: {amount or 'drawn from the training data'}")
+            console.say(f"{title}: {data.amount}, from {data}" if data else f"{title}: drawn from the training data")
+        for place, scale in self.training_data.fitted_scales.items():
+            console.say(f"Fitted score scale of {place}: {scale:g}")
         if settings.iteration_size != settings.positions_per_iteration:
             console.say(
                 f"An iteration is rounded from {settings.positions_per_iteration} to {settings.iteration_size} "
@@ -130,6 +131,8 @@ class Run:
             "validationFingerprint": self.state.fingerprints[1],
             "run": self.state.run_id,
         }
+        if fitted := self.training_data.fitted_scales:
+            facts["fittedScoreScales"] = tuple(fitted.values())
         if keep is not None:
             facts["pieceCountKeepProb"] = ",".join(f"{p:.6g}" for p in keep)
         write_settings_file(folder, self.settings, self.positions, isinstance(self.start, Fresh), facts)

@@ -19,12 +19,12 @@ from cudatrainer.runs.identity import (
     identity,
     is_same_data,
 )
-from cudatrainer.settings import OPTIONS, Settings
+from cudatrainer.settings import FILTER_FLAGS, OPTIONS, Settings
 from cudatrainer.support.values import MAX_COUNT
 
 RUN_ID_KEY = "lineage"  # as the trailer spells it
 # The options that change what each --bestBy column measures.
-_SKIP_RULES = "decisiveSkip", "pieceCountTarget", "hmcSkipFrom20", "frozenVariants"
+_SKIP_RULES = *FILTER_FLAGS, "frozenVariants", "scoreScale", "dataWeights"
 MEASURED_UNDER = {
     "train_rmse": ("bestBy", "startLambda", "endLambda", *_SKIP_RULES),
     "val_rmse": ("bestBy", "seed", "validationPositions", *_SKIP_RULES),

@@ -41,7 +41,7 @@ class ForgivingStream:
 
 
 @contextmanager
-def live_bar(terminal: TextIO, total: int) -> Iterator[Callable[[int, str], None]]:
+def live_bar(terminal: TextIO, total: int | None) -> Iterator[Callable[[int, str], None]]:
     """Gives a function that shows how much is done, and a text. Lines that are printed meanwhile go above the bar."""
     with Progress(
         BarColumn(),
@@ -67,14 +67,16 @@ def time_left(amount: int, rate: float) -> str:
     return f"{timedelta(seconds=round(seconds))} left" if seconds < CENTURY_SECONDS else "over a century left"
 
 
-def describe(title: str, done: int, total: int, unit: str, seconds: float) -> str:
+def describe(title: str, done: int, total: int | None, unit: str, seconds: float) -> str:
     rate = done / max(seconds, 1e-9)
     speed = f"{rate / 1e6:.2f} MB/s" if unit == "bytes" else f"{abbreviated(rate)} {unit}/s"
+    if total is None:
+        return f"{title}: {abbreviated(done)} {unit}, {speed}"
     return f"{title}: {min(done / max(total, 1), 1):.0%}, {speed}, {time_left(total - done, rate)}"
 
 
 @contextmanager
-def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
     """On stderr. Gives a function to call with each further amount that is done."""
     is_live = sys.stderr.isatty()
     began = shown = time.monotonic()

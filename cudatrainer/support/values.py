@@ -12,6 +12,7 @@ Parser = Callable[[object], Any]
 
 SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
 MAX_COUNT = 10**18
+AUTO = "auto"
 
 
 def number(low: float, high: float, *, above: bool = False, below: bool = False) -> Parser:
@@ -108,6 +109,27 @@ def integers(low: int, high: int) -> Parser:
             raise ValueError(f"whole numbers from {low} to {high} with commas between them, or none") from None
 
     return parse
+
+
+def several(parse: Parser) -> Parser:
+    """A list, as a tuple. Its text has commas between the values, or is `none`."""
+
+    def parse_several(value: object) -> tuple[object, ...]:
+        is_list = isinstance(value, Iterable) and not isinstance(value, str)
+        items = list(cast(Iterable[object], value)) if is_list else re.split("[,;]", str(value))
+        try:
+            return () if items in (["none"], [""]) else tuple(parse(str(item).strip()) for item in items)
+        except ValueError as error:
+            raise ValueError(f"values with commas between them, each {error}") from None
+
+    return parse_several
+
+
+def scale_or_auto(value: object) -> float | str:
+    try:
+        return AUTO if str(value).lower() == AUTO else number(0, 1000, above=True)(value)
+    except ValueError as error:
+        raise ValueError(f"{AUTO} or {error}") from None
 
 
 def one_of(names: Collection[str]) -> Parser:

@@ -1,19 +1,23 @@
 """The positions of a run: its skip rules, its validation set and its stream of batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
 from cudatrainer.board.bits import random_key
 from cudatrainer.board.records import Records
+from cudatrainer.dataset.calibration import calibrate
+from cudatrainer.dataset.damage import DamageReport
 from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.dataset.files import DataSet
-from cudatrainer.dataset.filters import SkipRules, keep_for_target
-from cudatrainer.dataset.sampler import Cursor, DamageReport, Sampler
+from cudatrainer.dataset.filter_presets import Filtering
+from cudatrainer.dataset.filters import SkipRules, count_by_pieces, keep_for_target
+from cudatrainer.dataset.mix import Mix
+from cudatrainer.dataset.sampler import Cursor, Sampler
 from cudatrainer.dataset.variants import variant_draw
 from cudatrainer.device.base import Pinned
-from cudatrainer.settings import Settings, architecture_of, frozen_variants_of
+from cudatrainer.settings import Settings, architecture_of, data_weights_of, frozen_variants_of, score_scales_of
 from cudatrainer.training.loader import Loader
 from cudatrainer.training.schedule import score_weight
 
@@ -21,26 +25,36 @@ PIECE_COUNT_SAMPLE = 1_000_000
 
 
 class TrainingData:
-    def __init__(self, settings: Settings, data: DataSet, held_out: DataSet | None) -> None:
-        self._settings, self._data = settings, data
+    def __init__(self, settings: Settings, data: DataSet, held_out: DataSet | None, threads: int = 1) -> None:
+        self._settings, self._threads = settings, threads
         self._architecture, self._frozen = architecture_of(settings), frozen_variants_of(settings)
-        self.damage = DamageReport()
-        self._rules = SkipRules.of(settings.decisive_skip, settings.hmc_skip_from_20)
-        self.keep_by_piece_count = None
-        if settings.piece_count_target:
-            self._rules = self._rules.keeping(np.ones(17))
-            self.keep_by_piece_count = keep_for_target(self.draw("piece counts", PIECE_COUNT_SAMPLE))
+        self.damage, self.fitted_scales = DamageReport(), dict[str, float]()
+        self._filtering, (scales, held_out_scales) = Filtering.of(settings), score_scales_of(settings)
+        self._data = self._mix(data, scales, data_weights_of(settings))
+        self._rules, self.keep_by_piece_count = self._filtering.rules, None
+        if (shares := self._filtering.piece_shares) is not None:
+            self._rules = self._rules.keeping(np.ones(len(shares)))
+            counts = count_by_pieces(self.draw("piece counts", PIECE_COUNT_SAMPLE))
+            self.keep_by_piece_count = keep_for_target(counts, shares)
             self._rules = self._rules.keeping(self.keep_by_piece_count)
-        records = self._draw("validation", settings.validation_positions, held_out or data, self._unfrozen_rules(0.0))
+        validation = self._mix(held_out, held_out_scales) if held_out else self._data
+        records = self._draw("validation", settings.validation_positions, validation, self._unfrozen_rules(0.0))
         labelling = Labelling(symmetries=True, key=random_key(settings.seed, "validation symmetries"))
         self.validation = make_examples(records, self._architecture, labelling)
+
+    def _mix(self, data: DataSet, scales: Sequence[float | str], weights: tuple[float, ...] = ()) -> Mix:
+        trains_on_scores = bool(self._settings.start_lambda or self._settings.end_lambda)
+        calibration = calibrate(data, scales, checks_records=trains_on_scores)
+        self.fitted_scales |= calibration.fitted
+        return Mix(data, self._filtering, calibration.scales, weights)
 
     def _unfrozen_rules(self, bucket_leak: float) -> SkipRules:
         draw = variant_draw(self._architecture.variant_table, bucket_leak, self._frozen)
         return self._rules._replace(keep_by_material=draw.keep_chances)
 
-    def _draw(self, purpose: str, count: int, data: DataSet, rules: SkipRules) -> Records:
-        with Sampler(data, rules, random_key(self._settings.seed, purpose), self.damage) as sampler:
+    def _draw(self, purpose: str, count: int, data: Mix, rules: SkipRules) -> Records:
+        threads = 1 if data.is_plain else self._threads  # plain windows are quick, and a draw takes few
+        with Sampler(data, rules, random_key(self._settings.seed, purpose), self.damage, threads) as sampler:
             return np.concatenate(sampler.take(count))
 
     def draw(self, purpose: str, count: int) -> Records:

@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 
 from cudatrainer.board.records import as_fields
+from cudatrainer.dataset.damage import DamageReport
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filters import SkipRules
-from cudatrainer.dataset.sampler import WINDOW_RECORDS, DamageReport, Sampler, permute
+from cudatrainer.dataset.mix import Mix
+from cudatrainer.dataset.sampler import Sampler
+from cudatrainer.dataset.windows import WINDOW_RECORDS, permute
 from tests.dataset.positions import records_of
 
 SIZES = [1, 5000, 2 * WINDOW_RECORDS + 77]
@@ -22,7 +25,7 @@ def data(tmp_path_factory):
 
 
 def sampler_of(data, key=1, **options):
-    return Sampler(data, SkipRules.of(), key, DamageReport(), **options)
+    return Sampler(Mix(data), SkipRules.of(), key, DamageReport(), **options)
 
 
 def take(sampler, count):

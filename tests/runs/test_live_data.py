@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cudatrainer.dataset.filters import TARGET_SHARES, keep_for_counts
+from cudatrainer.dataset.filters import TARGET_SHARES, keep_for_target
 from cudatrainer.formats.checkpoint import read_summary
 from tests.support import (
     assert_refused,
@@ -200,10 +200,10 @@ def test_a_file_is_judged_as_a_whole():
 def test_a_rare_piece_count_starves_no_other_and_is_named(warnings):
     pieces = np.bitwise_count(RECORDS[:, 0].view(np.uint64))
     counts = np.bincount(pieces[pieces > 3] // 2, minlength=len(TARGET_SHARES))
-    keep = keep_for_counts(counts)
+    keep = keep_for_target(np.kron(counts, [1, 0])[:-1])
     assert not warnings and np.allclose(keep * counts / (keep @ counts), TARGET_SHARES / TARGET_SHARES.sum())
     counts[3] = 2
-    starved = keep_for_counts(counts)
+    starved = keep_for_target(np.kron(counts, [1, 0])[:-1])
     assert starved[3] == 1 and starved @ counts > 0.9 * keep @ counts
     assert len(warnings) == 1 and "6 or 7 pieces" in warnings[0]
 

@@ -28,15 +28,16 @@ from cudatrainer.dataset.importers.entries import (
     wide,
     word_at,
 )
-from cudatrainer.dataset.importers.source import PIECE_BYTES, Source
+from cudatrainer.dataset.importers.source import NO_END, Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import inline, lowest_bit, popcount
 
 MAGIC = b"BINP"
 HEADER_BYTES, STEM_BYTES = 8, 34
+LOOK_BACK = 1
 MAX_CHUNK_BYTES = 100 << 20
-LONGEST_CHAIN = 1 << 16
+LONGEST_CHAIN = SEARCH_BYTES = 1 << 16
 BUFFER_ENTRIES = 1 << 20  # holds a usual chunk; a larger one is decoded twice, first only to check it
 PROMOTION, CASTLING = 1, 2  # kinds of move
 WHITE_CORNERS, RANK_FIVE = 0x81, 0xFF << 32
@@ -161,22 +162,49 @@ def _decode_chunk(data: Bytes, entries: Entries) -> Iterator[tuple[int, int]]:
         yield fault, count
 
 
-def _pass_bad_chunk(source: Source) -> None:
-    """Looks for the next signature, since the chunk's size may be what is wrong."""
-    source.skip(1)
-    while not (found := re.search(MAGIC, data := source.peek(PIECE_BYTES))) and len(data) == PIECE_BYTES:
-        source.skip(PIECE_BYTES - len(MAGIC))
+@compiled
+def _has_valid_stem(data: Bytes) -> bool:
+    return len(data) < STEM_BYTES or _decode_stem(data, 0)[0] == VALID
+
+
+def _is_at_a_chunk(source: Source) -> bool:
+    """Or at the end. The signature alone also occurs by chance, once in 4 GB."""
+    head = source.peek(HEADER_BYTES + STEM_BYTES)
+    size = int.from_bytes(head[len(MAGIC) : HEADER_BYTES], "little")
+    has_header = MAGIC.startswith(head[: len(MAGIC)]) and size <= MAX_CHUNK_BYTES
+    return has_header and (not size or _has_valid_stem(np.frombuffer(head[HEADER_BYTES:], np.uint8)))
+
+
+def _find_signature(source: Source, end: int) -> None:
+    while not (found := re.search(MAGIC, data := source.peek(SEARCH_BYTES))) and len(data) == SEARCH_BYTES:
+        source.skip(SEARCH_BYTES - len(MAGIC))
+        if source.offset >= end:
+            return
     source.skip(found.start() if found else len(data))
 
 
-def read(source: Source, tally: Tally) -> Iterator[Entries]:
+def _pass_bad_chunk(source: Source, end: int) -> None:
+    """Looks for the next signature, since the chunk's size may be what is wrong."""
+    source.skip(1)
+    _find_signature(source, end)
+
+
+def find_next(source: Source, end: int) -> None:
+    """Goes to the first chunk that begins at least LOOK_BACK bytes on, or at least to `end`."""
+    _pass_bad_chunk(source, end)
+    while source.offset < end and not _is_at_a_chunk(source):
+        _pass_bad_chunk(source, end)
+
+
+def read(source: Source, tally: Tally, end: int = NO_END) -> Iterator[Entries]:
+    """The chunks that begin before `end`."""
     entries = np.empty(BUFFER_ENTRIES, ENTRY)
-    while header := bytes(source.peek(HEADER_BYTES)):
+    while source.offset < end and (header := bytes(source.peek(HEADER_BYTES))):
         place, size = f"byte {source.offset}", int.from_bytes(header[len(MAGIC) :], "little")
         if not MAGIC.startswith(header[: len(MAGIC)]) or size > MAX_CHUNK_BYTES:
             too_large = f"it is over {MAX_CHUNK_BYTES >> 20} MiB"
             tally.reject(place, too_large if header.startswith(MAGIC) else "it does not start with BINP")
-            _pass_bad_chunk(source)
+            _pass_bad_chunk(source, end)
             continue
         chunk = source.peek(HEADER_BYTES + size)
         data, is_cut = np.frombuffer(chunk[HEADER_BYTES:], np.uint8), len(chunk) < HEADER_BYTES + size
@@ -185,7 +213,7 @@ def read(source: Source, tally: Tally) -> Iterator[Entries]:
         fault = fills[-1][0] if fills else VALID
         if fault != VALID and not (is_cut and fault == UNFINISHED):
             tally.reject(place, FAULTS[fault])
-            _pass_bad_chunk(source)
+            _pass_bad_chunk(source, end)
             continue
         for _, count in fills if len(fills) <= 1 else _decode_chunk(data, entries):
             yield entries[:count]
@@ -193,3 +221,5 @@ def read(source: Source, tally: Tally) -> Iterator[Entries]:
         if is_cut:
             tally.cut(f"in the chunk at {place}")
         source.skip(len(chunk))
+        if source.offset >= end and not _is_at_a_chunk(source):  # whoever reads on from `end` will not find it
+            tally.reject(f"byte {source.offset}", "its start is damaged")

@@ -1,30 +1,41 @@
 """Telling a file's format from its first bytes. Only binpack has a signature; the others must prove themselves."""
 
-import io
+import itertools
 import json
 import re
 import shlex
+from contextlib import closing
 from pathlib import Path
 
-from cudatrainer.dataset.importers.catalogue import FORMATS, Format
-from cudatrainer.dataset.importers.readers import READERS
-from cudatrainer.dataset.importers.source import COMPRESSED_SUFFIXES, Source, open_source
+from cudatrainer.dataset.importers.catalogue import CAISSA, FORMATS, Format
+from cudatrainer.dataset.importers.readers import BINARY_READERS
+from cudatrainer.dataset.importers.source import Source
+from cudatrainer.dataset.importers.tables import BOARD, header_of
 from cudatrainer.dataset.importers.tally import Tally
+from cudatrainer.dataset.importers.unpacking import compression_of, open_input, sources_in
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.text import respelled
 
 PROBE_BYTES = 1 << 16
-_BOARD = r"(?:[1-8PNBRQKpnbrqk]{1,8}/){7}[1-8PNBRQKpnbrqk]{1,8}\s"
 # How a line of each text format starts.
 LINE_STARTS = {
-    "caissa-text": re.compile(rf'"?{_BOARD}[^|\[]*\['),
-    "bullet-text": re.compile(rf'"?{_BOARD}[^|\[]*\|'),
-    "plain": re.compile(rf"(?i:fen)\s+{_BOARD}"),
+    "caissa-text": re.compile(rf'"?{BOARD}[^|\[,;"]*\['),
+    "bullet-text": re.compile(rf'"?{BOARD}[^|\[,;"]*\|'),
+    "plain": re.compile(rf"(?i:fen)\s+{BOARD}"),
     "pgn": re.compile(r'\[\s*[A-Z]\w+\s*["\u201c].*["\u201d]\s*\]|1\.\s*(?:[a-h][34]|N[acfh]3)\s'),
+    "epd": re.compile(
+        rf'"?{BOARD}\s*[wb]\s+\S+\s+[-a-h1-8]+(\s+[0-9]+\s+[0-9]+)?[\s;,]++([a-z]\w*\s.*;|c9\s|"?(1-0|0-1|1/2-1/2)[";\s]*$)'
+    ),
+    "jsonl": re.compile(rf'\{{.*:\s*"{BOARD}'),
 }
 BINARY = "caissa", "bullet", "marlin", "viri", "bin"
-ARCHIVES = {b"PK\3\4": "zip", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2", b"7z\xbc\xaf": "7z", b"\x04\x22\x4d\x18": "lz4"}
-TAR_MAGIC, TAR_MAGIC_AT = b"ustar", 257
+ARCHIVES = {
+    b"PK\3\4": "zip",
+    b"7z\xbc\xaf": "7z",
+    b"\x04\x22\x4d\x18": "lz4",
+    b"Rar!\x1a\x07": "rar",
+    b"PAR1\x15": "Parquet",
+}
 
 
 class UnknownFormatError(TrainerError):
@@ -34,8 +45,24 @@ class UnknownFormatError(TrainerError):
 def _text_formats(text: str) -> list[str]:
     lines = [line.strip() for line in text.splitlines()]
     counts = {name: sum(1 for line in lines if start.match(line)) for name, start in LINE_STARTS.items()}
-    # One reader takes both one-line layouts, so there is no doubt between them.
-    return [max(counts, key=lambda name: counts[name])] if any(counts.values()) else []
+    best = max(counts, key=lambda name: counts[name])  # one reader takes both one-line layouts, so a tie does no harm
+    titles = itertools.takewhile(lambda line: not re.search(BOARD, line), lines)
+    header = next(filter(None, map(header_of, titles)), None)
+    if (
+        header
+        and re.search(BOARD, text)
+        and best not in ("plain", "pgn", "jsonl")
+        and not (counts[best] and _is_usual(best, *header))
+    ):
+        return ["csv"]
+    return [best] if counts[best] else []
+
+
+def _is_usual(name: str, delimiter: str, columns: list[str]) -> bool:
+    """Whether a header only names what the format has anyway."""
+    return name == "caissa-text" or (
+        name == "bullet-text" and (delimiter != "|" or list(filter(None, columns)) == ["fen", "score", "result"])
+    )
 
 
 def _binary_formats(path: Path, head: bytes) -> list[str]:
@@ -43,7 +70,7 @@ def _binary_formats(path: Path, head: bytes) -> list[str]:
     plausible, flawless = [], []
     for name in BINARY:
         tally = Tally(path, FORMATS[name].unit, is_quiet=True)
-        positions = sum(map(len, READERS[name](Source(path, io.BytesIO(head), is_plain=True), tally)))
+        positions = sum(map(len, BINARY_READERS[name](Source(path, [head]), tally)))
         # One position and a stub could be the start of a viriformat game.
         if tally.good > tally.bad and (positions > 1 or not tally.is_cut):
             plausible.append(name)
@@ -52,42 +79,53 @@ def _binary_formats(path: Path, head: bytes) -> list[str]:
     return flawless or plausible
 
 
-def detect(path: Path) -> Format | None:
-    """None for a file without content."""
-    with open_source(path) as source:
-        head = bytes(source.peek(PROBE_BYTES))
+def possible_formats(path: Path, head: bytes) -> list[Format]:
     text = respelled(head.decode(json.detect_encoding(head), "replace"))
-    if not text.strip():
-        return None
-    archives = [name for magic, name in ARCHIVES.items() if head.startswith(magic)]
-    if archives := archives + ["tar"] * head.startswith(TAR_MAGIC, TAR_MAGIC_AT):
-        raise UnknownFormatError(f"{path}: this is a {archives[0]} archive; unpack it first (.gz and .zst are read)")
     names = ["binpack"] if head.startswith(b"BINP") else _text_formats(text) or _binary_formats(path, head)
-    if len(names) > 1:
-        raise UnknownFormatError(f"{path}: this could be {' or '.join(names)}; say which with --format")
-    if not names and re.search(_BOARD, text):
-        # Another layout would not say which column is the score, whose it is, or how results are coded.
+    return [FORMATS[name] for name in names]
+
+
+def detect(source: Source) -> Format | None:
+    """None for a source without content."""
+    path, head = source.path, bytes(source.peek(PROBE_BYTES))
+    text = head.decode(json.detect_encoding(head), "replace")
+    if not respelled(text).strip():
+        return None
+    if archives := [name for magic, name in ARCHIVES.items() if head.startswith(magic)]:
         raise UnknownFormatError(
-            f"{path}: the lines hold FENs, but are neither `FEN [result] score` nor `FEN | score | result`; "
-            "rewrite them as one of these, with the score and the result for White"
+            f"{path}: this is a {archives[0]} file; unpack it first (gz, zst, bz2, xz and tar are read)"
         )
-    if not names:
+    formats = possible_formats(path, head)
+    if len(formats) > 1:
+        raise UnknownFormatError(
+            f"{path}: this could be {' or '.join(each.name for each in formats)}; say which with --format"
+        )
+    if not formats and re.search(BOARD, respelled(text)):
+        raise UnknownFormatError(
+            f"{path}: the lines hold FENs, but are neither `FEN [result] score` nor `FEN | score | result`, and no "
+            "header names their columns; give those, as --columns fen,score,result. Labels are taken as for White"
+        )
+    if not formats:
         raise UnknownFormatError(
             f"{path}: cannot tell the format, since it starts like no known training data; "
             f"if it is some, name it with --format ({', '.join(FORMATS)})"
         )
-    return FORMATS[names[0]]
+    return formats[0]
 
 
 def conversion_advice(path: Path, to_convert: Path) -> str | None:
-    """What to tell someone who gave the trainer `path`, if convertData would know it."""
+    """What to tell someone who gave `path` to a command that cannot read it, if convertData would know it."""
     try:
-        format = detect(path)
+        with open_input(path) as file, closing(sources_in(path, file)) as sources:
+            is_packed = compression_of(file.peek()) is not None
+            source = next(sources, None)
+            format = detect(source) if source else None
     except TrainerError:
         return None
-    if format is None or (format.name == "caissa" and path.suffix.lower() not in COMPRESSED_SUFFIXES):
+    is_packed |= source is not None and source.path != path
+    if format is None or (format == CAISSA and not is_packed):
         return None
-    title = "compressed" if format.name == "caissa" else format.title
+    title = "compressed" if is_packed and not format.is_text else format.title
     output = to_convert.resolve().name.split(".")[0] + "-converted.dat"
     command = f"bin/utils convertData --out {shlex.quote(output)} {shlex.quote(str(to_convert))}"
-    return f"{path}: this is {title}, not Caissa's plain 32-byte training records; convert it with: {command}"
+    return f"{path}: this is {title}, which this command cannot read as it is; convert it with: {command}"

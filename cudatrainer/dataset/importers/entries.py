@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.board import records
-from cudatrainer.board.bitboards import Board, king_square
+from cudatrainer.board.bitboards import Board
 from cudatrainer.board.bits import int64
 from cudatrainer.board.fen import NO_EN_PASSANT
 from cudatrainer.board.moves import State
-from cudatrainer.board.records import BLACK_WINS, DRAW, UNKNOWN, WHITE_WINS
-from kernels.cpu.simd import inline, lowest_bit
+from cudatrainer.board.records import BLACK_WINS, DRAW, NOT_A_SCORE, UNKNOWN, WHITE_WINS
+from kernels.cpu.simd import inline, lowest_bit, popcount
 
 ENTRY = np.dtype(
     [
@@ -24,6 +24,7 @@ ENTRY = np.dtype(
         ("en_passant", "u1"),
         ("result", "u1"),
         ("tablebase", "u1"),
+        ("was_movers", "u1"),  # the score was given for the mover, in a format that does not always give it so
         ("drop", "u1"),  # a rule that only the reader can see, or KEPT
     ],
     align=True,
@@ -54,8 +55,9 @@ FAULTS = (
     "stray bits in its padding",
     "king squares that contradict the board",
     "neither `FEN [result] score` nor `FEN | score | result`",
-    "a result that is not 1.0, 0.5, 0.0 or another spelling of them",
+    "a result that is not 1.0, 0.5, 0.0 or another spelling of them, or one of --resultCodes",
     "a score that is not a whole number within 16 bits",
+    "a result and no score, where the other lines have both",
     "not text, or over 1 MiB long",
     "it ends within a game",
 )
@@ -72,6 +74,7 @@ FAULTS = (
     BAD_LAYOUT,
     BAD_RESULT_TEXT,
     BAD_SCORE_TEXT,
+    MISSING_SCORE,
     UNREADABLE_LINE,
     UNFINISHED,
 ) = range(len(records.FAULTS), len(FAULTS))
@@ -89,6 +92,12 @@ def typical_move_number(pieces: int) -> int:
 
 
 @inline
+def move_number(entry: Entry) -> int:
+    is_known = entry.fullmove != NO_MOVE_NUMBER
+    return min(wide(entry.fullmove), 0xFFFF) if is_known else typical_move_number(popcount(entry.occupied))
+
+
+@inline
 def result_for_white(movers_result: int, black_to_move: int) -> int:
     """From -1, 0 or 1."""
     return RESULT_BY_HALF_POINTS[1 + (-movers_result if black_to_move else movers_result)]
@@ -100,12 +109,9 @@ def board_of(entry: Entry) -> Board:
 
 
 @inline
-def castling_rights(board: Board, rooks: int) -> int:
-    """A record's four bits, for a valid board."""
-    white, black = rooks & ~board.black, rooks & board.black
-    above_white, above_black = -1 << king_square(board, 0), -1 << king_square(board, 1)
-    rights = (white & above_white != 0) + 2 * (white & ~above_white != 0)
-    return rights + 4 * (black & above_black != 0) + 8 * (black & ~above_black != 0)
+def castling_rights(rooks: int) -> int:
+    """A record's four bits. They mean the rooks in the corners, so Chess960's others have none."""
+    return rooks >> 7 & 1 | (rooks & 1) << 1 | (rooks >> 63 & 1) << 2 | (rooks >> 56 & 1) << 3
 
 
 @inline
@@ -113,9 +119,9 @@ def store(entry: Entry, state: State, fullmove: int, score: int, result: int) ->
     """Fills an entry from a valid state, with White's score and a record's result code."""
     entry.occupied, entry.ones, entry.twos, entry.fours, entry.black = state.board
     entry.black_to_move, entry.clock, entry.fullmove = state.black_to_move, state.clock, fullmove
-    entry.castling = castling_rights(state.board, state.castling_rooks)
+    entry.castling = castling_rights(state.castling_rooks)
     entry.en_passant = lowest_bit(state.en_passant) & 7 if state.en_passant else NO_EN_PASSANT
-    entry.score, entry.result, entry.tablebase, entry.drop = score, result, UNKNOWN, KEPT
+    entry.score, entry.result, entry.tablebase, entry.was_movers, entry.drop = score, result, UNKNOWN, 0, KEPT
 
 
 @inline
@@ -125,3 +131,19 @@ def word_at(data: Bytes, at: int) -> int:
     for k in range(8):
         word |= wide(data[at + k]) << 8 * k
     return word
+
+
+def mate_score(moves: int) -> int:
+    """Of a mate in so many moves, for the side that gives it."""
+    return NOT_A_SCORE - 2 * min(max(moves, 1), 500) + 1
+
+
+def turn_scores(entries: Entries, chosen: NDArray[np.bool_] | bool = True) -> None:
+    """From the mover's view to White's, or back."""
+    entries["score"][chosen & (entries["black_to_move"] == 1)] *= -1
+
+
+def turn_results(entries: Entries) -> None:
+    for name in ("result", "tablebase"):
+        is_decisive = (entries[name] == WHITE_WINS) | (entries[name] == BLACK_WINS)
+        entries[name][is_decisive & (entries["black_to_move"] == 1)] ^= WHITE_WINS ^ BLACK_WINS

@@ -14,11 +14,13 @@ from cudatrainer.dataset.importers.entries import (
     FEW_PIECES,
     IN_CHECK,
     KEPT,
-    NO_MOVE_NUMBER,
     NO_RESULT,
     PLACEHOLDER,
     Entries,
+    Entry,
     board_of,
+    castling_rights,
+    move_number,
     typical_move_number,
     wide,
 )
@@ -26,6 +28,7 @@ from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import inline, popcount
 
 FEWEST_PIECES = 4
+WHITES_HALF = 0xFFFFFFFF
 CLEAR_ADVANTAGE = 100  # in Stockfish's units
 MOST_SQUARES_A_MOVE = 4
 
@@ -49,38 +52,42 @@ def _scaled(score: int, scale: float) -> int:
     return -size if score < 0 else size
 
 
+@inline
+def write_record(entry: Entry, scale: float, estimates_move_number: bool, records: Records, index: int) -> None:
+    board, score = board_of(entry), wide(entry.score)
+    own_rooks = board.ones & board.twos & (board.black ^ WHITES_HALF)
+    castling, file = wide(entry.castling) & castling_rights(own_rooks), wide(entry.en_passant)
+    result, tablebase = wide(entry.result), wide(entry.tablebase)
+    if entry.black_to_move:
+        board, score, castling, file = mirrored(board), -score, castling >> 2 | (castling & 3) << 2, NO_EN_PASSANT
+        result, tablebase = _for_the_other_side(result), _for_the_other_side(tablebase)
+    fullmove = typical_move_number(popcount(board.occupied)) if estimates_move_number else move_number(entry)
+    state = fullmove | min(wide(entry.clock), 127) << 17 | castling << 24 | file << 28
+    labels = _scaled(score, scale) & 0xFFFF | result << 16 | tablebase << 24
+    low_codes, high_codes = to_piece_list(board)
+    records[index, 0] = board.occupied
+    records[index, 1] = state | low_codes << 32
+    records[index, 2] = low_codes >> 32 & 0xFFFFFFFF | high_codes << 32
+    records[index, 3] = high_codes >> 32 & 0xFFFFFFFF | labels << 32
+
+
 @compiled
 def _normalise(entries: Entries, treatment: Treatment, records: Records, by_rule: NDArray[np.int64]) -> int:
     count = 0
     for index in range(len(entries)):
         entry = entries[index]
-        board, black, score = board_of(entry), wide(entry.black_to_move), wide(entry.score)
-        pieces, rule = popcount(board.occupied), wide(entry.drop)
+        rule = wide(entry.drop)
         if treatment.keep_all:
             rule = KEPT
-        elif abs(score) >= NOT_A_SCORE and rule != NO_RESULT:
+        elif abs(entry.score) >= NOT_A_SCORE and rule != NO_RESULT:
             rule = PLACEHOLDER
         elif rule == KEPT:
-            rule = IN_CHECK if is_in_check(board, black) else FEW_PIECES * (pieces < FEWEST_PIECES)
+            is_check = is_in_check(board_of(entry), wide(entry.black_to_move))
+            rule = IN_CHECK if is_check else FEW_PIECES * (popcount(entry.occupied) < FEWEST_PIECES)
         by_rule[rule] += 1
-        if rule != KEPT:
-            continue
-        castling, file = wide(entry.castling), wide(entry.en_passant)
-        result, tablebase = wide(entry.result), wide(entry.tablebase)
-        if black:
-            board, score, castling, file = mirrored(board), -score, castling >> 2 | (castling & 3) << 2, NO_EN_PASSANT
-            result, tablebase = _for_the_other_side(result), _for_the_other_side(tablebase)
-        fullmove = min(wide(entry.fullmove), 0xFFFF)
-        if fullmove == NO_MOVE_NUMBER or treatment.estimate_move_numbers:
-            fullmove = typical_move_number(pieces)
-        state = fullmove | min(wide(entry.clock), 127) << 17 | castling << 24 | file << 28
-        labels = _scaled(score, treatment.score_scale) & 0xFFFF | result << 16 | tablebase << 24
-        low_codes, high_codes = to_piece_list(board)
-        records[count, 0] = board.occupied
-        records[count, 1] = state | low_codes << 32
-        records[count, 2] = low_codes >> 32 & 0xFFFFFFFF | high_codes << 32
-        records[count, 3] = high_codes >> 32 & 0xFFFFFFFF | labels << 32
-        count += 1
+        if rule == KEPT:
+            write_record(entry, treatment.score_scale, treatment.estimate_move_numbers, records, count)
+            count += 1
     return count
 
 

@@ -13,11 +13,14 @@ import chess.pgn
 import numpy as np
 
 from cudatrainer.board.fen import NO_EN_PASSANT
-from cudatrainer.board.records import BLACK_WINS, DRAW, NOT_A_SCORE, UNKNOWN, WHITE_WINS
-from cudatrainer.dataset.importers.entries import ENTRY, NO_MOVE_NUMBER, NO_RESULT, NOISY_MOVE, Entries
+from cudatrainer.board.records import BLACK_WINS, DRAW, UNKNOWN, WHITE_WINS
+from cudatrainer.dataset.importers.catalogue import Dialect
+from cudatrainer.dataset.importers.comments import DECIMAL_COMMA, looks_like_a_score, scores_in
+from cudatrainer.dataset.importers.entries import ENTRY, NO_MOVE_NUMBER, NO_RESULT, NOISY_MOVE, Entries, castling_rights
 from cudatrainer.dataset.importers.lines import read_blocks
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
+from cudatrainer.errors import TrainerError
 
 MAX_GAME = 1 << 20  # characters
 RESULTS = {"1-0": WHITE_WINS, "0-1": BLACK_WINS, "1/2-1/2": DRAW, "1/2": DRAW, "*": UNKNOWN}
@@ -25,15 +28,6 @@ TAG = re.compile(r'\s*\[\s*(\w+)\s*["\u201c](.*?)["\u201d]\s*\]')
 TAG_END = re.compile(r'["\u201d]\s*\]')
 TOKEN = re.compile(r"\{[^}]*\}?|;.*|[()]|[^\s{;()]+")
 DECORATION = re.compile(r"^[0-9]*[.\u2026]+|^[0-9]+$|\$[0-9]+|(?<![!?])[!?]+$|e\.p\.$|^(\+/?-|-/?\+|=|\+/?=|=/?\+)$")
-# A bare number could be a time or prose, so a score needs a depth after it, or else a sign.
-# Without a fraction it could be centipawns, or the 1/2 of a draw.
-WITH_DEPTH = re.compile(
-    r"\{\s*(?P<sign>[+-]?)(?P<mate>M|(?=[0-9]+[.,]|0/))(?P<size>[0-9]{1,9}([.,][0-9]+)?)/[0-9]+(?=[\s,;}])"
-)
-WITHOUT_DEPTH = re.compile(
-    r"\{\s*(?P<sign>[+-]|(?=0\.00|M))(?P<mate>M|(?=[0-9]+\.))(?P<size>[0-9]{1,9}(\.[0-9]+)?)(?=[\s,;}])"
-)
-EVAL = re.compile(r"\[%eval\s+(?P<mate>#?)(?P<sign>[+-]?)(?P<size>[0-9]{1,9}(\.[0-9]+)?)(,[0-9]+)?\s*\]")
 
 
 @dataclass
@@ -58,7 +52,7 @@ class Game:
                 self.comment.append(line[at:] if closing < 0 else line[at : closing + 1])
             if closing < 0:
                 return len(line)
-            self._keep(" ".join(self.comment))
+            self._keep("\n".join(map(str.strip, self.comment)))
             at, self.comment = closing + 1, []
         for found in TOKEN.finditer(line, at):
             token = found[0]
@@ -99,12 +93,6 @@ def _split_games(source: Source, tally: Tally) -> Iterator[Game]:
         tally.cut(f"in the game at line {game.line}")
 
 
-def _score(found: re.Match[str]) -> int:
-    size = float(found["size"].replace(",", "."))
-    units = NOT_A_SCORE - 2 * min(max(int(size), 1), 500) + 1 if found["mate"] else int(100 * size + 0.5)
-    return min(units, NOT_A_SCORE - 1) * (-1 if found["sign"] == "-" else 1)
-
-
 def _first_board(tags: dict[str, str]) -> chess.Board:
     headers = chess.pgn.Headers({}, **{name: tags[name] for name in ("FEN", "Variant") if name in tags})
     board = headers.board()
@@ -118,18 +106,15 @@ def _first_board(tags: dict[str, str]) -> chess.Board:
 def _unlabelled(board: chess.Board) -> dict[str, int | None]:
     planes = board.knights | board.rooks | board.kings, board.bishops | board.rooks, board.queens | board.kings
     words = (word - (word >> 63 << 64) for word in (board.occupied, *planes, board.occupied_co[chess.BLACK]))
-    rights = 0
-    if board.castling_rights:
-        for shift, colour in ((0, chess.WHITE), (2, chess.BLACK)):
-            sides = board.has_kingside_castling_rights(colour) + 2 * board.has_queenside_castling_rights(colour)
-            rights |= sides << shift
+    rights = castling_rights.py_func(board.clean_castling_rights())
     file = board.ep_square % 8 if board.ep_square and board.has_legal_en_passant() else NO_EN_PASSANT
     counters = min(board.fullmove_number, 0xFFFF), min(board.halfmove_clock, 0xFFFF)
-    values = *words, None, *counters, board.turn == chess.BLACK, rights, file, UNKNOWN, UNKNOWN, 0
+    values = *words, None, *counters, board.turn == chess.BLACK, rights, file, UNKNOWN, UNKNOWN, 0, 0
     return dict(zip(ENTRY.names or (), values, strict=True))
 
 
-def _entries(game: Game) -> Entries:
+def _entries(game: Game, unread: list[str]) -> Entries:
+    """Adds to `unread` the comments that look like the score which their move lacks."""
     if game.size > MAX_GAME:
         raise ValueError(f"it is over {MAX_GAME >> 20} MiB long")
     if not game.ending:
@@ -139,12 +124,19 @@ def _entries(game: Game) -> Entries:
         raise ValueError(f"it ends with {game.ending}, but its Result tag says {game.tags['Result']}")
     board = _first_board(game.tags)
     positions = [_unlabelled(board)]
+    scores = iter(scores_in([token for token in game.tokens if token[0] == "{"]))
+    doubtful: dict[int, str] = {}  # by ply
+    scored = {0}
     for token in game.tokens:
         if token[0] == "{":
-            if found := EVAL.search(token):
-                positions[-1]["score"] = _score(found)
-            if len(positions) > 1 and (found := WITH_DEPTH.match(token) or WITHOUT_DEPTH.match(token)):
-                positions[-2]["score"] = _score(found) * (-1 if positions[-2]["black_to_move"] else 1)
+            ply, found = len(positions) - 1, next(scores)
+            for score in (each for each in found if ply or each.is_after_the_move):
+                position = positions[ply if score.is_after_the_move else ply - 1]
+                position["score"] = -score.value if score.is_movers and position["black_to_move"] else score.value
+                position["was_movers"] = score.is_movers
+                scored.add(ply)
+            if not found and looks_like_a_score(token):
+                doubtful[ply] = token
         elif text := DECORATION.sub("", token):
             try:
                 move = board.parse_san(text)
@@ -155,6 +147,7 @@ def _entries(game: Game) -> Entries:
             positions[-1]["drop"] = NOISY_MOVE * bool(move.promotion or board.is_capture(move))
             board.push(move)
             positions.append(_unlabelled(board))
+    unread += [comment for ply, comment in doubtful.items() if ply not in scored]
     entries = np.array([tuple(fields.values()) for fields in positions if fields["score"] is not None], ENTRY)
     if 0 < len(game.tags.get("FEN", "").split()) < 6:
         entries["fullmove"] = NO_MOVE_NUMBER
@@ -165,16 +158,41 @@ def _entries(game: Game) -> Entries:
     return entries
 
 
-def read(source: Source, tally: Tally) -> Iterator[Entries]:
-    unscored = 0
+def _quoted(comment: str) -> str:
+    return repr(" ".join(comment[:100].split()))
+
+
+def read(source: Source, tally: Tally, _: Dialect) -> Iterator[Entries]:
+    unscored_games = scores = plies = unread = 0
+    example = ""
     for game in _split_games(source, tally):
+        if comma := next(filter(DECIMAL_COMMA.search, game.tokens), None):
+            raise TrainerError(
+                f"{source.path}, line {game.line}: {_quoted(comma)} seems to have a decimal comma, but a comma there "
+                "stands between centipawns and a depth; replace such commas with points"
+            )
+        comments: list[str] = []
         try:
-            entries = _entries(game)
+            entries = _entries(game, comments)
         except ValueError as error:
             tally.reject(f"line {game.line}", str(error)[:160])
             continue
         tally.good += 1
-        unscored += not len(entries)
+        unscored_games, scores, unread = (
+            unscored_games + (not len(entries)),
+            scores + len(entries),
+            unread + len(comments),
+        )
+        plies += sum(token[0] != "{" and token[-1] != "." for token in game.tokens)
+        example = example or next((f"{_quoted(each)} in the game at line {game.line}" for each in comments), "")
         yield entries
-    if unscored:
-        tally.remark(f"{unscored:,} of {tally.good:,} games have no scores in their comments")
+    if unread:
+        problem = (
+            f"{unread:,} of {unread + scores:,} comments that look like scores are not understood, such as {example}"
+        )
+        if unread > scores:
+            raise TrainerError(f"{source.path}: {problem}")
+        tally.remark(problem)
+    if unscored_games:
+        tally.remark(f"{unscored_games:,} of {tally.good:,} games have no scores in their comments")
+    tally.unlabelled = max(plies - scores, 0)

@@ -7,16 +7,25 @@ from typing import NamedTuple
 import numpy as np
 
 from cudatrainer.board.fen import NO_EN_PASSANT
-from cudatrainer.board.records import BLACK_WINS, VALID, WHITE_WINS
-from cudatrainer.dataset.importers.entries import FAULTS, NO_MOVE_NUMBER, NOISY_MOVE, UNREADABLE_LINE, Entries
+from cudatrainer.dataset.importers.catalogue import Dialect
+from cudatrainer.dataset.importers.entries import (
+    FAULTS,
+    NO_MOVE_NUMBER,
+    NOISY_MOVE,
+    UNREADABLE_LINE,
+    Entries,
+    turn_results,
+    turn_scores,
+)
 from cudatrainer.dataset.importers.lines import OVERLONG_LINE, read_blocks
-from cudatrainer.dataset.importers.one_line import parse_lines
+from cudatrainer.dataset.importers.one_line import LineParser
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
 
 KEYS = "fen", "score", "result", "move", "ply"
 REQUIRED_KEYS = KEYS[:3]
-POINTS = {"-1": "0", "0": "0.5", "1": "1", "+1": "1", "-1.0": "0", "0.0": "0.5", "1.0": "1"}
+RESULT_CODES = -1.0, 0.0, 1.0
+RESULT = re.compile(r"[+-]?[01](\.0+)?")
 MOVE = re.compile("([a-h][1-8])([a-h][1-8])([nbrq]?)|0000|none|null|[(]none[)]|")
 SQUARES = {file + rank: 8 * r + f for r, rank in enumerate("12345678") for f, file in enumerate("abcdefgh")}
 PLY = re.compile("[0-9]{0,5}")
@@ -37,10 +46,10 @@ def _record(line: int, values: dict[str, str]) -> Record:
         if key not in values:
             raise ValueError(f"it has no {key}")
     move, ply = MOVE.fullmatch(values.get("move", "").lower()), values.get("ply", "")
-    for key, is_valid in (("result", values["result"] in POINTS), ("move", move), ("ply", PLY.fullmatch(ply))):
+    for key, is_valid in (("result", RESULT.fullmatch(values["result"])), ("move", move), ("ply", PLY.fullmatch(ply))):
         if not is_valid:
             raise ValueError(f"{values[key][:20]!r} is no {key}")
-    text = f"{values['fen']} | {values['score']} | {POINTS[values['result']]}"
+    text = f"{values['fen']} | {values['score']} | {values['result']}"
     if "#" in text:
         raise ValueError("a stray #")
     origin, target, promotion = move.groups() if move and move[1] else ("a1", "a1", "")
@@ -48,14 +57,13 @@ def _record(line: int, values: dict[str, str]) -> Record:
     return Record(line, text, SQUARES[origin], SQUARES[target], bool(promotion), fullmove)
 
 
-def _entries(records: list[Record], tally: Tally) -> Entries:
+def _entries(records: list[Record], parser: LineParser) -> Entries:
     lines, texts, *columns = zip(*records, strict=True)
-    entries, faults, _ = parse_lines("\n".join(texts))
-    tally.count(faults, lambda index: f"line {lines[index]}")
-    origin, target, promotes, fullmove = np.array(columns, np.int64)[:, faults == VALID]
+    entries, good = parser.parse("\n".join(texts), lines)
+    origin, target, promotes, fullmove = np.array(columns, np.int64)[:, good]
     black = entries["black_to_move"] == 1
-    entries["score"][black] *= -1
-    entries["result"][black & (entries["result"] != 0)] ^= WHITE_WINS ^ BLACK_WINS
+    turn_scores(entries)
+    turn_results(entries)
     entries["fullmove"] = np.where(entries["fullmove"] == NO_MOVE_NUMBER, fullmove, entries["fullmove"])
     enemies = np.where(black, entries["occupied"] ^ entries["black"], entries["black"])
     by_pawn = (entries["ones"] | entries["twos"] | entries["fours"]) >> origin & 1 == 0
@@ -66,9 +74,9 @@ def _entries(records: list[Record], tally: Tally) -> Entries:
     return entries
 
 
-def read(source: Source, tally: Tally) -> Iterator[Entries]:
+def read(source: Source, tally: Tally, _: Dialect) -> Iterator[Entries]:
     values: dict[str, str] = {}
-    start = 0
+    start, parser = 0, LineParser(tally, RESULT_CODES)
     for first, text in read_blocks(source, tally):
         records = []
         for number, line in enumerate(text.split("\n"), first):
@@ -90,6 +98,6 @@ def read(source: Source, tally: Tally) -> Iterator[Entries]:
             elif key == OVERLONG_LINE:
                 tally.reject(f"line {number}", FAULTS[UNREADABLE_LINE])
         if records:
-            yield _entries(records, tally)
+            yield _entries(records, parser)
     if values:
         tally.cut(f"in the record at line {start}")

@@ -14,23 +14,24 @@ MOST_WARNINGS = 20
 
 class Tally:
     def __init__(self, path: Path, unit: str, is_quiet: bool = False) -> None:
-        self._path, self._unit, self._is_quiet = path, unit, is_quiet
+        self.path, self._unit, self._is_quiet = path, unit, is_quiet
         self.good = self.bad = 0  # in the format's unit: records, lines, games or chunks
+        self.unlabelled = 0  # positions of games that have no score
         self.is_cut = False
-        self._first_fault = ""
+        self.first_fault = "", ""  # its place and its reason
 
     def _report(self, text: str) -> None:
         if not self._is_quiet:
             log.warning(text)
 
     def remark(self, text: str) -> None:
-        self._report(f"{self._path}: {text}")
+        self._report(f"{self.path}: {text}")
 
     def reject(self, place: str, reason: str) -> None:
         self.bad += 1
-        self._first_fault = self._first_fault or f"{place}: {reason}"
+        self.first_fault = self.first_fault if self.bad > 1 else (place, reason)
         if self.bad <= MOST_WARNINGS:
-            self._report(f"{self._path}, {place}: skipping the {self._unit}: {reason}")
+            self._report(f"{self.path}, {place}: skipping the {self._unit}: {reason}")
 
     def count(self, faults: Bytes, place: Callable[[int], str]) -> None:
         """Takes an index into FAULTS for each unit of a block."""
@@ -49,6 +50,6 @@ class Tally:
     def close(self, title: str) -> None:
         share = f"{self.bad:,} of {self.bad + self.good:,} {self._unit}s"
         if self.bad > self.good:
-            raise TrainerError(f"{self._path}: as {title}, {share} are bad, such as {self._first_fault}")
+            raise TrainerError(f"{self.path}: as {title}, {share} are bad, such as {': '.join(self.first_fault)}")
         if self.bad > MOST_WARNINGS:
             self.remark(f"skipped {share} in all")

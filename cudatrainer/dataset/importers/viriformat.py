@@ -20,12 +20,13 @@ from cudatrainer.dataset.importers.entries import (
     word_at,
 )
 from cudatrainer.dataset.importers.fixed_size import unpack_marlin
-from cudatrainer.dataset.importers.source import Source
+from cudatrainer.dataset.importers.source import NO_END, Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import inline, popcount
 
 START_BYTES, MOVE_BYTES = 32, 4
+LOOK_BACK = MOVE_BYTES  # a game is found by the end of the one before it
 MAX_MOVES = 65536
 WINDOW_BYTES = START_BYTES + MOVE_BYTES * (MAX_MOVES + 1)  # the longest game
 CASTLING, PROMOTION = 2, 3  # kinds of move
@@ -62,14 +63,14 @@ def _decode_game(data: Bytes, at: int, entries: Entries, count: int) -> tuple[in
 
 
 @compiled
-def _decode_games(data: Bytes, entries: Entries) -> tuple[int, int, int, int]:
+def _decode_games(data: Bytes, end: int, entries: Entries) -> tuple[int, int, int, int]:
     """Goes on up to the first game that is not whole and good. Gives its fault, and the bytes, entries and games."""
     at = count = games = wide(0)
-    while at < len(data):
-        fault, end, total = _decode_game(data, at, entries, count)
+    while at < min(len(data), end):
+        fault, following, total = _decode_game(data, at, entries, count)
         if fault != VALID:
             return fault, at, count, games
-        at, count, games = end, total, games + 1
+        at, count, games = following, total, games + 1
     return VALID, at, count, games
 
 
@@ -86,16 +87,26 @@ def _window(source: Source) -> Bytes:
     return np.frombuffer(source.peek(WINDOW_BYTES), np.uint8)
 
 
-def _pass_bad_game(source: Source) -> None:
+def _is_at_a_game(source: Source) -> bool:
+    """Or at the end."""
+    head = bytes(source.peek(START_BYTES))
+    return len(head) < START_BYTES or _find_next_game(np.frombuffer(bytes(MOVE_BYTES) + head, np.uint8)) >= 0
+
+
+def find_next(source: Source, end: int) -> None:
+    """Goes to the first game that begins at least LOOK_BACK bytes on, or at least to `end`."""
     while (start := _find_next_game(data := _window(source))) < 0 and len(data) == WINDOW_BYTES:
         source.skip(WINDOW_BYTES - START_BYTES - MOVE_BYTES)
+        if source.offset >= end:
+            return
     source.skip(len(data) if start < 0 else start)
 
 
-def read(source: Source, tally: Tally) -> Iterator[Entries]:
+def read(source: Source, tally: Tally, end: int = NO_END) -> Iterator[Entries]:
+    """The games that begin before `end`."""
     entries = np.empty(WINDOW_BYTES // MOVE_BYTES, ENTRY)
-    while len(data := _window(source)):
-        fault, used, count, games = _decode_games(data, entries)
+    while source.offset < end and len(data := _window(source)):
+        fault, used, count, games = _decode_games(data, end - source.offset, entries)
         source.skip(used)
         tally.good += games
         yield entries[:count]
@@ -104,4 +115,6 @@ def read(source: Source, tally: Tally) -> Iterator[Entries]:
             return
         if fault != VALID and not (fault == UNFINISHED and used):
             tally.reject(f"byte {source.offset}", f"over {MAX_MOVES} plies" if fault == UNFINISHED else FAULTS[fault])
-            _pass_bad_game(source)
+            find_next(source, end)
+        elif source.offset >= end and not _is_at_a_game(source):  # whoever reads on from `end` will not find it
+            tally.reject(f"byte {source.offset}", "its start is damaged")

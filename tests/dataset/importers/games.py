@@ -72,8 +72,8 @@ def expected_row(ply: Ply, has_state: bool = True) -> str:
     if board.turn == chess.BLACK:
         board, score, points = board.mirror(), -score, 1 - points
         board.ep_square = None
-    sides = board.has_kingside_castling_rights, board.has_queenside_castling_rights
-    rights = "".join(letter for k, letter in enumerate("KQkq") if sides[k % 2](letter.isupper())) or "-"
+    corners = {"K": chess.BB_H1, "Q": chess.BB_A1, "k": chess.BB_H8, "q": chess.BB_A8}
+    rights = "".join(letter for letter, corner in corners.items() if board.clean_castling_rights() & corner) or "-"
     state = f"{rights} {board.fen().split()[3]} {min(board.halfmove_clock, 127)} {board.fullmove_number}"
     if not has_state:
         state = f"- - 0 {max(13, 70 - 2 * len(board.piece_map()))}"

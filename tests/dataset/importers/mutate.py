@@ -1,8 +1,8 @@
 """Feeds damaged files to every reader. Run with NUMBA_BOUNDSCHECK=1; an argument sets the rounds for each format."""
 
-import io
 import random
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,12 @@ import pytest
 from cudatrainer.board.records import find_faults
 from cudatrainer.dataset.importers.catalogue import FORMATS
 from cudatrainer.dataset.importers.entries import ENTRY, RULES
-from cudatrainer.dataset.importers.normalise import Treatment, marking_zero_placeholders, normalise
-from cudatrainer.dataset.importers.readers import READERS
+from cudatrainer.dataset.importers.evidence import Evidence
+from cudatrainer.dataset.importers.normalise import Treatment, normalise
+from cudatrainer.dataset.importers.readers import read_entries
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
+from cudatrainer.errors import TrainerError
 from tests.dataset.importers.games import random_games
 from tests.dataset.importers.writers import WRITERS
 
@@ -37,9 +39,11 @@ def mutated(content, generator):
 def read(format, content):
     """Returns how many positions came through, and whether anything was reported."""
     tally, by_rule = Tally(Path("mutant"), format.unit, is_quiet=True), np.zeros(len(RULES), np.int64)
-    for entries in marking_zero_placeholders(READERS[format.name](Source(Path("mutant"), io.BytesIO(content)), tally)):
-        for keep_all in (False, True):
-            assert not find_faults(normalise(entries, Treatment(keep_all), by_rule)).any()
+    with suppress(TrainerError):
+        for entries in read_entries(format, Source(Path("mutant"), [content]), tally):
+            Evidence().add(entries)
+            for keep_all in (False, True):
+                assert not find_faults(normalise(entries, Treatment(keep_all), by_rule)).any()
     return by_rule.sum(), bool(tally.bad or tally.is_cut)
 
 

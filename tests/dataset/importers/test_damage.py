@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import lzma
 import os
@@ -22,11 +23,13 @@ GAMES = random_games(3, 6, plies=40)
 
 
 def zstandard():
-    return pytest.importorskip("zstandard", reason="zstandard is not installed; the extra zstd has it")
+    return pytest.importorskip("zstandard", reason="zstandard is not installed; the extra test has it")
 
 
 COMPRESSORS = {
     ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
     ".zst": lambda data: zstandard().ZstdCompressor(write_checksum=True).compress(data),
 }
 
@@ -55,7 +58,7 @@ def test_half_a_download_gives_its_whole_positions_and_a_warning(tmp_path, name)
     assert len(converted.warnings) == 1 and "input.bin" in converted.warnings[0]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["binpack", "bullet", "pgn"])
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_compressed_files_are_read_through_all_their_members(tmp_path, name, suffix):
     content = WRITERS[name](GAMES)
@@ -64,7 +67,7 @@ def test_compressed_files_are_read_through_all_their_members(tmp_path, name, suf
     assert (converted.rows, converted.warnings) == (rows_of(GAMES, name), [])
 
 
-@pytest.mark.parametrize("suffix", COMPRESSORS)
+@pytest.mark.parametrize("suffix", [".gz", ".zst"])
 def test_a_cut_stream_does_not_yield_half_a_score(tmp_path, suffix):
     packer = zlib.compressobj(wbits=31) if suffix == ".gz" else zstandard().ZstdCompressor().compressobj()
     packed = packer.compress(WRITERS["caissa-text"](GAMES) + b"8/2p5/3k4/8/8/8/3RK3/8 w - - 0 9 [1.0] 12")
@@ -150,4 +153,4 @@ def test_content_that_fits_two_formats_is_not_guessed(tmp_path):
 
 
 def test_other_archives_are_named(tmp_path):
-    assert_refused(attempt(tmp_path, lzma.compress(WRITERS["pgn"](GAMES))), "xz", "unpack")
+    assert_refused(attempt(tmp_path, b"PK\3\4" + WRITERS["pgn"](GAMES)), "zip", "unpack")

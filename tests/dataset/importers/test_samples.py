@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from cudatrainer.dataset.importers.inputs import identify
+from cudatrainer.dataset.importers.detect import detect
+from cudatrainer.dataset.importers.readers import read_entries
+from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
 from tests.dataset.importers.converting import convert
 from tests.support import GOLDEN, SHARED, read_table
@@ -35,16 +37,16 @@ def fen_of(entry):
 @pytest.mark.skipif(not FOREIGN.is_dir(), reason="other projects' sample files are not shipped with this one")
 @pytest.mark.parametrize("name", TOTALS)
 def test_a_public_sample_matches_its_table_and_totals(name):
-    [sample] = identify([(FOREIGN / name, True)], None)
-    tally = Tally(sample.path, "unit")
-    entries = np.concatenate([block.copy() for block in sample.read(tally)])
+    source = Source(FOREIGN / name, [(FOREIGN / name).read_bytes()])
+    format, tally = detect(source), Tally(source.path, "unit")
+    entries = np.concatenate([block.copy() for block in read_entries(format, source, tally)])
     assert not tally.bad and not tally.is_cut
-    sign = np.where(entries["black_to_move"] & (sample.format.name != "viri"), -1, 1)
+    sign = np.where(entries["black_to_move"] & (format.name != "viri"), -1, 1)
     scores, results = entries["score"] * sign, np.array([0, 1, -1])[entries["result"]] * sign
     totals = len(entries), scores.sum(), scores.min(), scores.max(), np.bincount(results + 1, minlength=3).tolist()
-    assert (sample.format.name, *totals) == TOTALS[name]
+    assert (format.name, *totals) == TOTALS[name]
 
-    results += sample.format.name in ("bullet", "viri")
+    results += format.name in ("bullet", "viri")
     rows = [{"fen": fen_of(e), "score": str(scores[k]), "result": str(results[k])} for k, e in enumerate(entries[:200])]
     assert rows == read_table(FOREIGN / f"{name}.expected.tsv")
 

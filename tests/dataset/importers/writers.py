@@ -1,5 +1,6 @@
 """Writers of every format, on python-chess alone. They share no code with the readers."""
 
+import json
 import struct
 from collections.abc import Callable
 
@@ -150,10 +151,29 @@ def caissa_text(ply: Ply) -> bytes:
     return f"{ply.board.fen(shredder=ply.board.chess960)} [{ply.points:.1f}] {ply.score}\n".encode()
 
 
+def _result(ply: Ply) -> str:
+    return ["0-1", "1/2-1/2", "1-0"][int(2 * ply.points)]
+
+
+def epd(ply: Ply) -> bytes:
+    board = ply.board
+    line = board.epd(ce=_for_mover(ply)[0], c9=_result(ply), hmvc=board.halfmove_clock, fmvn=board.fullmove_number)
+    return f"{line}\n".encode()
+
+
+def csv(games: list[Game]) -> bytes:
+    rows = (f"{ply.points},{ply.board.fen()},12,{ply.score:+}\n" for ply in plies_of(games))
+    return "".join(["Result,FEN,depth,Evaluation\n", *rows]).encode()
+
+
+def jsonl(ply: Ply) -> bytes:
+    return f"{json.dumps({'fen': ply.board.fen(), 'cp': ply.score, 'result': _result(ply)})}\n".encode()
+
+
 def pgn(game: Game) -> bytes:
     root = chess.pgn.Game()
     root.setup(game[0].board)
-    root.headers["Result"] = ["0-1", "1/2-1/2", "1-0"][int(2 * game[0].points)]
+    root.headers["Result"] = _result(game[0])
     node: chess.pgn.GameNode = root
     for ply in game:
         node = node.add_variation(ply.move, comment=f"{_for_mover(ply)[0] / 100:+.2f}/12 0.031s")
@@ -175,4 +195,7 @@ WRITERS: dict[str, Callable[[list[Game]], bytes]] = {
     "caissa": _each_ply(caissa),
     "caissa-text": _each_ply(caissa_text),
     "pgn": lambda games: b"".join(map(pgn, games)),
+    "epd": _each_ply(epd),
+    "csv": csv,
+    "jsonl": _each_ply(jsonl),
 }

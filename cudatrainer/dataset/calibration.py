@@ -1,0 +1,71 @@
+"""A look at each source before training: its score scale, and whether its labels agree with each other."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cudatrainer.board.records import Records
+from cudatrainer.dataset.damage import Damage
+from cudatrainer.dataset.data_file import DataFile
+from cudatrainer.dataset.files import DataSet
+from cudatrainer.dataset.importers.catalogue import CAISSA
+from cudatrainer.dataset.score_scale import CANNOT_FIT, Outcomes
+from cudatrainer.dataset.windows import permute
+from cudatrainer.errors import TrainerError
+from cudatrainer.support.values import AUTO
+from kernels.spec import ceil_div
+
+FITTED_POSITIONS, CHECKED_POSITIONS = 1_000_000, 100_000
+MOST_CHECKED = 16  # sources. A shell's glob may name thousands
+
+
+class Calibration(NamedTuple):
+    scales: dict[DataFile, float]
+    fitted: dict[str, float]  # by source
+
+
+def sample_of(files: list[DataFile], place: str, scale: float, wanted: int) -> Iterator[Records]:
+    """At least `wanted` records, if there are so many, from ranges all over the files. The same every time."""
+    from cudatrainer.dataset.importers.entries import RULES
+    from cudatrainer.dataset.importers.evidence import Evidence
+    from cudatrainer.dataset.importers.normalise import Treatment, normalise
+    from cudatrainer.dataset.ranges import Ranges
+
+    ranges, evidence, by_rule = Ranges(files), Evidence(), np.zeros(len(RULES), np.int64)
+    damage: list[Damage] = []
+    for number in range(len(ranges)):
+        for entries in ranges[permute(number, len(ranges), 0)].entries(damage):
+            evidence.add(entries)
+            yield normalise(entries, Treatment(score_scale=scale), by_rule)
+        if by_rule.sum() >= wanted:
+            break
+    if not by_rule.any():
+        example = f": {damage[0].first_place}: {damage[0].first_fault}" if damage and damage[0].units else ""
+        raise TrainerError(f"{place}: it holds no valid position of {files[0].format.title}{example}")
+    evidence.require_consistent(place, "use convertData with")
+
+
+def calibrate(data: DataSet, asked: Sequence[float | str], checks_records: bool) -> Calibration:
+    """`asked` has a scale for each path. A folder of several formats is a source for each."""
+    found = Calibration({}, {})
+    for number, (path, members, scale) in enumerate(zip(data.paths, data.sources, asked, strict=True)):
+        formats = dict.fromkeys(file.format for file in members if file.size)
+        for format in formats:
+            files = [file for file in members if file.format == format]
+            place, outcomes = f"{path}{f', as {format.title}' * (len(formats) > 1)}", Outcomes()
+            applied = 1.0 if scale == AUTO else float(scale)
+            is_checked = (checks_records or format != CAISSA) and number % ceil_div(len(asked), MOST_CHECKED) == 0
+            if scale == AUTO or is_checked:
+                for records in sample_of(
+                    files, place, applied, FITTED_POSITIONS if scale == AUTO else CHECKED_POSITIONS
+                ):
+                    outcomes.add(records)
+            if scale != AUTO:
+                outcomes.warn_if_misscaled(place, applied)
+            elif fitted := outcomes.fit_scale():
+                applied = found.fitted[place] = fitted
+            else:
+                raise TrainerError(f"{place}: {CANNOT_FIT}")
+            found.scales.update(dict.fromkeys(files, applied))
+    return found
