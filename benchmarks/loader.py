@@ -13,8 +13,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-
 from cudatrainer.cli.benchmark import CHECKOUT_SAMPLE
 from cudatrainer.cli.options import add_setting, checked, settings_of
 from cudatrainer.dataset.files import DataSet
@@ -27,7 +25,7 @@ from cudatrainer.settings import TRAINING_FORMATS, Settings, architecture_of
 from cudatrainer.support import values
 from cudatrainer.training.data import TrainingData
 from cudatrainer.training.loader import pinned_ring
-from tests.dataset.importers.games import Game, random_games
+from tests.dataset.importers.games import random_games, with_steady_scores
 from tests.dataset.importers.writers import WRITERS, binpack
 
 FILE_BYTES, GAMES = 1 << 26, 600
@@ -35,14 +33,8 @@ TIMED_POSITIONS = 60_000_000
 TARGETS = {"binpack": 3e6, "viri": 3e6, "caissa": 4e6}  # on one thread
 
 
-def _with_steady_scores(game: Game) -> Game:
-    """An engine's scores drift towards the result. Random ones would be skipped more, and take more bits."""
-    drift = np.random.default_rng(len(game)).normal(6 * (game[0].points - 0.5), 15, len(game)).cumsum()
-    return [ply._replace(score=int(score)) for ply, score in zip(game, drift, strict=True)]
-
-
 def _own_contents() -> list[tuple[str, bytes]]:
-    games = list(map(_with_steady_scores, random_games(0, GAMES, plies=200)))
+    games = list(map(with_steady_scores, random_games(0, GAMES, plies=200)))
     contents = [("the sample", b"".join(path.read_bytes() for path in DataSet([CHECKOUT_SAMPLE]).files))]
     contents.append(("random games", binpack(games * 8, chains_a_chunk=8 * GAMES)))
     return contents + [("random games", WRITERS[name](games)) for name in TRAINING_FORMATS[1:-1]]

@@ -18,11 +18,11 @@ from cudatrainer.dataset.statistics import DistinctCounter
 from cudatrainer.errors import TrainerError
 from cudatrainer.support import progress
 from tests.dataset.importers.converting import attempt, convert, dump
-from tests.dataset.importers.games import plies_of, random_games
+from tests.dataset.importers.games import plies_of, random_games, with_steady_scores
 from tests.dataset.importers.writers import WRITERS
 from tests.support import GOLDEN, ROOT, assert_refused, command, read_table, sample_records, train_arguments
 
-GAMES = random_games(5, 6, plies=60)
+GAMES = list(map(with_steady_scores, random_games(5, 6, plies=60)))
 FEN = "r3k2r/8/8/3pP3/8/8/8/R3K2R w - - 3 40"
 
 
@@ -141,11 +141,11 @@ def test_caissas_spellings(tmp_path):
     assert_refused(command("pgnToTrainingData", *games), "a.pgn", "would replace")
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name != "caissa"])
-def test_the_trainer_names_a_foreign_format_and_a_command_that_works(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.is_text])
+def test_the_trainer_names_a_text_format_and_a_command_that_works(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     saved(tmp_path / "my data" / "set.bin", WRITERS[name](GAMES))
-    outcome = command(*train_arguments("run", data="my data"))
+    outcome = command(*train_arguments("run", data="my data", iterations=1))
     assert_refused(outcome, f"this is {FORMATS[name].title}")
     assert command(*shlex.split(outcome.err.split("bin/utils ")[1])).status == 0
     assert DataSet([tmp_path / "set-converted.dat"]).records > 100

@@ -185,7 +185,7 @@ def _find_signature(source: Source, end: int) -> None:
 
 def _pass_bad_chunk(source: Source, end: int) -> None:
     """Looks for the next signature, since the chunk's size may be what is wrong."""
-    source.skip(1)
+    source.take(1)
     _find_signature(source, end)
 
 

@@ -71,14 +71,15 @@ def _members(archive: Source, depth: int) -> Iterator[Source]:
                 if member.isfile() and not Path(member.name).name.startswith("."):
                     name = Path(f"{archive.path}/{printable(member.name)}")
                     yield from sources_in(name, cast(BufferedReader, members.extractfile(member)), depth + 1)
-            rest = archive.take(PIECE_BYTES)
+            # tarfile takes any bad or partial header for the end. The true end is two blocks of zeros.
+            rest = cast(IO[bytes], members.fileobj).read(PIECE_BYTES)
     except (tarfile.TarError, ValueError, RecursionError) as error:
         if archive.peek(1):
             raise TrainerError(f"{archive.path}: cannot unpack: {error}") from None
-        archive.is_cut, rest = True, memoryview(b"")
+        rest = b""
     if any(rest):
         raise TrainerError(f"{archive.path}: cannot unpack: it is damaged, or has more after its end")
-    if archive.is_cut:
+    if archive.is_cut or not rest:
         log.warning(f"{archive.path}: the archive is cut short; using what comes before that")
 
 

@@ -5,6 +5,7 @@ import random
 from typing import NamedTuple
 
 import chess
+import numpy as np
 
 # Pins against en passant, promotions, and castling with rooks under fire: random play rarely gets there.
 SHARP_STARTS = (
@@ -52,6 +53,12 @@ def random_games(seed: int, count: int, chess960: bool = False, plies: int = 120
             board.push(move)
         games.append(game)
     return games
+
+
+def with_steady_scores(game: Game) -> Game:
+    """An engine's scores drift towards the result. Random ones may seem to be the other side's."""
+    drift = np.random.default_rng(len(game)).normal(12 * (game[0].points - 0.5), 15, len(game)).cumsum()
+    return [ply._replace(score=int(score) or 1) for ply, score in zip(game, drift, strict=True)]
 
 
 def plies_of(games: list[Game]) -> list[Ply]:
