@@ -23,6 +23,7 @@ from cudatrainer.diagnostics.benchmark import on_cores
 from cudatrainer.nets.presets import DEFAULT_PRESET
 from cudatrainer.settings import TRAINING_FORMATS, Settings, architecture_of
 from cudatrainer.support import values
+from cudatrainer.support.log import log
 from cudatrainer.training.data import TrainingData
 from cudatrainer.training.loader import pinned_ring
 from tests.dataset.importers.games import random_games, with_steady_scores
@@ -42,6 +43,7 @@ def _own_contents() -> list[tuple[str, bytes]]:
 
 def measure(settings: Settings, folder: Path, threads: int) -> tuple[str, float, float, int]:
     """The format, the seconds until the first batch, the accepted positions a second, and the peak MiB."""
+    log.disabled = True  # the score scale of this data is of no interest
     topology, began = architecture_of(settings).topology, time.perf_counter()
     with on_cores(threads), CpuDevice(1) as device:
         data, ring = DataSet([folder]), pinned_ring(device, topology, settings.batch_size, threads)

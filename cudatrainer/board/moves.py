@@ -17,7 +17,7 @@ from cudatrainer.board.bitboards import (
     with_piece,
     without,
 )
-from cudatrainer.board.records import BLACK, KING, KNIGHT, PAWN, ROOK, VALID
+from cudatrainer.board.records import BISHOP, BLACK, KING, KNIGHT, PAWN, QUEEN, ROOK, VALID
 from kernels.cpu.simd import inline, lowest_bit
 
 BACK_RANKS = 0xFF - (1 << 56)
@@ -45,18 +45,19 @@ class Move(NamedTuple):
 def destinations(state: State, origin: int) -> int:
     """Where the mover's piece on `origin` can go, apart from castling and whatever the checks and pins."""
     board, black = state.board, state.black_to_move
-    kind, own = code_at(board, origin) & 7, side(board, black)
-    if kind == PAWN:
-        forward = 8 - 16 * black
-        single = 1 << (origin + forward & 63) & ~board.occupied
-        double = 1 << (origin + 2 * forward & 63) & ~board.occupied if single & RANK_THREE << 24 * black else 0
-        return PAWN_ATTACKS[black, origin] & (board.occupied & ~own | state.en_passant) | single | double
-    if kind == KNIGHT:
-        return KNIGHT_ATTACKS[origin] & ~own
-    if kind == KING:
-        return KING_ATTACKS[origin] & ~own
-    straight = rook_attacks(origin, board.occupied) if kind >= ROOK else 0
-    return (straight | (bishop_attacks(origin, board.occupied) if kind != ROOK else 0)) & ~own
+    kind, own, empty = code_at(board, origin) & 7, side(board, black), ~board.occupied
+    forward = 8 - 16 * black
+    single = 1 << (origin + forward & 63) & empty
+    double = (1 << (origin + 2 * forward & 63) & empty) * (single & RANK_THREE << 24 * black != 0)
+    as_pawn = PAWN_ATTACKS[black, origin] & (board.occupied | state.en_passant) | single | double
+    # Working out every kind's moves takes less time than a branch on the kind, which cannot be predicted.
+    return ~own & (
+        as_pawn * (kind == PAWN)
+        | KNIGHT_ATTACKS[origin] * (kind == KNIGHT)
+        | KING_ATTACKS[origin] * (kind == KING)
+        | bishop_attacks(origin, board.occupied) * ((kind == BISHOP) | (kind == QUEEN))
+        | rook_attacks(origin, board.occupied) * ((kind == ROOK) | (kind == QUEEN))
+    )
 
 
 @inline
@@ -67,8 +68,7 @@ def is_noisy(state: State, move: Move) -> bool:
 
 
 @inline
-def _can_take_en_passant(board: Board, black: int, target: int) -> bool:
-    takers = PAWN_ATTACKS[1 - black, target] & pawns(board) & side(board, black)
+def _can_take_en_passant(board: Board, black: int, target: int, takers: int) -> bool:
     while takers:
         emptied = without(board, 1 << lowest_bit(takers) | 1 << (target ^ 8))
         if not is_in_check(with_piece(emptied, 1 << target, BLACK * black + PAWN), black):
@@ -78,17 +78,18 @@ def _can_take_en_passant(board: Board, black: int, target: int) -> bool:
 
 
 @inline
-def play(state: State, move: Move) -> tuple[State, bool]:
-    """The state after a move, and whether the move is legal. Castling across a check or a piece is let through."""
+def play(state: State, move: Move, reach: int) -> tuple[State, bool]:
+    """The state after a move, and whether the move is legal. `reach` is the piece's `destinations`.
+
+    Castling across a check or a piece is let through.
+    """
     board, black, rooks, en_passant, clock = state
     origin, target = 1 << move.origin, 1 << move.target
     code, own = code_at(board, move.origin), side(board, black)
     is_pawn = code & 7 == PAWN
     promotes = is_pawn & (target & BACK_RANKS != 0)
     legal = (own & origin != 0) & (promotes == (move.promotion != 0)) & (pawns(board) & BACK_RANKS == 0)
-    lifted = origin | target
-    if is_pawn and target == en_passant:
-        lifted |= 1 << (move.target ^ 8)
+    lifted = origin | target | (is_pawn & (target == en_passant)) << (move.target ^ 8)
     after = without(board, lifted)
     if move.castles:
         king, rook = (0x40, 0x20) if move.target > move.origin else (0x04, 0x08)
@@ -96,13 +97,13 @@ def play(state: State, move: Move) -> tuple[State, bool]:
         legal &= (code & 7 == KING) & (rooks & own & target != 0) & (after.occupied & (king | rook) == 0)
         after = with_piece(with_piece(after, king, code), rook, BLACK * black + ROOK)
     else:
-        legal &= destinations(state, move.origin) & target != 0
+        legal &= reach & target != 0
         after = with_piece(after, target, code | move.promotion)
     if not legal or board_fault(after) != VALID or is_in_check(after, black):
         return state, False
-    rooks &= ~(lifted | own) if code & 7 == KING else ~lifted
-    en_passant, passed = 0, (move.origin + move.target) >> 1
-    if is_pawn and abs(move.target - move.origin) == 16 and _can_take_en_passant(after, 1 - black, passed):
-        en_passant = 1 << passed
-    clock = 0 if is_pawn or board.occupied & ~own & target else clock + 1
+    rooks &= ~(lifted | own * (code & 7 == KING))
+    passed, is_double_push = (move.origin + move.target) >> 1, is_pawn & (move.origin ^ move.target == 16)
+    takers = (PAWN_ATTACKS[black, passed] & pawns(after) & side(after, 1 - black)) * is_double_push
+    en_passant = _can_take_en_passant(after, 1 - black, passed, takers) << passed
+    clock = (clock + 1) * ((board.occupied & ~own & target == 0) & (not is_pawn))
     return State(after, 1 - black, rooks, en_passant, clock), True

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from cudatrainer.board.bitboards import Board, code_at, with_piece
 from cudatrainer.board.bits import highest_bit
 from cudatrainer.board.records import LOW_BITS
-from kernels.cpu.simd import Values, inline, popcount
+from kernels.cpu.simd import Values, inline, lowest_bit, popcount
 from kernels.spec import MAX_PIECES
 
 MICROCODED_BMI2 = "bdver4", "znver1", "znver2"  # slower than the loops
@@ -80,6 +80,21 @@ def _pack_by_bmi2(board: Board) -> tuple[int, int]:
     return low_codes, high_codes
 
 
-from_piece_list, to_piece_list = (
-    (_unpack_by_bmi2, _pack_by_bmi2) if _has_fast_bmi2() else (unpack_by_loop, pack_by_loop)
+@inline
+def nth_square_by_loop(squares: int, index: int) -> int:
+    """64 if there are too few."""
+    for _ in range(index):
+        squares &= squares - 1
+    return lowest_bit(squares)
+
+
+@inline
+def _nth_square_by_bmi2(squares: int, index: int) -> int:
+    return lowest_bit(_deposit(1 << index, squares))
+
+
+from_piece_list, to_piece_list, nth_square = (
+    (_unpack_by_bmi2, _pack_by_bmi2, _nth_square_by_bmi2)
+    if _has_fast_bmi2()
+    else (unpack_by_loop, pack_by_loop, nth_square_by_loop)
 )

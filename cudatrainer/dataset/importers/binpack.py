@@ -8,7 +8,7 @@ import numpy as np
 from cudatrainer.board.bitboards import Board, board_fault, king_square, pawns, side
 from cudatrainer.board.bits import highest_bit, swap_bytes
 from cudatrainer.board.moves import BACK_RANKS, Move, State, destinations, is_noisy, play
-from cudatrainer.board.piece_list import from_piece_list
+from cudatrainer.board.piece_list import from_piece_list, nth_square
 from cudatrainer.board.records import BAD_PIECE, BAD_RESULT, KNIGHT, VALID
 from cudatrainer.dataset.importers.entries import (
     BAD_CASTLING,
@@ -69,13 +69,14 @@ def _decode_stem(data: Bytes, at: int) -> tuple[int, State]:
 
 @inline
 def _read_bits(data: Bytes, bit: int, count: int) -> tuple[int, int]:
-    """Up to 8 bits, and the place after them. The stream goes on as zeros."""
-    at, skipped = bit >> 3, bit & 7
-    first = wide(data[at]) if at < len(data) else 0
-    second = wide(data[at + 1]) if at + 1 < len(data) else 0
-    sixteen_bits = (first << 8) | second
-    unread = 16 - skipped - count
-    return int((sixteen_bits >> unread) & ((1 << count) - 1)), bit + count
+    """Up to 32 bits, and the place after them. The stream goes on as zeros."""
+    at, word = bit >> 3, 0
+    if at + 8 <= len(data):
+        word = word_at(data, at)
+    else:
+        for k in range(len(data) - at):
+            word |= wide(data[at + k]) << 8 * k
+    return swap_bytes(word) << (bit & 7) >> 32 >> 32 - count & (1 << count) - 1, bit + count
 
 
 @inline
@@ -84,29 +85,33 @@ def _read_choice(data: Bytes, bit: int, options: int) -> tuple[int, int]:
 
 
 @inline
-def _nth_square(squares: int, index: int) -> int:
-    """64 if there are too few."""
-    for _ in range(index):
-        squares &= squares - 1
-    return lowest_bit(squares)
+def _read_move(data: Bytes, bit: int, state: State) -> tuple[Move, int, int]:
+    """With the piece's destinations. A choice beyond the options gives a move from a1 to a1, which `play` refuses."""
+    own, no_move = side(state.board, state.black_to_move), Move(0, 0, 0, False)
+    index, bit = _read_choice(data, bit, popcount(own))
+    origin = nth_square(own, index)
+    if origin == 64:
+        return no_move, 0, bit
+    reach = destinations(state, origin)
+    rooks = (state.castling_rooks & own) * (origin == king_square(state.board, state.black_to_move))
+    promotes = pawns(state.board) >> origin & (reach & BACK_RANKS != 0)
+    plain = popcount(reach) << 2 * promotes
+    index, bit = _read_choice(data, bit, plain + popcount(rooks))
+    castles = index >= plain
+    target = nth_square(rooks, index - plain) if castles else nth_square(reach, index >> 2 * promotes)
+    return no_move if target == 64 else Move(origin, target, promotes * (KNIGHT + (index & 3)), castles), reach, bit
 
 
 @inline
-def _read_move(data: Bytes, bit: int, state: State) -> tuple[Move, int]:
-    """A choice beyond the options gives a move from a1 to a1, which `play` refuses."""
-    own, no_move = side(state.board, state.black_to_move), Move(0, 0, 0, False)
-    index, bit = _read_choice(data, bit, popcount(own))
-    origin = _nth_square(own, index)
-    if origin == 64:
-        return no_move, bit
-    targets = destinations(state, origin)
-    rooks = state.castling_rooks & own if origin == king_square(state.board, state.black_to_move) else 0
-    promotes = pawns(state.board) >> origin & 1 if targets & BACK_RANKS else 0
-    plain = popcount(targets) << 2 * promotes
-    index, bit = _read_choice(data, bit, plain + popcount(rooks))
-    castles = index >= plain
-    target = _nth_square(rooks, index - plain) if castles else _nth_square(targets, index >> 2 * promotes)
-    return no_move if target == 64 else Move(origin, target, promotes * (KNIGHT + (index & 3)), castles), bit
+def _read_score_change(data: Bytes, bit: int) -> tuple[int, bool, int]:
+    """With whether it ends within 16 bits. Each group has a bit for "more follow", and then the next lowest four."""
+    groups, _ = _read_bits(data, bit, wide(20))
+    code, goes_on = 0, 1
+    for k in range(4):  # always all four, since their number cannot be predicted
+        group = groups >> 15 - 5 * k
+        code, bit = code | (group & 15) * goes_on << 4 * k, bit + 5 * goes_on
+        goes_on &= group >> 4
+    return _unzigzag(code), not goes_on, bit
 
 
 @inline
@@ -121,21 +126,18 @@ def _decode_chain(data: Bytes, at: int, entries: Entries, count: int) -> tuple[i
     word, score, ply = labels >> 48 & 0xFFFF, _unzigzag(labels >> 32 & 0xFFFF), labels >> 16 & 0x3FFF
     result, kind = result_for_white(_unzigzag(labels >> 30 & 3), state.black_to_move), word >> 14
     move = Move(word >> 8 & 63, word >> 2 & 63, (KNIGHT + (word & 3)) * (kind == PROMOTION), kind == CASTLING)
-    bit = 8 * (at + STEM_BYTES)
+    bit, reach = 8 * (at + STEM_BYTES), destinations(state, move.origin)
     for k in range(continuations + 1):
         if k:
-            move, bit = _read_move(data, bit, state)
-            code, shift, group = 0, 0, 16
-            while group & 16 and shift < 16:
-                group, bit = _read_bits(data, bit, wide(5))
-                code, shift = code | (group & 15) << shift, shift + 4
-            if bit > 8 * len(data) or group & 16:
+            move, reach, bit = _read_move(data, bit, state)
+            change, fits, bit = _read_score_change(data, bit)
+            if bit > 8 * len(data) or not fits:
                 return UNFINISHED if bit > 8 * len(data) else BAD_SCORE, at, count
-            score = _unzigzag(code) - score << 48 >> 48
+            score = change - score << 48 >> 48
         store(entries[count + k], state, (ply + k) // 2 + 1, score * (1 - 2 * state.black_to_move), result)
         entries[count + k].drop = NOISY_MOVE * (move.origin != move.target and is_noisy(state, move))
         if continuations:  # a lone position need not have a move
-            state, is_legal = play(state, move)
+            state, is_legal = play(state, move, reach)
             if not is_legal:
                 return ILLEGAL_MOVE, at, count
     padding, bit = _read_bits(data, bit, -bit & 7)

@@ -46,14 +46,9 @@ def _text_formats(text: str) -> list[str]:
     lines = [line.strip() for line in text.splitlines()]
     counts = {name: sum(1 for line in lines if start.match(line)) for name, start in LINE_STARTS.items()}
     best = max(counts, key=lambda name: counts[name])  # one reader takes both one-line layouts, so a tie does no harm
-    titles = itertools.takewhile(lambda line: not re.search(BOARD, line), lines)
+    titles = itertools.takewhile(lambda line: not re.search(BOARD, line), lines if re.search(BOARD, text) else [])
     header = next(filter(None, map(header_of, titles)), None)
-    if (
-        header
-        and re.search(BOARD, text)
-        and best not in ("plain", "pgn", "jsonl")
-        and not (counts[best] and _is_usual(best, *header))
-    ):
+    if header and best not in ("plain", "pgn", "jsonl") and not (counts[best] and _is_usual(best, *header)):
         return ["csv"]
     return [best] if counts[best] else []
 

@@ -129,7 +129,7 @@ def word_at(data: Bytes, at: int) -> int:
     """Eight bytes, little-endian. The caller has checked that they exist."""
     word = 0
     for k in range(8):
-        word |= wide(data[at + k]) << 8 * k
+        word |= wide(data[np.uint64(at) + np.uint64(k)]) << 8 * k  # with unsigned indices this becomes one load
     return word
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cudatrainer.board.moves import Move, State, is_noisy, play
+from cudatrainer.board.moves import Move, State, destinations, is_noisy, play
 from cudatrainer.board.records import KNIGHT, VALID
 from cudatrainer.dataset.importers.entries import (
     ENTRY,
@@ -56,7 +56,7 @@ def _decode_game(data: Bytes, at: int, entries: Entries, count: int) -> tuple[in
         entries[count].drop = NOISY_MOVE * is_noisy(state, move)
         count += 1
         fullmove += state.black_to_move
-        state, is_legal = play(state, move)
+        state, is_legal = play(state, move, destinations(state, move.origin))
         if not is_legal:
             return ILLEGAL_MOVE, at, count
     return UNFINISHED, at, count

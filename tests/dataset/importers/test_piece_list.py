@@ -32,3 +32,9 @@ def test_any_codes_on_any_squares_come_back_and_a_spare_one_is_noticed(way):
         if count < 32:
             codes |= 1 << generator.randrange(4 * count, 128)
             assert to_board(board.occupied, *signed(codes, codes >> 64)) == (board, False)
+
+
+@pytest.mark.parametrize("nth_square", [piece_list.nth_square_by_loop, piece_list.nth_square])
+def test_the_nth_square(nth_square):
+    find, (squares,) = njit(lambda a, b: nth_square(a, b)), signed(1 | 1 << 9 | 1 << 63)
+    assert [find(squares, index) for index in (0, 1, 2, 3, 31)] == [0, 9, 63, 64, 64]
