@@ -30,7 +30,7 @@ from tests.dataset.importers.games import random_games, with_steady_scores
 from tests.dataset.importers.writers import WRITERS, binpack
 
 FILE_BYTES, GAMES = 1 << 26, 600
-TIMED_POSITIONS = 60_000_000
+TIMED_WINDOWS = 256, 4 * 256  # whole pools, so that as much has been decoded ahead at either end
 TARGETS = {"binpack": 3e6, "viri": 3e6, "caissa": 4e6}  # on one thread
 
 
@@ -47,15 +47,16 @@ def measure(settings: Settings, folder: Path, threads: int) -> tuple[str, float,
     topology, began = architecture_of(settings).topology, time.perf_counter()
     with on_cores(threads), CpuDevice(1) as device:
         data, ring = DataSet([folder]), pinned_ring(device, topology, settings.batch_size, threads)
-        training_data, opened = TrainingData(settings, data, None, threads), time.perf_counter()
-        with training_data.loader(ring, threads, 0, Cursor()) as loader:
-            times, counts = [], [0]
-            while counts[-1] < TIMED_POSITIONS:
-                with loader.next_batch() as batch:
-                    counts.append(counts[-1] + batch.steps * settings.batch_size)
-                times.append(time.perf_counter())
-    rate = counts[-1] / (times[-1] - opened)  # with the wait for the first pool, since later ones are decoded ahead
-    return data.members[0].format.name, times[0] - began, rate, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        with TrainingData(settings, data, None, threads).loader(ring, threads, 0, Cursor()) as loader:
+            marks, positions, window = [], 0, -1
+            for mark in (0, *TIMED_WINDOWS):
+                while window < mark:
+                    with loader.next_batch() as batch:
+                        positions, window = positions + batch.steps * settings.batch_size, loader.cursor.window
+                marks.append((time.perf_counter(), positions))
+    (first, _), (start, before), (end, _) = marks
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    return data.members[0].format.name, first - began, (positions - before) / (end - start), peak
 
 
 def main() -> None:
@@ -63,6 +64,7 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="*", metavar="FILE", help="real data, to measure instead")
     parser.add_argument("--size", type=checked(values.byte_size), default="100G", help="(default: %(default)s)")
     add_setting(parser, "arch", DEFAULT_PRESET.name, "whose batches to make")
+    add_setting(parser, "filters", "caissa", "the preset")
     arguments = parser.parse_args()
     contents = [(path.name, path.read_bytes()[:FILE_BYTES]) for path in arguments.files] or _own_contents()
     print("data", "format", "threads", "first batch, s", "accepted a second", "peak MiB", "target", sep="\t")
