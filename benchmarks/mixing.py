@@ -21,14 +21,15 @@ from cudatrainer.training.data import TrainingData
 from tests.dataset.importers.writers import chunk
 
 BATCH, BATCHES, SEEDS = 1024, 100, range(8)
-RECIPE = {"accumulator_size": 128, "batch_size": BATCH, "lr": 1e-3, "ft_init": 0.01, "start_lambda": 1, "end_lambda": 1}
-LENGTH = {"positions_per_iteration": BATCH * BATCHES, "iterations": 3, "validation_positions": 32768}
+RECIPE = Settings(device="cpu", accumulator_size=128, lr=1e-3, ft_init=0.01, start_lambda=1, end_lambda=1).changed(
+    batch_size=BATCH, positions_per_iteration=BATCH * BATCHES, iterations=3, validation_positions=32768
+)
 
 
 def _games(content: bytes) -> tuple[list[bytes], dict[bytes, int]]:
     """The chains of the first chunk, and by record the number of its chain."""
     data = np.frombuffer(content, np.uint8, int.from_bytes(content[4:8], "little"), binpack.HEADER_BYTES)
-    entries, chains, numbers, at = np.empty(binpack.LONGEST_CHAIN, ENTRY), [], {}, 0
+    entries, chains, numbers, at = np.empty(binpack.LONGEST_CHAIN, ENTRY), list[bytes](), dict[bytes, int](), 0
     while at < len(data):
         fault, end, count = binpack._decode_chains(data, at, entries)  # there is room for one chain only
         assert not fault
@@ -41,12 +42,11 @@ def _games(content: bytes) -> tuple[list[bytes], dict[bytes, int]]:
 
 def _measure(data: Path, held_out: Path, seed: int, game_of: dict[bytes, int]) -> tuple[float, float]:
     """The different games in a batch, and the error."""
-    paths = {"name": str(data.parent / f"{data.name}-{seed}"), "data": str(data), "validation_data": str(held_out)}
-    settings = Settings(seed=seed, device="cpu", **paths, **RECIPE, **LENGTH)
+    settings = RECIPE.changed(name=f"{data}-{seed}", data=data, validation_data=held_out, seed=seed)
     records = TrainingData(settings, DataSet([data]), None).draw("variety", BATCH * BATCHES)
     games = [len({game_of[bytes(record)] for record in batch}) for batch in np.split(records, BATCHES)]
     with Trainer(settings, quiet=True) as trainer:
-        return np.mean(games), trainer.run().val_rmse
+        return sum(games) / BATCHES, trainer.run().val_rmse
 
 
 def main() -> None:
