@@ -40,9 +40,11 @@ def kill_at_random(folder, kills, seed, **flags):
     seconds = _train(folder / "whole" / "run", flags)
     all_progress, expected = _outputs(folder / "whole" / "run")
     run, chance, runs = folder / "killed" / "run", random.Random(seed), 0
-    while kills:
+    while left := kills:
         while kills and _train(run, flags, kill_after=chance.uniform(0, seconds / 2)) is None:
             kills -= 1
+        if kills == left:  # the first run's time included compiling
+            seconds /= 2
         _train(run, flags)
         progress, found = _outputs(run)
         assert found == expected
