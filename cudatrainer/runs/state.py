@@ -58,6 +58,9 @@ class RunState:
 
     def _check_values(self) -> None:
         """A checksum shows only that the file is as some program wrote it."""
+        lists = self.cursor, self.fingerprints, self.commands
+        if not all(isinstance(each, list) for each in lists) or not isinstance(self.settings, dict):
+            raise ValueError("a value has the wrong type")
         counts = *self.cursor, self.iterations, self.warmup_iterations, self.interval_iterations
         texts = self.run_id, *self.fingerprints, *(text for command in self.commands for text in command.values())
         metrics = self.interval_total, *(each for each in (self.metric, self.best_metric) if each is not None)

@@ -16,7 +16,7 @@ from hypothesis import strategies as draw
 from cudatrainer.formats.exchange import read_any, write_any
 from cudatrainer.nets.presets import preset_text
 from tests.formats.test_bullet_state import golden_floats, write_state
-from tests.support import GOLDEN, command, sample_records, succeed, train, train_arguments
+from tests.support import GOLDEN, assert_refused, command, sample_records, succeed, train, train_arguments
 
 pytestmark = pytest.mark.long
 
@@ -125,6 +125,15 @@ def test_a_trailer_with_a_right_checksum_and_wrong_values(originals, tmp_path, d
     survives("convertCheckpoint", path, tmp_path / "out", "--to", "bin", "--arch", "bullet-simple")
     for start in ({"arch": "bullet-simple"}, {"resume": path}, {"resume": path, "restartSchedule": True}):
         survives(*train_arguments(run, **start, iterations=1))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("commands", {}), ("commands", ""), ("fingerprints", "ab"), ("settings", [])]
+)
+def test_a_trailer_with_the_wrong_kind_of_collection_is_refused(originals, tmp_path, key, value):
+    checkpoint, path = read_any(originals / "bullet-simple" / "bullet-simple.ckpt"), tmp_path / "odd.ckpt"
+    write_any(path, replace(checkpoint, run=checkpoint.run | {key: value}), "caissa")
+    assert_refused(command(*train_arguments(tmp_path / "run", resume=path, iterations=1)), "odd.ckpt", "wrong type")
 
 
 @search(examples=15)
