@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from cudatrainer.dataset.features import Examples
 from cudatrainer.nets.model import FloatTensors, Model
-from kernels.formulas import ADAM_EPSILON, JUST_UNDER_HALF
+from cudatrainer.optimizers import EPSILON
+from kernels.formulas import JUST_UNDER_HALF
 from kernels.spec import BUCKET_ROWS, Activation, Tensor, Topology
 
 
@@ -57,7 +58,7 @@ class TorchNetwork:
         self._table = torch.empty_like(self._buckets[0], requires_grad=True)
         dense = [self._tensors[tensor.name] for layer in topology.dense_layers for tensor in layer.tensors]
         groups = [{"params": decaying, "weight_decay": ft_decay}, {"params": [self._bias, *dense], "weight_decay": 0}]
-        self._optimizer = torch.optim.AdamW(groups, rate, eps=float(ADAM_EPSILON), fused=True)
+        self._optimizer = torch.optim.AdamW(groups, rate, eps=EPSILON, fused=True)
 
     def _seen(self, tensor: Tensor) -> torch.Tensor:
         weights, is_rounded = self._tensors[tensor.name], self._topology.is_rounded and not tensor.quantization.is_float

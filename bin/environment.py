@@ -27,9 +27,10 @@ COMMAND_EXTRAS = {
     "inspectNet": "plot",
     "pgnToTrainingData": "pgn",
     "convertData": "pgn",
+    "matchNets": "pgn",
     "gpu-report": "test",
 }
-TEST_EXTRAS = "test", "cuda", "pgn", "plot", "mpi"
+TEST_EXTRAS = "test", "cuda", "pgn", "plot", "mpi", "tensorboard"
 # cuda-python is only a metapackage, and a server often has its parts without it.
 MODULES = {"cuda-python": "cuda.bindings", "cuda-core": "cuda.core", "pyyaml": "yaml", "pytest-xdist": "xdist"}
 ONLY_FOR_CONVERTING = "xopen"  # a Python that lacks it can still train
@@ -92,11 +93,22 @@ def interpreter_for_tests() -> Path:
     return interpreter(*TEST_EXTRAS, needed=["pytest"])
 
 
+def asks_for_tensorboard(arguments: list[str]) -> bool:
+    """By the flag, or in a config or a sweep."""
+    configs = (Path(each.removeprefix("--config=")) for each in arguments if each.endswith((".yaml", ".yml")))
+    with contextlib.suppress(OSError):
+        return "--tensorboard" in arguments or any(
+            b"tensorboard" in each.read_bytes() for each in configs if each.is_file()
+        )
+    return False
+
+
 def interpreter_for(arguments: list[str]) -> Path:
     """The Python for a command. Our own .venv gets the command's extras; any other is left as it is."""
     python = interpreter()
     extras = set(COMMAND_EXTRAS.get(arguments[0] if arguments else "", "").split())
     extras |= {"mpi" for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK") if name in os.environ}
+    extras |= {"tensorboard"} if asks_for_tensorboard(arguments) else set()
     converts = bool(arguments) and arguments[0].endswith(("convertData", "ToTrainingData"))
     if (python == VENV_PYTHON and extras) or (converts and not is_importable(ONLY_FOR_CONVERTING)):
         with contextlib.suppress(OSError, subprocess.CalledProcessError):  # the command says what it lacks

@@ -6,6 +6,7 @@ copy   uploads, one burst ahead
 """
 
 import functools
+import itertools
 from collections import deque
 
 import numpy as np
@@ -16,7 +17,6 @@ from cudatrainer.nets.architecture import Architecture
 from cudatrainer.network import Network, already_complete
 from kernels.buffers import Batch, Buffer, PlannedBatch
 from kernels.bursts import BoardBatch, Burst
-from kernels.formulas import AdamStep
 
 
 class FlatNetwork(Network):
@@ -45,11 +45,10 @@ class FlatNetwork(Network):
 
     def _write_constants(self, pinned: PinnedBurst, rate: float) -> None:
         pinned.uploaded.synchronize()  # a caller may give the same burst again
-        optimizer, floats = self._optimizer, slice(len(AdamStep._fields))
         for batch in pinned.batches[: pinned.steps]:
-            if optimizer.trains_ft:
-                batch.ft_step[floats] = self._ft.next_step(rate, optimizer.betas, optimizer.ft_decay)
-            batch.l1_step[floats] = self._dense[0].next_step(rate, optimizer.betas, decay=0)
+            l1_step = self._dense[0].next_step(rate)
+            ft_step = self._ft.next_step(rate) if self._optimizer.trains_ft else l1_step  # which nothing reads
+            batch.constants[:] = list(itertools.chain(*ft_step, *l1_step))
 
     def _recording(self, burst: Burst[Buffer], steps: int) -> Launches:
         if (burst, steps) not in self._recordings:

@@ -12,18 +12,18 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from cudatrainer.device.base import Device, Event, Pinned, PinnedBatch, Stream, download
+from cudatrainer.device.base import Device, Event, Pinned, PinnedBatch, Stream, download, upload
 from cudatrainer.device.timing import StepTimer
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import Model, pack
+from cudatrainer.nets.model import AVERAGE, Model, pack
+from cudatrainer.optimizers import OptimizerSettings
 from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, WeightsStorage, layer_layouts
 from kernels.buffers import MAX_TURNS, Buffer, FtStep, LayerBuffers, PlannedBatch, Room, Workspace
-from kernels.formulas import AdamStep
+from kernels.formulas import LayerStep
 
 # Where a network holds only a slice of the pairs, this adds the other slices' shares to L1's sums.
 CompleteSums = Callable[[Stream, Buffer], None]
@@ -31,14 +31,6 @@ CompleteSums = Callable[[Stream, Buffer], None]
 
 def already_complete(stream: Stream, sums: Buffer) -> None:
     pass
-
-
-@dataclass(frozen=True)
-class OptimizerSettings:
-    betas: tuple[float, float] = (0.9, 0.999)
-    ft_decay: float = 0.0025
-    trains_ft: bool = True
-    frozen_variants: tuple[int, ...] = ()
 
 
 def _trained_ranges(variants: int, frozen: Collection[int]) -> list[range]:
@@ -73,7 +65,9 @@ class Network:
         self._optimizer = optimizer
         self._trained_variants = _trained_ranges(topology.variants, optimizer.frozen_variants)
         layouts = layer_layouts(topology, launchers.ft_order)
-        self._layers = [WeightsStorage(device, layout, topology.is_rounded) for layout in layouts]
+        self._layers = [
+            WeightsStorage(device, layout, topology.is_rounded, optimizer, batch_size) for layout in layouts
+        ]
         self._ft, *self._dense = self._layers
         ft, dense = self._ft.parameters, [storage.parameters for storage in self._dense]
         self.quantized = LayerBuffers(ft.quantized, tuple(layer.quantized for layer in dense))
@@ -86,6 +80,9 @@ class Network:
         self._allocate_batches(batch_size)
         self._waiting: WaitingStep | None = None
         self._turn = 0
+        self.averaged = 0  # iterations
+        averaged_layouts = layouts if optimizer.averages else []
+        self._packed_average = [device.allocate(each.quantized_size, each.quantized_type) for each in averaged_layouts]
         self._timer = StepTimer(device)
         self._main.zero(self.work.losses)
 
@@ -98,9 +95,30 @@ class Network:
         packed = pack(model)
         for storage in self._layers:
             storage.load(self._main, model, packed)
+        self.averaged = model.averaged if self._optimizer.averages else 0
+
+    def add_to_average(self) -> None:
+        """The weights must be whole."""
+        self.averaged += 1
+        for storage in self._layers:
+            mean, weights = storage.extras[AVERAGE], storage.parameters.weights
+            if self.averaged == 1:
+                self._main.copy(mean, weights)
+            else:
+                self.device.launchers.optimizer.add_to_mean(self._main, mean, weights, 1 / self.averaged)
+
+    def quantized_average(self) -> LayerBuffers:
+        """It is packed on the host, since it is needed only for a table's occasional row."""
+        weights = {}
+        for storage in self._layers:
+            weights |= storage.layout.unstack_floats(download(self._main, storage.extras[AVERAGE]))
+        packed = pack(Model(self.architecture, weights, {}, {}, {}))
+        for buffer, storage in zip(self._packed_average, self._layers, strict=True):
+            upload(self._main, buffer, storage.layout.stack_quantized(packed))
+        return LayerBuffers(self._packed_average[0], tuple(self._packed_average[1:]))
 
     def copy_to_host(self, extent: Extent = Extent.WHOLE_MODEL) -> HostCopy:
-        return DownloadedCopy(self._main, self.architecture, self._layers, extent)
+        return DownloadedCopy(self._main, self.architecture, self._layers, extent, self.averaged)
 
     def read_model(self) -> Model:
         return self.copy_to_host().take_model()
@@ -181,24 +199,24 @@ class Network:
         if ft_step:
             backward.sum_ft_gradient(main, batch, l1_seen, work)
             optimizer.update_ft(main, batch, self._ft.parameters, l1_seen, work, ft_step)
-        self._update_dense(main, batch, [each.next_step(rate, self._optimizer.betas, decay=0) for each in self._dense])
+        self._update_dense(main, batch, [each.next_step(rate) for each in self._dense])
 
     def _forward_and_back_to_l1(self, stream: Stream, batch: PlannedBatch) -> None:
         (forward, backward, *_), work, seen = self.device.launchers, self.work, self._seen
         forward.accumulate(stream, batch, seen.ft, work.accumulators)
         forward.sum_l1(stream, batch, work.accumulators, seen.dense[0], work.l1_sums)
         self.complete_sums(stream, work.l1_sums)
-        backward.backpropagate_head(stream, batch, seen, work)
+        backward.backpropagate_head(stream, batch, seen, work, self._optimizer.loss)
         backward.sum_l1_gradient(stream, batch, seen.dense[0], work)
 
-    def _update_dense(self, stream: Stream, batch: PlannedBatch, steps: Sequence[AdamStep | Buffer]) -> None:
+    def _update_dense(self, stream: Stream, batch: PlannedBatch, steps: Sequence[LayerStep]) -> None:
         update = self.device.launchers.optimizer.update_dense
         for storage, parts, step in zip(self._dense, self.work.gradients.dense, steps, strict=True):
             for variants in self._trained_variants:
                 update(stream, batch, storage.layer, variants, storage.parameters, parts, step)
 
     def _schedule_ft_step(self, batch: PlannedBatch, following: PlannedBatch | None, rate: float) -> FtStep:
-        step = FtStep(self._ft.next_step(rate, self._optimizer.betas, self._optimizer.ft_decay), self._turn)
+        step = FtStep(self._ft.next_step(rate), self._turn)
         if step.turn == MAX_TURNS - 1:
             following = None  # the table of missed steps is full, so every row catches up
         self._turn = step.turn + 1 if following else 0

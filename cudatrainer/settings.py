@@ -1,6 +1,5 @@
 """Every setting of a run, defined once. The flags, the YAML keys and their checks all come from here."""
 
-import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
@@ -12,7 +11,10 @@ from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.initialization import initial_deviations
 from cudatrainer.nets.presets import DEFAULT_PRESET, PRESETS, architecture_spelled, spelling, spelling_of
 from cudatrainer.support import values
-from cudatrainer.support.values import count, integer, number
+from cudatrainer.support.config import STAGES, Flags, flags_in
+from cudatrainer.support.text import read_text, suggestion
+from cudatrainer.support.values import by_name, count, integer, number
+from cudatrainer.support.yaml_text import parse_yaml
 from kernels.limits import MAX_VARIANTS, MAX_WIDTH, WIDTH_MULTIPLE
 
 
@@ -47,6 +49,13 @@ PLY, PIECES, SCORE = integer(0, 10**6), integer(2, 32), integer(0, 32767)
 TRAINING_FORMATS = "binpack", "bin", "viri", "bullet", "marlin", "caissa"
 MAX_WEIGHTS = 64  # each path that has one is in memory with two chunks or so
 FILTER_PRESETS = "caissa", "viriformat", "nnue-pytorch", "none"
+LR_SCHEDULES = "cosine", "linear", "exponential", "step", "constant"
+OPTIMIZERS = "adamw", "bullet-adamw", "ranger"
+SEED = integer(0, 2**64 - 1)
+# A stage has these besides the recipe and the start options.
+STAGE_KEYS = {"name": values.matching(r"\w[\w.-]{0,63}", "a folder's name, of letters, digits, ., _ and -")}
+STAGE_KEYS["startFrom"] = values.word_of(["checkpoint", "net"])
+FIRST_STAGE_ONLY = "net", "resume", "restart_schedule", "ft_init", "factorizer_init", "arch", "accumulator_size"
 
 
 # fmt: off
@@ -82,7 +91,9 @@ class Settings:
     revive_dead_neurons: bool = start(
         "reviveDeadNeurons", False, SWITCH, "", "redraw the dead neurons of L1 and L2 at the start")
     ft_init: float = start(
-        "ftInit", 0.1, number(0, 6, above=True), "SD", "spread of the initial FT weights; other presets have their own")
+        "ftInit", 0.1, number(0, 6), "SD", "spread of the initial FT weights; other presets have their own")
+    factorizer_init: float = start(
+        "factorizerInit", 0.0, number(0, 6), "SD", "spread of the initial factorizer")
     arch: str | Path | None = recipe(
         "arch", None, spelling, "NAME|FILE.yaml",
         f"{', '.join(PRESETS)} or a file; else the loaded net's, or {DEFAULT_PRESET.name}")
@@ -90,21 +101,45 @@ class Settings:
         "accumulatorSize", None, integer(WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE), "N",
         "FT width; else the loaded net's, or the architecture's")
     lr: float = recipe(
-        "LR", 1e-4, FRACTION, "RATE", "learning rate at the start of the cosine")
+        "LR", 1e-4, FRACTION, "RATE", "learning rate at the start of the schedule")
     end_lr: float = recipe(
         "endLR", 2.5e-6, FRACTION, "RATE", "learning rate at its end")
-    training_length: float = recipe(
-        "trainingLength", 150.0, number(0, 1e9, above=True), "N", "schedule length in billions of positions")
+    lr_schedule: str = recipe(
+        "lrSchedule", "cosine", values.word_of(LR_SCHEDULES), "NAME", ", ".join(LR_SCHEDULES))
+    lr_step: int | None = recipe(
+        "lrStep", None, count(), "POSITIONS", "between the drops of the step schedule")
+    lr_gamma: float = recipe(
+        "lrGamma", 0.1, number(0, 1, above=True), "X", "what each of those drops multiplies the rate by")
+    warmup_iterations: int | None = recipe(
+        "warmupIterations", None, integer(0, 10**9), "N", "of a rising rate; else 50 from a net, 0 from random weights")
+    training_length: float | str = recipe(
+        "trainingLength", 150.0, values.billions_or_count, "N", "of the schedules: in billions, or as 500K or 2M")
     start_lambda: float = recipe(
-        "startLambda", 0.0, FRACTION, "X", "0 trains on results, 1 on scores")
+        "startLambda", 0.0, FRACTION, "X",
+        "0 trains on results, 1 on scores, but see --lambdaFade; bullet's wdl is 1 - X")
     end_lambda: float = recipe(
         "endLambda", 0.0, FRACTION, "X", "lambda at the end of the schedule")
+    lambda_fade: float = recipe(
+        "lambdaFade", 120.0, number(0, 1e6), "MOVES", "lambda is multiplied by exp(-move / MOVES); 0 turns that off")
+    loss: str = recipe(
+        "loss", "sigmoid", values.word_of(["sigmoid", "nnue-pytorch"]), "NAME",
+        "how an eval becomes an expected score: sigmoid, or nnue-pytorch")
+    loss_power: float | None = recipe(
+        "lossPower", None, number(1, 4), "P", "of the error; else 2, or 2.5 under nnue-pytorch's loss")
+    win_curve: str | Sequence[float] = recipe(
+        "winCurve", (270.0, 340.0, 380.0), values.several(number(0, 1e4)), "OFFSET,EVAL,SCORE",
+        "of nnue-pytorch's loss, in the scores' units: its offset, and its spreads for evals and for scores")
     seed: int = recipe(
-        "seed", 12345, integer(0, 2**64 - 1), "N", "decides every random choice")
+        "seed", 12345, SEED, "N", "decides every random choice")
+    validation_seed: int | None = recipe(
+        "validationSeed", None, SEED, "N", "decides the validation set; otherwise --seed does")
     bucket_leak: float = recipe(
         "bucketLeak", 0.0, FRACTION, "P", "chance to take the variant of one piece more or fewer")
     freeze_feature_transformer: bool = recipe(
         "freezeFeatureTransformer", False, SWITCH, "", "train only the layers after FT")
+    frozen_tensors: str | Sequence[str] = recipe(
+        "frozenTensors", (), by_name(None, "FT,L1.biases"), "NAME,...|none",
+        "leave these tensors or layers as they are")
     frozen_variants: str | Sequence[int] = recipe(
         "frozenVariants", (), values.integers(0, MAX_VARIANTS - 1), "N,...|none",
         "with --freezeFeatureTransformer: leave these variants as they are, and skip their positions")
@@ -143,12 +178,25 @@ class Settings:
         "hmcSkipFrom20", False, SWITCH, "", "skip by halfmove clock only above 20")
     batch_size: int = recipe(
         "batchSize", 32768, count(1, 262144), "N", "positions a step")
+    optimizer: str = recipe(
+        "optimizer", "adamw", values.word_of(OPTIMIZERS), "NAME", ", ".join(OPTIMIZERS))
     beta1: float = recipe(
         "beta1", 0.9, BETA, "X", "decay of Adam's first moment")
     beta2: float = recipe(
         "beta2", 0.999, BETA, "X", "decay of Adam's second moment")
     ft_decay: float = recipe(
         "ftDecay", 0.0025, FRACTION, "X", "weight decay of FT and its factorizer")
+    tensor_rates: str | Sequence[str] | Mapping[str, float] = recipe(
+        "tensorRates", (), by_name(number(0, 1e4), "FT.weights=0.1,L1=2"), "NAME=X,...",
+        "factors of the learning rate, by tensor or layer: FT.weights, factorizer, L1.biases, L2, all ...")
+    tensor_decays: str | Sequence[str] | Mapping[str, float] = recipe(
+        "tensorDecays", (), by_name(number(0, 1e3), "all=0.01"), "NAME=X,...", "weight decays; they win over --ftDecay")
+    tensor_clips: str | Sequence[str] | Mapping[str, float] = recipe(
+        "tensorClips", (), by_name(number(0, 1e9, above=True), "L1.weights=1"), "NAME=X,...",
+        "largest magnitudes, below the architecture's own")
+    average_from: int | None = recipe(
+        "averageFrom", None, values.or_none(count(0)), "POSITIONS|none",
+        "from here on, keep the mean of the weights at the iterations' ends, and write it as a second net")
     positions_per_iteration: int = recipe(
         "positionsPerIteration", 2097152, count(), "N", "rounded to whole batches; takes K, M and B")
     validation_positions: int = recipe(
@@ -157,7 +205,7 @@ class Settings:
         "detailsInterval", 10**9, count(), "N", "positions between rows of the weights and test tables")
     best_by: str = recipe(
         "bestBy", "train_rmse", values.one_of(["train_rmse", "val_rmse"]), "COLUMN",
-        "whose mean over an interval picks the best snapshot: train_rmse or val_rmse")
+        "whose mean over an interval picks the best snapshot, or before any the best net: train_rmse or val_rmse")
     iterations: int | None = process(
         "iterations", None, integer(0, values.MAX_COUNT), "N", "stop after N iterations of this process")
     stop_at: int | None = process(
@@ -176,6 +224,10 @@ class Settings:
         "keepCheckpoints", None, integer(1, 10**9), "N", "keep only the last N snapshots; otherwise all")
     overwrite: bool = process(
         "overwrite", False, SWITCH, "", "replace a different run in the output folder")
+    tensorboard: bool = process(
+        "tensorboard", False, SWITCH, "", "also write the progress columns for TensorBoard")
+    # Each stage is a mapping of the settings that it changes. It has no flag, since only a config can hold it.
+    stages: Sequence[Mapping[str, object]] = field(default=(), hash=False)
     # fmt: on
 
     def __new__(cls, **given: object) -> Self:
@@ -184,31 +236,34 @@ class Settings:
         return settings
 
     def __post_init__(self) -> None:
-        for definition in fields(self):
-            option, value = OPTIONS[definition.name], getattr(self, definition.name)
-            if value is not None or definition.default is not None:
-                try:
-                    vars(self)[definition.name] = option.parse(value)
-                except ValueError as error:
-                    raise TrainerError(f"--{option.flag}: expected {error}, not {value!r}") from None
+        for name in OPTIONS:
+            vars(self)[name] = _checked(name, getattr(self, name))
+        if not isinstance(self.stages, list | tuple) or not all(isinstance(each, Mapping) for each in self.stages):
+            raise TrainerError("stages: expected a list of mappings")
+        vars(self)[STAGES] = tuple(map(_checked_stage, self.stages))
         if not self.data:
             raise TrainerError("--data: expected at least one folder")
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any]) -> Self:
         """From values that are named as on the command line."""
-        for flag in flags.keys() - NAMES.keys():
-            close = difflib.get_close_matches(flag.lower(), [known.lower() for known in NAMES], 1)
-            hint = "".join(f"; did you mean {known}?" for known in NAMES if [known.lower()] == close)
-            raise TrainerError(f"unknown setting {flag!r}{hint}")
-        return cls(**{NAMES[flag]: value for flag, value in flags.items()})
+        return cls(**{flag if flag == STAGES else _name_of(flag): value for flag, value in flags.items()})
+
+    @classmethod
+    def from_config(cls, path: str | Path, **changes: Any) -> Self:
+        """From a YAML config. The changes win over it, as flags do."""
+        return cls.from_flags(read_config(Path(path))).changed(**changes)
 
     def given(self) -> dict[str, Any]:
         """The settings that were passed, as opposed to defaults."""
-        return {name: getattr(self, name) for name in OPTIONS if name in vars(self)["_given"]}
+        return {name: getattr(self, name) for name in (*OPTIONS, STAGES) if name in vars(self)["_given"]}
 
     def changed(self, **changes: Any) -> Self:
-        return type(self)(**self.given() | changes)
+        """A change holds in every stage."""
+        overridden = changes.keys() - STAGE_KEYS.keys()
+        stages = [{key: value for key, value in stage.items() if key not in overridden} for stage in self.stages]
+        kept: dict[str, Any] = self.given() | ({STAGES: stages} if stages else {})
+        return type(self)(**kept | changes)
 
     @property
     def batches_per_iteration(self) -> int:
@@ -219,11 +274,69 @@ class Settings:
         return self.batches_per_iteration * self.batch_size
 
 
-OPTIONS: dict[str, Option] = {definition.name: definition.metadata["option"] for definition in fields(Settings)}
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings) if each.metadata}
 NAMES = {option.flag: name for name, option in OPTIONS.items()}
 # From `filters` to the last skip rule: the options that decide which positions are trained and validated on.
 FILTER_OPTIONS = list(OPTIONS)[list(OPTIONS).index("filters") : list(OPTIONS).index("hmc_skip_from_20") + 1]
 FILTER_FLAGS = [OPTIONS[name].flag for name in FILTER_OPTIONS]
+
+
+def _name_of(flag: str) -> str:
+    if flag not in NAMES:
+        raise TrainerError(f"unknown setting {flag!r}{suggestion(flag, [*NAMES, STAGES])}")
+    return NAMES[flag]
+
+
+def _checked(name: str, value: object) -> Any:
+    option = OPTIONS[name]
+    if value is None:
+        if getattr(Settings, name) is not None:
+            raise TrainerError(f"--{option.flag} has no value")
+        return None
+    try:
+        return option.parse(value)
+    except ValueError as error:
+        raise TrainerError(f"--{option.flag}: expected {error}, not {value!r}") from None
+
+
+def _checked_stage(stage: Mapping[str, object]) -> dict[str, object]:
+    """By the names of the fields. It may use those or the flags."""
+    checked = {}
+    for key, value in stage.items():
+        if (own := "startFrom" if key == "start_from" else key) in STAGE_KEYS:
+            try:
+                checked[own] = STAGE_KEYS[own](value)
+            except ValueError as error:
+                raise TrainerError(f"a stage's {key}: expected {error}, not {value!r}") from None
+        elif key == STAGES or (name := key if key in OPTIONS else _name_of(key)) in (*FIRST_STAGE_ONLY, "iterations"):
+            raise TrainerError(f"{key} belongs to the whole recipe, not to a stage")
+        else:
+            checked[name] = _checked(name, value)
+    return checked
+
+
+def read_config(path: Path) -> Flags:
+    """Checked values by flag name."""
+    return flags_in(parse_yaml(read_text(path), path), path, Settings.from_flags)
+
+
+def schedule_positions(settings: Settings) -> int:
+    return round(float(settings.training_length) * 1e9)
+
+
+class WinCurve(NamedTuple):
+    """nnue-pytorch's. The expected score of x is the mean of the two `sigmoid((x +- offset) / spread)`."""
+
+    offset: float
+    eval_spread: float
+    score_spread: float
+
+
+def win_curve_of(settings: Settings) -> WinCurve | None:
+    numbers = cast(tuple[float, ...], settings.win_curve)
+    if len(numbers) != len(WinCurve._fields) or min(numbers[1:]) < 1:
+        raise TrainerError("--winCurve: expected an offset and two spreads of 1 or more, such as 270,340,380")
+    return WinCurve(*numbers) if settings.loss == "nnue-pytorch" else None
 
 
 def asked_architecture(settings: Settings) -> Architecture | None:

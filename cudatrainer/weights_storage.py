@@ -9,9 +9,10 @@ import numpy as np
 
 from cudatrainer.device.base import Device, Stream, download, upload
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import FloatArray, FloatTensors, Model, PackedNet, Stored, folded_pieces
+from cudatrainer.nets.model import AVERAGE, SLOW, FloatArray, FloatTensors, Model, PackedNet, Stored, folded_pieces
+from cudatrainer.optimizers import LayerSteps, OptimizerSettings
 from kernels.buffers import Buffer, FtOrder, Parameters
-from kernels.formulas import AdamStep
+from kernels.formulas import AdamStep, LayerStep
 from kernels.spec import Layer, Tensor, Topology
 
 
@@ -74,7 +75,9 @@ def layer_layouts(topology: Topology, ft_order: FtOrder) -> list[LayerLayout]:
 
 
 class WeightsStorage:
-    def __init__(self, device: Device, layout: LayerLayout, is_rounded: bool) -> None:
+    def __init__(
+        self, device: Device, layout: LayerLayout, is_rounded: bool, optimizer: OptimizerSettings, batch_size: int
+    ) -> None:
         self.layer, self.layout = layout.layer, layout
         self.has_folded_copy = layout.is_table and not is_rounded
         weights, firsts, seconds = (device.allocate(layout.float_size, np.float32) for _ in range(3))
@@ -82,7 +85,11 @@ class WeightsStorage:
         seen = quantized if is_rounded else weights
         if self.has_folded_copy:
             seen = device.allocate(layout.quantized_size, np.float32)
-        self.parameters = Parameters(weights, firsts, seconds, quantized, seen)
+        kept = [SLOW] * optimizer.rule.looks_ahead + [AVERAGE] * optimizer.averages
+        self.extras = {name: device.allocate(layout.float_size, np.float32) for name in kept}
+        self.parameters = Parameters(weights, firsts, seconds, quantized, seen, self.extras.get(SLOW, weights))
+        self._stepped = self.parameters.stepped if SLOW in self.extras else self.parameters.floats
+        self._constants = LayerSteps(optimizer, layout.layer, layout.is_table, batch_size)
         self.steps = self._backup_steps = 0
         self._device = device
         self._backup: list[Buffer] = []
@@ -90,20 +97,22 @@ class WeightsStorage:
     def load(self, stream: Stream, model: Model, packed: PackedNet) -> None:
         for buffer, arrays in zip(self.parameters.floats, model.floats, strict=True):
             upload(stream, buffer, self.layout.stack_floats(arrays))
+        for name, buffer in self.extras.items():
+            upload(stream, buffer, self.layout.stack_floats(model.extras.get(name, model.weights)))
         upload(stream, self.parameters.quantized, self.layout.stack_quantized(packed))
         if self.has_folded_copy:
             upload(stream, self.parameters.seen, self.layout.stack_folded(model.weights))
         self.steps = model.steps[self.layer.name]
 
     def back_up(self, stream: Stream) -> None:
-        self._backup = self._backup or [self._device.allocate(each.size, each.dtype) for each in self.parameters.floats]
-        for copy, buffer in zip(self._backup, self.parameters.floats, strict=True):
+        self._backup = self._backup or [self._device.allocate(each.size, each.dtype) for each in self._stepped]
+        for copy, buffer in zip(self._backup, self._stepped, strict=True):
             stream.copy(copy, buffer)
         self._backup_steps = self.steps
 
     def restore(self, stream: Stream) -> None:
         """Only the floats."""
-        for copy, buffer in zip(self._backup, self.parameters.floats, strict=True):
+        for copy, buffer in zip(self._backup, self._stepped, strict=True):
             stream.copy(buffer, copy)
         self.steps = self._backup_steps
         self.drop_backup()
@@ -113,9 +122,9 @@ class WeightsStorage:
         if self._device.is_host:
             self._backup = []
 
-    def next_step(self, rate: float, betas: tuple[float, float], decay: float) -> AdamStep:
+    def next_step(self, rate: float) -> LayerStep[AdamStep]:
         self.steps += 1
-        return AdamStep.at(self.steps, rate, *betas, decay)
+        return self._constants.at(self.steps, rate)
 
 
 class Extent(Enum):
@@ -142,18 +151,25 @@ class DownloadedCopy:
     """Taking it holds up training for the copy alone. Reordering for a file is left to the thread that asks."""
 
     def __init__(
-        self, stream: Stream, architecture: Architecture, layers: Sequence[WeightsStorage], extent: Extent
+        self,
+        stream: Stream,
+        architecture: Architecture,
+        layers: Sequence[WeightsStorage],
+        extent: Extent,
+        averaged: int,
     ) -> None:
         def copies(buffers: Iterable[Buffer], is_wanted: bool = True) -> list[np.ndarray]:
             return [download(stream, buffer) for buffer in buffers] if is_wanted else []
 
-        self.architecture = architecture
+        self.architecture, self._averaged = architecture, averaged
         self._layouts = [storage.layout for storage in layers]
         self._steps = {storage.layer.name: storage.steps for storage in layers}
-        weights, firsts, seconds, quantized, _ = zip(*(storage.parameters for storage in layers), strict=True)
+        weights, firsts, seconds, quantized, *_ = zip(*(storage.parameters for storage in layers), strict=True)
         self._quantized = copies(quantized)
         self._weight_stacks = copies(weights, extent is not Extent.PACKED_NET)
         self._moment_stacks = [copies(moments, extent is Extent.WHOLE_MODEL) for moments in (firsts, seconds)]
+        extras = [name for name in layers[0].extras if extent is Extent.WHOLE_MODEL and (name != AVERAGE or averaged)]
+        self._extra_stacks = {name: copies(storage.extras[name] for storage in layers) for name in extras}
         self._weights: FloatTensors = {}
 
     def _unstacked(self, stacks: list[FloatArray]) -> FloatTensors:
@@ -176,4 +192,5 @@ class DownloadedCopy:
     def take_model(self) -> Model:
         weights = self.weights()
         firsts, seconds = map(self._unstacked, self._moment_stacks)
-        return Model(self.architecture, weights, firsts, seconds, self._steps)
+        extras = {name: self._unstacked(stacks) for name, stacks in self._extra_stacks.items()}
+        return Model(self.architecture, weights, firsts, seconds, self._steps, extras, self._averaged)

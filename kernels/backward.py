@@ -21,7 +21,7 @@ from kernels.buffers import (
     Workspace,
     max_slabs,
 )
-from kernels.cuda_types import U32, F32s, Floats, Four, I32s, T, U8s, U32s, Words, i32, u32
+from kernels.cuda_types import U32, F32s, Floats, Four, GivenLoss, I32s, T, U8s, U32s, Words, i32, u32
 from kernels.definition import (
     NOTHING,
     TEAM,
@@ -37,7 +37,7 @@ from kernels.definition import (
     pack_shorts,
     quantize,
 )
-from kernels.formulas import ACTIVATIONS, ZERO, f32, squared_error
+from kernels.formulas import ACTIVATIONS, ZERO, Loss, error_and_delta, f32
 from kernels.general_l1 import deltas_unit
 from kernels.intrinsics import (
     add_float16s,
@@ -105,10 +105,10 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_floats: bool) -> 
     Weights: Any = F32s if has_floats else I32s
     activate_l1, activate_l2 = (device_formula(ACTIVATIONS[each.activation].forward) for each in hidden)
     l1_backward, l2_backward = (device_formula(ACTIVATIONS[each.activation].backward) for each in hidden)
-    loss_and_delta = device_formula(squared_error)
+    through_loss = device_formula(error_and_delta)
 
     @device_function
-    def through_head(line: Floats, target: float, w2: Floats, w3: Floats, l1_deltas: Floats) -> None:
+    def through_head(line: Floats, target: float, loss: Loss, w2: Floats, w3: Floats, l1_deltas: Floats) -> None:
         """One position, from h1 to the loss and back. Fills the rest of its line, and `l1_deltas`."""
         z2, h2 = cuda.local.array(L2_OUTPUTS, f32), cuda.local.array(L2_OUTPUTS, f32)
         for output in range(L2_OUTPUTS):
@@ -121,9 +121,9 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_floats: bool) -> 
         for output in range(L2_OUTPUTS):
             h2[output] = activate_l2(z2[output])
             logit += h2[output] * w3[output]
-        loss, delta = loss_and_delta(logit, target)
+        error, delta = through_loss(logit, target, loss)
 
-        line[LOSS_AT], line[L3_GRADIENT_AT + L2_OUTPUTS] = loss, delta
+        line[LOSS_AT], line[L3_GRADIENT_AT + L2_OUTPUTS] = error, delta
         for output in range(L2_OUTPUTS):
             line[L3_GRADIENT_AT + output] = h2[output] * delta
             line[L2_DELTAS_AT + output] = l2_backward(delta * w3[output], h2[output])
@@ -150,6 +150,7 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_floats: bool) -> 
         losses: F32s,
         l2_parts: F32s,
         l3_parts: F32s,
+        loss: GivenLoss,
         inputs: U32,
         slot_count: U32,
     ) -> None:
@@ -181,7 +182,7 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_floats: bool) -> 
                 for k in range(4):
                     z1 = totals[k] * units.l1_sum + f32(biases[k]) * units.l1_bias
                     lines[thread, H1_AT + output + k] = activate_l1(z1)
-            through_head(lines[thread], targets[position], w2, w3, deltas)
+            through_head(lines[thread], targets[position], loss, w2, w3, deltas)
             for k in range(0, L1_OUTPUTS, 4):
                 store(l1_deltas, position * L1_OUTPUTS + k, (deltas[k], deltas[k + 1], deltas[k + 2], deltas[k + 3]))
             _store_for_slots(deltas, load2(slots, 2 * position), slot_count, slot_shorts, slot_units, units)
@@ -207,14 +208,15 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_floats: bool) -> 
     return _backpropagate_head
 
 
-def backpropagate_head(stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace) -> None:
+def backpropagate_head(stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace, loss: Loss) -> None:
     topology = batch.topology
     if len(topology.dense) == 1:
-        return heads.backpropagate_one_layer(stream, batch, seen, work)
+        return heads.backpropagate_one_layer(stream, batch, seen, work, loss)
     inputs = batch.groups, batch.slots, batch.targets, work.l1_sums, *seen.dense
     outputs = work.l1_deltas, work.slot_deltas.view(u32), work.slot_units, work.losses, *work.gradients.dense[1:]
     chosen = _head_kernel(units_of(topology), topology.hidden, trains_on_floats(topology))
-    stream.launch(chosen, batch.counts.groups, *inputs, *outputs, 2 * topology.neurons, 2 * batch.counts.positions)
+    sizes = 2 * topology.neurons, 2 * batch.counts.positions
+    stream.launch(chosen, batch.counts.groups, *inputs, *outputs, loss, *sizes)
 
 
 L1_THREADS = 128

@@ -29,7 +29,7 @@ from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from kernels.formulas import AdamStep
+from kernels.formulas import AdamStep, LayerStep
 from kernels.limits import WIDTH_MULTIPLE
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, Layer, Topology, ceil_div
 from kernels.units import L1Pass
@@ -180,10 +180,15 @@ class Parameters(NamedTuple):
     second_moments: Buffer
     quantized: Buffer
     seen: Buffer
+    slow_weights: Buffer  # Ranger's. Under another rule nothing touches them, and this is `weights` again
 
     @property
     def floats(self) -> tuple[Buffer, Buffer, Buffer]:
         return self.weights, self.first_moments, self.second_moments
+
+    @property
+    def stepped(self) -> tuple[Buffer, Buffer, Buffer, Buffer]:
+        return *self.floats, self.slow_weights
 
     def of_variants(self, layer: Layer, variants: range) -> Self:
         _, rows, outputs = layer.shape
@@ -201,7 +206,7 @@ class RowSchedule(NamedTuple):
 
     turns_taken: Buffer  # [bucket row]
     due: Buffer  # a word a bucket row, in each device's own format: how many turns the row takes now
-    steps: Buffer  # [turn] (rate, unbias2, decay, unused): the part of an AdamStep that changes
+    steps: Buffer  # [turn] (rate, unbias2, decay, looks_ahead): the part of the weights' AdamStep that changes
 
     @classmethod
     def allocated(cls, topology: Topology, allocate: Allocate) -> Self:
@@ -210,7 +215,7 @@ class RowSchedule(NamedTuple):
 
 
 class FtStep(NamedTuple):
-    constants: AdamStep
+    constants: LayerStep[AdamStep]
     turn: int
 
 

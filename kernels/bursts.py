@@ -19,13 +19,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kernels.buffers import B, PlannedBatch, lay_out, max_groups
-from kernels.formulas import STEP_FLOATS
+from kernels.formulas import STEP_FLOATS, LayerStep
 from kernels.spec import BUCKET_ROWS, Topology
 
 BOARD_WORDS = 8
 TARGET_WORD = 6
 BURST_POSITIONS = 1 << 19
 MAX_BURST_STEPS = 64
+LAYER_TENSORS = len(LayerStep._fields)
 
 WHITE_KING = 5
 FLIP_RANKS, TRANSPOSE = 1, 2  # the bits of a symmetry
@@ -44,11 +45,12 @@ class BoardBatch(Generic[B]):
     groups: B  # as many as there can be; the spare ones have no positions
     variant_groups: B
     matrix_starts: B
-    ft_step: B
-    l1_step: B
+    constants: B  # [FT, L1][tensor] an AdamStep
 
     def __init__(self, views: dict[str, B]) -> None:
         vars(self).update(views)
+        steps = [self.constants[first : first + STEP_FLOATS] for first in range(0, self.constants.size, STEP_FLOATS)]
+        self.ft_step, self.l1_step = LayerStep(*steps[:LAYER_TENSORS]), LayerStep(*steps[LAYER_TENSORS:])
 
     def with_lists_of(self, lists: PlannedBatch) -> PlannedBatch:
         """The batch that this step's kernels get, once the boards have been decoded into it."""
@@ -65,8 +67,7 @@ class Burst(Generic[B]):
             "groups": (np.uint32, 4 * max_groups(topology, capacity)),
             "variant_groups": (np.uint32, topology.variants + 1),
             "matrix_starts": (np.uint32, 2 * topology.variants + 1),
-            "ft_step": (np.float32, STEP_FLOATS),
-            "l1_step": (np.float32, STEP_FLOATS),
+            "constants": (np.float32, 2 * LAYER_TENSORS * STEP_FLOATS),
         }
         spans, self.step_bytes = lay_out(parts)
         self.capacity, steps = capacity, burst_steps(capacity)

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from kernels.formulas import AdamStep
+from kernels.formulas import AdamStep, Loss
 
 T = TypeVar("T")
 
@@ -31,8 +31,13 @@ Four: TypeAlias = tuple[T, T, T, T]  # what one 16-byte access moves
 class Parameter(NamedTuple):
     """What a kernel's annotation tells the compiler and the launch."""
 
-    dtype: type  # a NumPy scalar type, or AdamStep
+    dtype: type  # a NumPy scalar type, or a named tuple of float32
     is_pointer: bool = False
+
+    @property
+    def floats(self) -> int:
+        """How many a named tuple has; 0 for any other type."""
+        return len(getattr(self.dtype, "_fields", ()))
 
 
 U8s: TypeAlias = Annotated[Words, Parameter(np.uint8, is_pointer=True)]
@@ -42,3 +47,4 @@ F32s: TypeAlias = Annotated[Floats, Parameter(np.float32, is_pointer=True)]
 U32: TypeAlias = Annotated[int, Parameter(np.uint32)]
 F32: TypeAlias = Annotated[float, Parameter(np.float32)]
 Step: TypeAlias = Annotated[AdamStep, Parameter(AdamStep)]
+GivenLoss: TypeAlias = Annotated[Loss, Parameter(Loss)]

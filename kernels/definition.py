@@ -70,6 +70,11 @@ def _sigmoid(value: float) -> float:
 
 
 @device_function
+def _power(base: float, exponent: float) -> float:
+    return f32(math.exp(exponent * f32(math.log(base))))
+
+
+@device_function
 def _scaled_square(factor: float, value: float) -> float:
     return multiply_rounded(multiply_rounded(factor, value), value)
 
@@ -89,6 +94,7 @@ device_formula = formulas.formula_compiler(
     clamp=_clamp,
     where=_where,
     sigmoid=_sigmoid,
+    power=_power,
     multiply=multiply_rounded,
     multiply_add=multiply_add,
     scaled_square=_scaled_square,

@@ -32,14 +32,14 @@ from kernels.definition import (
     pack_shorts,
     quantize,
 )
-from kernels.formulas import ONE, ZERO, f32
+from kernels.formulas import ONE, LayerStep, f32
 from kernels.forward import FEATURE_WORDS
 from kernels.general_l1 import gated_backward
 from kernels.intrinsics import load2, load4, lowest_bit, shuffle_xor, store
 from kernels.launchers import LaunchStream
 from kernels.optimizer import load_state, read_step, seen_writer, step4, store_state
 from kernels.spec import BUCKET_ROWS, OWN_KING_ROWS, Topology, ceil_div
-from kernels.units import TINY, FtRanges, L1Pass
+from kernels.units import TINY, FtForm, L1Pass
 
 DECODE_THREADS = 256
 DECODE_POSITIONS = DECODE_THREADS // TEAM
@@ -272,12 +272,21 @@ UPDATE_SHARES = UPDATE_WARPS * UPDATE_SPAN
 
 
 @kernel_factory
-def _update_kernel(ranges: FtRanges) -> Kernel:
-    weight_clip, bias_clip, write_seen = ranges.weight_clip, ranges.bias_clip, seen_writer(ranges)
+def _update_kernel(form: FtForm) -> Kernel:
+    write_seen = seen_writer(form)
 
     @kernel(UPDATE_THREADS, resident=4)
     def _update_flat(
-        parts: F32s, weights: F32s, firsts: F32s, seconds: F32s, seen: U32s, stored_step: F32s, count: U32, width: U32
+        parts: F32s,
+        weights: F32s,
+        firsts: F32s,
+        seconds: F32s,
+        slow: F32s,
+        seen: U32s,
+        weight_step: F32s,
+        bias_step: F32s,
+        count: U32,
+        width: U32,
     ) -> None:
         """A block owns 128 weights. Its warps add up the parts in turn, and then the first takes the step."""
         shares = cuda.shared.array(UPDATE_SHARES, f32, alignment=16)
@@ -291,9 +300,8 @@ def _update_kernel(ranges: FtRanges) -> Kernel:
         if thread < WARP and at < size:
             for warp in range(1, UPDATE_WARPS):
                 gradient = add4(gradient, load4(shares, warp * UPDATE_SPAN + 4 * thread))
-            layer, step = (weights, firsts, seconds), read_step(stored_step)
-            decay, clip = (ZERO, bias_clip) if at + width >= size else (step.decay, weight_clip)
-            state = step4(load_state(layer, at), gradient, step, decay, clip)
+            layer, step = (weights, firsts, seconds, slow), read_step(bias_step if at + width >= size else weight_step)
+            state = step4(load_state(layer, at), gradient, step, slow, at)
             store_state(layer, at, state)
             write_seen(seen, at, state[0])
 
@@ -301,8 +309,13 @@ def _update_kernel(ranges: FtRanges) -> Kernel:
 
 
 def update_flat(
-    stream: LaunchStream, batch: PlannedBatch, parameters: Parameters, l1_seen: Buffer, work: Workspace, step: Buffer
+    stream: LaunchStream,
+    batch: PlannedBatch,
+    parameters: Parameters,
+    l1_seen: Buffer,
+    work: Workspace,
+    step: LayerStep[Buffer],
 ) -> None:
-    topology, buffers = batch.topology, (work.gradients.ft, *parameters.floats, parameters.seen.view(u32), step)
+    topology, buffers = batch.topology, (work.gradients.ft, *parameters.stepped, parameters.seen.view(u32))
     blocks, sizes = ceil_div(parameters.weights.size, UPDATE_SPAN), (segments(topology, batch.capacity), topology.width)
-    stream.launch(_update_kernel(FtRanges.of(topology)), blocks, *buffers, *sizes)
+    stream.launch(_update_kernel(FtForm.of(topology)), blocks, *buffers, step.weights, step.biases, *sizes)

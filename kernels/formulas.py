@@ -1,4 +1,4 @@
-"""The activations, the loss and the update rule, written once for both devices.
+"""The activations, the losses and the update rules, written once for both devices.
 
 A formula is a plain function of the operations below, which say in NumPy what they mean. Each device compiles it
 with operations of its own: CUDA on a thread's scalars (`definition.py`), the CPU on vectors (`cpu/operations.py`).
@@ -9,20 +9,21 @@ A formula may use these operations and + - * / // >> < > & |, but no other formu
 import functools
 import types
 from collections.abc import Callable
-from typing import NamedTuple, Self, TypeAlias, TypeVar, cast
+from typing import Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from kernels.spec import Activation
 
 Value: TypeAlias = float  # on the CPU, a vector of them
+Step = TypeVar("Step")
 Formula = TypeVar("Formula", bound=Callable[..., object])
 
 f32 = cast(type[float], np.float32)
 ZERO, HALF, ONE, TWO = f32(0), f32(0.5), f32(1), f32(2)
 SHORT_ONE = f32(65535)
 INTEGER_ZERO = cast(int, np.int32(0))
-ADAM_EPSILON = f32(1e-8)
+SMALLEST_MISS = f32(1e-12)
 # Adding this with the value's sign, then truncating, rounds every float32 half away from zero.
 JUST_UNDER_HALF = f32(np.nextafter(np.float32(0.5), np.float32(0)))
 
@@ -37,6 +38,11 @@ def where(condition: bool, chosen: Value, otherwise: float) -> Value:
 
 def sigmoid(value: float) -> float:
     return 1 / (1 + np.exp(-value))
+
+
+def power(base: float, exponent: float) -> float:
+    """Of a positive scalar."""
+    return base**exponent
 
 
 # An idle FT row replays its missed steps at another call site, and must round there exactly as it would have. So
@@ -68,7 +74,10 @@ def flush(value: Value) -> Value:
     return value
 
 
-OPERATIONS = clamp, where, sigmoid, multiply, multiply_add, scaled_square, quotient_plus_product, square_root, flush
+OPERATIONS = (
+    *(clamp, where, sigmoid, power),
+    *(multiply, multiply_add, scaled_square, quotient_plus_product, square_root, flush),
+)
 
 
 def formula_compiler(jit: Callable[..., object], **operations: object) -> Callable[[Formula], Formula]:
@@ -147,39 +156,70 @@ def in_16_bits(accumulator: Value) -> Value:
     return where(accumulator > ZERO, where(accumulator < ONE, inside, SHORT_ONE), ZERO)
 
 
-def squared_error(logit: float, target: float) -> tuple[float, float]:
-    """One position's loss, and its gradient at the network's output."""
-    score = sigmoid(logit)
-    miss = score - target
-    return miss * miss, TWO * miss * score * (ONE - score)
+class Loss(NamedTuple):
+    """`abs(score - target) ** exponent`, where the score is the mean of `sigmoid(slope * logit +- offset)`.
+
+    The default is the squared error of a plain sigmoid. An offset gives nnue-pytorch's curve, which is flat around 0.
+    """
+
+    exponent: float = TWO
+    slope: float = ONE
+    offset: float = ZERO
+
+
+def error_and_delta(logit: float, target: float, loss: Loss) -> tuple[float, float]:
+    """One position's squared error, which the tables report under any loss, and the loss's gradient at the output."""
+    if (loss.exponent == TWO) & (loss.slope == ONE) & (loss.offset == ZERO):
+        score = sigmoid(logit)
+        miss = score - target
+        return miss * miss, TWO * miss * score * (ONE - score)
+    win, win_or_draw = sigmoid(loss.slope * logit - loss.offset), sigmoid(loss.slope * logit + loss.offset)
+    miss = HALF * (win + win_or_draw) - target
+    steepness = HALF * loss.slope * (win * (ONE - win) + win_or_draw * (ONE - win_or_draw))
+    at_score = loss.exponent * miss * power(max(abs(miss), SMALLEST_MISS), loss.exponent - TWO)
+    return miss * miss, at_score * steepness
 
 
 class AdamStep(NamedTuple):
-    """The float32 constants of one AdamW step."""
+    """The constants of one tensor's step, which a kernel gets as float32. Every update rule is a choice of these."""
 
     beta1: float
     beta2: float
     gain1: float  # 1 - beta1
     gain2: float  # 1 - beta2
-    rate: float  # the learning rate over 1 - beta1^t
-    unbias2: float  # 1 / (1 - beta2^t)
+    rate: float  # the learning rate, with any correction of the first moment's bias
+    unbias2: float  # the same correction of the second moment; with 0, the step does not depend on that moment
     decay: float  # the learning rate times the weight decay
-
-    @classmethod
-    def at(cls, t: int, rate: float, beta1: float, beta2: float, decay: float) -> Self:
-        values = beta1, beta2, 1 - beta1, 1 - beta2, rate / (1 - beta1**t), 1 / (1 - beta2**t), rate * decay
-        return cls(*map(f32, values))
+    looks_ahead: float  # 1 if the step ends in `look_ahead`, else 0
+    epsilon: float
+    clip: float
 
 
-STEP_FLOATS = 8  # the room that an AdamStep takes in a device's memory
+STEP_FLOATS = len(AdamStep._fields)
+CHANGING = slice(4, 8)  # the constants that differ between the steps of an iteration
 
 
-def adamw(
-    weight: Value, first: Value, second: Value, gradient: Value, step: AdamStep, decay: float, clip: float
-) -> tuple[Value, Value, Value]:
+class LayerStep(NamedTuple, Generic[Step]):
+    """For each of a layer's tensors an AdamStep, or the place in a device's memory that holds one."""
+
+    weights: Step
+    biases: Step
+    factorizer: Step  # not read in a layer that has none
+
+
+def adamw(weight: Value, first: Value, second: Value, gradient: Value, step: AdamStep) -> tuple[Value, Value, Value]:
     """The weight and its two moments after a step."""
     first = flush(multiply_add(step.beta1, first, multiply(step.gain1, gradient)))
     second = flush(multiply_add(step.beta2, second, scaled_square(step.gain2, gradient)))
-    deviation = square_root(multiply(second, step.unbias2)) + ADAM_EPSILON
-    move = quotient_plus_product(multiply(step.rate, first), deviation, decay, weight)
-    return clamp(weight - move, -clip, clip), first, second
+    deviation = square_root(multiply(second, step.unbias2)) + step.epsilon
+    move = quotient_plus_product(multiply(step.rate, first), deviation, step.decay, weight)
+    return clamp(weight - move, -step.clip, step.clip), first, second
+
+
+def look_ahead(weight: Value, slow_weight: Value) -> Value:
+    """Ranger keeps a second, slow copy of each weight. Every few steps the two meet halfway, and go on from there."""
+    return multiply(HALF, weight + slow_weight)
+
+
+def running_mean(mean: Value, value: Value, share: float) -> Value:
+    return multiply_add(share, value - mean, mean)

@@ -8,9 +8,9 @@ from typing import Any
 from numba import cuda
 
 from kernels.buffers import GROUP, Batch, Buffer, LayerBuffers, Workspace
-from kernels.cuda_types import U32, F32s, I32s, U32s, i32, u32
+from kernels.cuda_types import U32, F32s, GivenLoss, I32s, U32s, i32, u32
 from kernels.definition import WARP, Kernel, device_formula, kernel, kernel_factory, quantize
-from kernels.formulas import ACTIVATIONS, ZERO, f32, squared_error
+from kernels.formulas import ACTIVATIONS, ZERO, Loss, error_and_delta, f32
 from kernels.intrinsics import load2, load4, multiply_add, shuffle_xor
 from kernels.launchers import LaunchStream
 from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
@@ -48,7 +48,7 @@ def score_one_layer(
 
 @kernel_factory
 def _one_layer_head_kernel(units: Units, has_floats: bool) -> Kernel:
-    loss_and_delta = device_formula(squared_error)
+    through_loss = device_formula(error_and_delta)
     Weights: Any = F32s if has_floats else I32s
 
     @kernel(GROUP)
@@ -61,22 +61,23 @@ def _one_layer_head_kernel(units: Units, has_floats: bool) -> Kernel:
         l1_deltas: F32s,
         slot_units: F32s,
         losses: F32s,
+        loss: GivenLoss,
         inputs: U32,
     ) -> None:
         warp_losses = cuda.shared.array(GROUP_WARPS, f32)
-        thread, group, loss = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), ZERO
+        thread, group, error = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), ZERO
         variant, first, count, _ = load4(groups, 4 * group)
         if thread < count:
             position = u32(first + thread)
             logit = sums[position] + f32(l1[u32(variant * (inputs + 1) + inputs)]) * units.l1_bias
-            loss, delta = loss_and_delta(logit, targets[position])
+            error, delta = through_loss(logit, targets[position], loss)
             l1_deltas[position] = delta
             for slot in load2(slots, 2 * position):
                 slot_units[slot] = max(abs(delta), TINY) * (units.accumulator_delta / MAX_SHORT)
         for step in range(5):
-            loss += shuffle_xor(loss, 1 << step)
+            error += shuffle_xor(error, 1 << step)
         if thread % WARP == 0:
-            warp_losses[thread // WARP] = loss
+            warp_losses[thread // WARP] = error
         cuda.syncthreads()
         if thread == 0:
             for warp in range(GROUP_WARPS):
@@ -85,11 +86,13 @@ def _one_layer_head_kernel(units: Units, has_floats: bool) -> Kernel:
     return _backpropagate_one_layer
 
 
-def backpropagate_one_layer(stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace) -> None:
+def backpropagate_one_layer(
+    stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace, loss: Loss
+) -> None:
     topology, inputs = batch.topology, (batch.groups, batch.slots, batch.targets, work.l1_sums, *seen.dense)
     chosen = _one_layer_head_kernel(units_of(topology), trains_on_floats(topology))
     outputs = work.l1_deltas, work.slot_units, work.losses
-    stream.launch(chosen, batch.counts.groups, *inputs, *outputs, 2 * topology.neurons)
+    stream.launch(chosen, batch.counts.groups, *inputs, *outputs, loss, 2 * topology.neurons)
 
 
 @kernel_factory

@@ -19,7 +19,7 @@ from kernels.buffers import (
     RowSchedule,
     Workspace,
 )
-from kernels.formulas import AdamStep
+from kernels.formulas import LayerStep, Loss
 from kernels.spec import Layer, Topology
 
 
@@ -64,7 +64,9 @@ class ForwardLaunchers(Protocol):
 
 
 class BackwardLaunchers(Protocol):
-    def backpropagate_head(self, stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace) -> None:
+    def backpropagate_head(
+        self, stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace, loss: Loss
+    ) -> None:
         """Goes from L1's sums to the loss and back: L1's deltas, and the gradients of L2 and L3."""
 
     def sum_l1_gradient(self, stream: LaunchStream, batch: Batch, l1_seen: Buffer, work: Workspace) -> None:
@@ -100,9 +102,12 @@ class OptimizerLaunchers(Protocol):
         variants: range,
         parameters: Parameters,
         parts: Buffer,
-        step: AdamStep | Buffer,
+        step: LayerStep,
     ) -> None:
         """Adds up the parts of a dense layer's gradient, steps those variants and rewrites their quantized copy."""
+
+    def add_to_mean(self, stream: LaunchStream, mean: Buffer, weights: Buffer, share: float) -> None:
+        """Moves a mean of a layer's weights by this share of the way to the present ones."""
 
 
 class PlanLaunchers(Protocol):
@@ -138,7 +143,7 @@ class FlatLaunchers(Protocol):
         parameters: Parameters,
         l1_seen: Buffer,
         work: Workspace,
-        step: Buffer,
+        step: LayerStep[Buffer],
     ) -> None:
         """Steps all of FT, and rewrites it as it is seen."""
 

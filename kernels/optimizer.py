@@ -1,4 +1,4 @@
-"""AdamW in CUDA. Each kernel also rewrites the copy that the passes read, so nothing is quantized in them."""
+"""The update rules in CUDA. Each kernel also rewrites the copy that the passes read, so they quantize nothing."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -20,13 +20,13 @@ from kernels.definition import (
     pack_shorts,
     quantize,
 )
-from kernels.formulas import ZERO, AdamStep, f32
+from kernels.formulas import ZERO, AdamStep, LayerStep, f32
 from kernels.intrinsics import float_bits, load4, lowest_bit, store
 from kernels.launchers import LaunchStream
 from kernels.limits import MAX_BUCKETS
 from kernels.plans import SLABS_SHIFT
 from kernels.spec import BUCKET_ROWS, Layer, Topology, ceil_div
-from kernels.units import DenseRanges, FtRanges
+from kernels.units import FtForm, dense_scales
 
 THREADS = 256
 WARPS = THREADS // WARP
@@ -35,10 +35,12 @@ SPAN = 4 * WARP  # weights of a slab that one block takes
 BLOCK_BIASES = 4 * THREADS
 ALL_SHARES = WARPS * SPAN
 
-Arrays: TypeAlias = tuple[Floats, Floats, Floats]  # a layer's weights, and their two moments
-State: TypeAlias = tuple[Four[float], Four[float], Four[float]]  # the same of four neighbouring weights
+Arrays: TypeAlias = tuple[Floats, Floats, Floats, Floats]  # a layer's weights, their two moments, and the slow weights
+State: TypeAlias = tuple[Four[float], Four[float], Four[float]]  # the first three, of four neighbouring weights
 
 adamw = device_formula(formulas.adamw)
+look_ahead = device_formula(formulas.look_ahead)
+running_mean = device_formula(formulas.running_mean)
 
 
 class KingRows(NamedTuple):
@@ -59,22 +61,39 @@ def store_state(layer: Arrays, at: int, state: State) -> None:
 
 
 @device_function
-def step4(state: State, gradient: Four[float], step: AdamStep, decay: float, clip: float) -> State:
-    weights, firsts, seconds = state
-    a = adamw(weights[0], firsts[0], seconds[0], gradient[0], step, decay, clip)
-    b = adamw(weights[1], firsts[1], seconds[1], gradient[1], step, decay, clip)
-    c = adamw(weights[2], firsts[2], seconds[2], gradient[2], step, decay, clip)
-    d = adamw(weights[3], firsts[3], seconds[3], gradient[3], step, decay, clip)
-    return (a[0], b[0], c[0], d[0]), (a[1], b[1], c[1], d[1]), (a[2], b[2], c[2], d[2])
+def _step1(state: tuple[float, float, float], gradient: float, step: AdamStep, layer: Arrays, at: int) -> float:
+    """Steps one weight, which was loaded from `at`. It stores the state, and returns the weight."""
+    weight, first, second = adamw(state[0], state[1], state[2], gradient, step)
+    if step.looks_ahead:
+        layer[3][at] = weight = look_ahead(weight, layer[3][at])
+    layer[0][at], layer[1][at], layer[2][at] = weight, first, second
+    return weight
 
 
 @device_function
-def _catch_up(state: State, steps: Floats, turn: int, end: int, step: AdamStep, clip: float) -> State:
+def step4(state: State, gradient: Four[float], step: AdamStep, slow: Floats, at: int) -> State:
+    """The slow weights stay in memory, since only one step in six of one rule needs them."""
+    weights, firsts, seconds = state
+    a = adamw(weights[0], firsts[0], seconds[0], gradient[0], step)
+    b = adamw(weights[1], firsts[1], seconds[1], gradient[1], step)
+    c = adamw(weights[2], firsts[2], seconds[2], gradient[2], step)
+    d = adamw(weights[3], firsts[3], seconds[3], gradient[3], step)
+    weights = a[0], b[0], c[0], d[0]
+    if step.looks_ahead:
+        s = load4(slow, at)
+        weights = look_ahead(a[0], s[0]), look_ahead(b[0], s[1]), look_ahead(c[0], s[2]), look_ahead(d[0], s[3])
+        store(slow, at, weights)
+    return weights, (a[1], b[1], c[1], d[1]), (a[2], b[2], c[2], d[2])
+
+
+@device_function
+def _catch_up(state: State, steps: Floats, turn: int, end: int, step: AdamStep, slow: Floats, at: int) -> State:
     """Takes the steps from `turn` to before `end`, in which the row had no gradient."""
+    beta1, beta2, gain1, gain2, _, _, _, _, epsilon, clip = step
     while turn != end:
-        rate, unbias2, decay, _ = load4(steps, 4 * turn)
-        earlier = AdamStep(step.beta1, step.beta2, step.gain1, step.gain2, rate, unbias2, decay)
-        state, turn = step4(state, NOTHING, earlier, decay, clip), u32(turn + 1)
+        rate, unbias2, decay, looks_ahead = load4(steps, 4 * turn)
+        earlier = AdamStep(beta1, beta2, gain1, gain2, rate, unbias2, decay, looks_ahead, epsilon, clip)
+        state, turn = step4(state, NOTHING, earlier, slow, at), u32(turn + 1)
     return state
 
 
@@ -89,9 +108,9 @@ def _row_gradient(slabs: Floats, holders: int, bucket: int, spills: Words, slab_
     return gradient
 
 
-def seen_writer(ranges: FtRanges) -> Callable[[Words, int, Four[float]], None]:
+def seen_writer(form: FtForm) -> Callable[[Words, int, Four[float]], None]:
     """Gives the function that writes four of FT's weights as the passes see them."""
-    scale = ranges.scale
+    scale = form.scale
 
     @device_function
     def as_shorts(seen: Words, at: int, weights: Four[float]) -> None:
@@ -104,14 +123,12 @@ def seen_writer(ranges: FtRanges) -> Callable[[Words, int, Four[float]], None]:
         a, b, c, d = weights
         store(seen, at, (float_bits(a), float_bits(b), float_bits(c), float_bits(d)))
 
-    return as_shorts if ranges.is_rounded else as_floats
+    return as_shorts if form.is_rounded else as_floats
 
 
 @device_function
-def read_step(stored: Floats) -> AdamStep:
-    beta1, beta2, gain1, gain2 = load4(stored, 0)
-    rate, unbias2, decay, _ = load4(stored, 4)
-    return AdamStep(beta1, beta2, gain1, gain2, rate, unbias2, decay)
+def read_step(s: Floats) -> AdamStep:
+    return AdamStep(s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9])
 
 
 @device_function
@@ -129,9 +146,8 @@ def _bias_gradient(slabs: Floats, kings: KingRows, width: int, column: int) -> F
 
 
 @kernel_factory
-def _update_ft_kernel(ranges: FtRanges) -> Kernel:
-    weight_clip, bias_clip, factorizer_clip, has_factorizer, is_factorized, *_ = ranges
-    factorizer_slabs, write_seen = int(has_factorizer), seen_writer(ranges)
+def _update_ft_kernel(form: FtForm) -> Kernel:
+    is_factorized, factorizer_slabs, write_seen = form.is_factorized, int(form.has_factorizer), seen_writer(form)
 
     @kernel(THREADS, resident=3)
     def _update_ft(
@@ -144,8 +160,11 @@ def _update_ft_kernel(ranges: FtRanges) -> Kernel:
         weights: F32s,
         firsts: F32s,
         seconds: F32s,
+        slow: F32s,
         seen: U32s,
         step: Step,
+        bias_step: Step,
+        factorizer_step: Step,
         turn: U32,
         king_row_count: U32,
         bias_blocks: U32,
@@ -166,7 +185,7 @@ def _update_ft_kernel(ranges: FtRanges) -> Kernel:
         factorizer = cuda.shared.array(SPAN, f32, alignment=16)
         updated = cuda.local.array((WARP_BUCKETS, 4), f32)
         orders = cuda.local.array(WARP_BUCKETS, u32)
-        layer, slab_size = (weights, firsts, seconds), u32(BUCKET_ROWS * width)
+        layer, slab_size = (weights, firsts, seconds, slow), u32(BUCKET_ROWS * width)
         thread, block = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x)
         if block < bias_blocks:
             bias = u32(block * BLOCK_BIASES + 4 * thread)
@@ -174,7 +193,7 @@ def _update_ft_kernel(ranges: FtRanges) -> Kernel:
                 at = (buckets + factorizer_slabs) * slab_size + bias
                 kings = KingRows(king_rows, king_row_count, row_entries)
                 gradient = _bias_gradient(slabs, kings, width, bias)
-                state = step4(load_state(layer, at), gradient, step, ZERO, bias_clip)
+                state = step4(load_state(layer, at), gradient, bias_step, slow, at)
                 store_state(layer, at, state)
                 write_seen(seen, buckets * slab_size + bias, state[0])
             return
@@ -193,11 +212,12 @@ def _update_ft_kernel(ranges: FtRanges) -> Kernel:
         for k in range(WARP_BUCKETS):
             if orders[k]:
                 bucket, turns = u32(k * WARPS + warp), u32(orders[k] % (1 << SLABS_SHIFT))
-                state = load_state(layer, bucket * slab_size + offset)
+                at = u32(bucket * slab_size + offset)
+                state = load_state(layer, at)
                 gradient = _row_gradient(slabs, orders[k] >> SLABS_SHIFT, bucket, spills, slab_size, offset)
-                state = _catch_up(state, steps, u32(turn + 1 - turns), turn, step, weight_clip)
-                state = step4(state, gradient, step, step.decay, weight_clip)
-                store_state(layer, bucket * slab_size + offset, state)
+                state = _catch_up(state, steps, u32(turn + 1 - turns), turn, step, slow, at)
+                state = step4(state, gradient, step, slow, at)
+                store_state(layer, at, state)
                 updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3] = state[0]
                 share = add4(share, gradient)
 
@@ -208,9 +228,7 @@ def _update_ft_kernel(ranges: FtRanges) -> Kernel:
                 total = shares[thread]
                 for other in range(1, WARPS):
                     total += shares[other * SPAN + thread]
-                weight, first, second = adamw(weight, first, second, total, step, step.decay, factorizer_clip)
-                weights[shared_at], firsts[shared_at], seconds[shared_at] = weight, first, second
-                factorizer[thread] = weight
+                factorizer[thread] = _step1((weight, first, second), total, factorizer_step, layer, shared_at)
             cuda.syncthreads()
 
         for k in range(WARP_BUCKETS):
@@ -233,16 +251,16 @@ def update_ft(
 ) -> None:
     ft, width = batch.topology.ft, batch.topology.width
     lists = batch.king_rows, batch.row_entries, batch.bucket_spills, work.schedule.due, work.schedule.steps
-    values = work.gradients.ft, *parameters.floats, parameters.seen.view(u32)
-    chosen = _update_ft_kernel(FtRanges.of(batch.topology))
+    values = work.gradients.ft, *parameters.stepped, parameters.seen.view(u32)
+    chosen = _update_ft_kernel(FtForm.of(batch.topology))
     bias_blocks = ceil_div(width, BLOCK_BIASES)
     blocks, sizes = bias_blocks + BUCKET_ROWS * width // SPAN, (bias_blocks, ft.buckets, width)
-    stream.launch(chosen, blocks, *lists, *values, *step, batch.counts.king_rows, *sizes)
+    stream.launch(chosen, blocks, *lists, *values, *step.constants, step.turn, batch.counts.king_rows, *sizes)
 
 
 @kernel_factory
-def _quantize_kernel(ranges: FtRanges) -> Kernel:
-    write_rounded = seen_writer(ranges._replace(is_rounded=True))
+def _quantize_kernel(form: FtForm) -> Kernel:
+    write_rounded = seen_writer(form._replace(is_rounded=True))
 
     @kernel(THREADS)
     def _quantize_ft(seen: F32s, quantized: U32s, size: U32) -> None:
@@ -255,7 +273,7 @@ def _quantize_kernel(ranges: FtRanges) -> Kernel:
 
 def quantize_ft(stream: LaunchStream, topology: Topology, parameters: Parameters) -> None:
     size, buffers = parameters.seen.size, (parameters.seen, parameters.quantized.view(u32))
-    stream.launch(_quantize_kernel(FtRanges.of(topology)), ceil_div(size, 4 * THREADS), *buffers, size)
+    stream.launch(_quantize_kernel(FtForm.of(topology)), ceil_div(size, 4 * THREADS), *buffers, size)
 
 
 @kernel_factory
@@ -271,12 +289,12 @@ def dense_update_kernel(has_float_head: bool, step_is_stored: bool) -> Kernel:
         weights: F32s,
         firsts: F32s,
         seconds: F32s,
+        slow: F32s,
         quantized: Quantized,
-        given_step: GivenStep,
+        weight_step: GivenStep,
+        bias_step: GivenStep,
         weight_scale: F32,
         bias_scale: F32,
-        weight_clip: F32,
-        bias_clip: F32,
         variants: U32,
         size: U32,
         outputs: U32,
@@ -286,13 +304,12 @@ def dense_update_kernel(has_float_head: bool, step_is_stored: bool) -> Kernel:
         variant, index = u32(at // size), u32(at % size)
         if variant >= variants:
             return
-        gradient, step = ZERO, step_from(given_step)
+        gradient = ZERO
         for group in range(variant_groups[variant], variant_groups[variant + 1]):
             gradient += parts[u32(group * size + index)]
         is_bias = index + outputs >= size
-        scale, clip, decay = (bias_scale, bias_clip, ZERO) if is_bias else (weight_scale, weight_clip, step.decay)
-        weight, firsts[at], seconds[at] = adamw(weights[at], firsts[at], seconds[at], gradient, step, decay, clip)
-        weights[at] = weight
+        scale, step = (bias_scale, step_from(bias_step)) if is_bias else (weight_scale, step_from(weight_step))
+        weight = _step1((weights[at], firsts[at], seconds[at]), gradient, step, (weights, firsts, seconds, slow), at)
         if has_float_head and scale == ZERO:
             quantized[at] = weight
         else:
@@ -308,10 +325,21 @@ def update_dense(
     variants: range,
     parameters: Parameters,
     parts: Buffer,
-    step: AdamStep | Buffer,
+    step: LayerStep,
 ) -> None:
     (_, rows, outputs), own = layer.shape, parameters.of_variants(layer, variants)
-    buffers = batch.variant_groups[variants.start :], parts, *own.floats, own.quantized
+    buffers = batch.variant_groups[variants.start :], parts, *own.stepped, own.quantized
     blocks, sizes = ceil_div(len(variants) * rows * outputs, THREADS), (len(variants), rows * outputs, outputs)
-    chosen = dense_update_kernel(batch.topology.has_float_head, not isinstance(step, AdamStep))
-    stream.launch(chosen, blocks, *buffers, step, *DenseRanges.of(layer), *sizes)
+    chosen = dense_update_kernel(batch.topology.has_float_head, not isinstance(step.weights, AdamStep))
+    stream.launch(chosen, blocks, *buffers, step.weights, step.biases, *dense_scales(layer), *sizes)
+
+
+@kernel(THREADS)
+def _add_to_mean(mean: F32s, weights: F32s, share: F32, size: U32) -> None:
+    at = u32(cuda.grid(1))
+    if at < size:
+        mean[at] = running_mean(mean[at], weights[at], share)
+
+
+def add_to_mean(stream: LaunchStream, mean: Buffer, weights: Buffer, share: float) -> None:
+    stream.launch(_add_to_mean, ceil_div(mean.size, THREADS), mean, weights, share, mean.size)

@@ -19,7 +19,6 @@ from numba import cuda
 from kernels.buffers import CHUNK, PLAN_WORDS, FtStep, PlannedBatch, RowSchedule
 from kernels.cuda_types import U32, F32s, Step, U32s, Words, u32
 from kernels.definition import TEAM, WARP, device_function, kernel
-from kernels.formulas import ZERO
 from kernels.forward import FEATURE_WORDS
 from kernels.intrinsics import load4, lowest_bit, store
 from kernels.launchers import LaunchStream
@@ -219,7 +218,7 @@ def _schedule_rows(
     bucket, row = u32(cuda.blockIdx.x), u32(cuda.threadIdx.x)
     at = u32(bucket * BUCKET_ROWS + row)
     if at == 0:
-        store(steps, 4 * turn, (step.rate, step.unbias2, step.decay, ZERO))
+        store(steps, 4 * turn, (step.rate, step.unbias2, step.decay, step.looks_ahead))
     taken = turns_taken[at] if turn else u32(0)
     slabs = _slabs_with(row, bucket, spills, row_entries)
     is_due = slabs | is_last | _slabs_with(row, bucket, next_spills, next_row_entries)
@@ -231,4 +230,5 @@ def schedule_rows(
     stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, schedule: RowSchedule, step: FtStep
 ) -> None:
     usage = *batch.usage, *(following or batch).usage
-    stream.launch(_schedule_rows, batch.topology.ft.buckets, *usage, *schedule, *step, following is None)
+    timing = step.constants.weights, step.turn, following is None
+    stream.launch(_schedule_rows, batch.topology.ft.buckets, *usage, *schedule, *timing)

@@ -102,10 +102,9 @@ def units_of(topology: Topology) -> Units:
     return Units(f32(l1_sum), _unit(topology, l1.biases), f32(accumulator_delta), *later)
 
 
-class FtRanges(NamedTuple):
-    weight_clip: float
-    bias_clip: float
-    factorizer_clip: float
+class FtForm(NamedTuple):
+    """What FT's update is compiled for."""
+
     has_factorizer: bool  # its rows lie before the biases, even if it is off
     is_factorized: bool
     scale: float
@@ -114,23 +113,9 @@ class FtRanges(NamedTuple):
     @classmethod
     def of(cls, topology: Topology) -> Self:
         ft = topology.ft
-        assert ft.biases
-        clips = ft.weights.clip, ft.biases.clip, ft.factorizer.clip if ft.factorizer else 0
-        weights, biases, factorizer = map(f32, clips)
-        switches = ft.factorizer is not None, ft.is_factorized
-        return cls(weights, biases, factorizer, *switches, f32(ft.weights.scale), topology.is_rounded)
+        return cls(ft.factorizer is not None, ft.is_factorized, f32(ft.weights.scale), topology.is_rounded)
 
 
-class DenseRanges(NamedTuple):
-    """A scale of 0 stands for a float tensor, which is not rounded."""
-
-    weight_scale: float
-    bias_scale: float
-    weight_clip: float
-    bias_clip: float
-
-    @classmethod
-    def of(cls, layer: Layer) -> Self:
-        weights, biases = (tensor.quantization for tensor in layer.tensors)
-        weight_scale, bias_scale = (f32(0 if each.is_float else each.scale) for each in (weights, biases))
-        return cls(weight_scale, bias_scale, f32(weights.clip), f32(biases.clip))
+def dense_scales(layer: Layer) -> tuple[float, ...]:
+    """Of the weights and the biases. 0 stands for a float tensor, which is not rounded."""
+    return tuple(f32(0 if each.quantization.is_float else each.quantization.scale) for each in layer.tensors)

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import itertools
 import os
 import re
 import signal
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.outputs import reserve_standard_descriptors
 from cudatrainer.support.ranks import ALONE, Ranks, join_world
+from cudatrainer.support.text import suggestion
 from cudatrainer.support.version import __version__
 
 # A module is imported only when its command is asked for, and imports numba only in `run`.
@@ -53,6 +55,14 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**options)
         self._negative_number_matcher = re.compile(r"-\.?[0-9]")  # or -1,0,1 would be taken for a flag
 
+    def refuse_unknown_flags(self, arguments: Sequence[str]) -> None:
+        """Before argparse can blame a mistyped flag's value, or a required flag that seems to be missing."""
+        known = self._option_string_actions
+        for argument in itertools.takewhile("--".__ne__, arguments):
+            flag = argument.partition("=")[0]
+            if re.fullmatch(r"--?[A-Za-z][\w-]*", flag) and flag not in known:
+                self.error(f"unrecognized arguments: {flag}{suggestion(flag, known)}")
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 
@@ -67,11 +77,14 @@ def _dispatch(arguments: Sequence[str], ranks: Ranks) -> int | None:
     )
     parser.add_argument("--version", action="version", version=f"cudatrainer {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has its own --help")
+    if arguments and arguments[0] not in COMMANDS and (hint := suggestion(arguments[0], COMMANDS)):
+        parser.error(f"unknown command {arguments[0]!r}{hint}")
     name = parser.parse_args(arguments[:1]).command
     command = importlib.import_module(f"{__name__}.{COMMANDS[name][0]}")
     parser = Parser(prog=f"cudatrainer {name}", description=command.__doc__, allow_abbrev=False)
     parser.set_defaults(ranks=ranks)
     command.configure(parser)
+    parser.refuse_unknown_flags(arguments[1:])
     return command.run(parser.parse_intermixed_args(arguments[1:]))
 
 

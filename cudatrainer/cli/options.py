@@ -50,6 +50,8 @@ def add_as_in_training(parser: argparse._ActionsContainer, name: str) -> None:
         details = {"help": option.help, "action": argparse.BooleanOptionalAction}
     elif option.parse is values.paths:
         details["action"], details["nargs"], default = "extend", "+", ", ".join(default)
+    elif isinstance(default, tuple):
+        default = ",".join(f"{each:g}" for each in default)
     elif option.parse is values.on_or_off:
         default = "on" if default else "off"
     if default not in (None, "", ()) and option.parse is not values.switch:

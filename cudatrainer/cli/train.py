@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from cudatrainer.cli.config import read_config
 from cudatrainer.cli.options import add_as_in_training
 from cudatrainer.settings import NAMES, OPTIONS, Kind, Settings
 
@@ -45,8 +44,8 @@ def _stop_on_signals(stop: Callable[[], None], says_so: bool) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    flags = {flag: value for flag, value in vars(arguments).items() if flag in NAMES}
-    settings = Settings.from_flags((read_config(arguments.config) if arguments.config else {}) | flags)
+    flags = {NAMES[flag]: value for flag, value in vars(arguments).items() if flag in NAMES}
+    settings = Settings.from_config(arguments.config, **flags) if arguments.config else Settings(**flags)
 
     from cudatrainer.trainer import Trainer
 

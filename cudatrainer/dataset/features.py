@@ -21,12 +21,12 @@ from cudatrainer.board.records import (
 )
 from cudatrainer.dataset.variants import FEWER, OWN, VariantDraw, variant_draw
 from cudatrainer.nets.architecture import Architecture
+from cudatrainer.settings import Settings, WinCurve
 from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.boards import KingPlaces, board_at, king_places, write_features
 from kernels.cpu.simd import inline, load, peek, scratch, store
 from kernels.spec import MAX_PIECES
 
-WEIGHT_BY_MOVE = np.exp(-np.arange(65536) / 120).round(30).astype(np.float32)
 STRETCH_WORDS = 4 * STRETCH
 
 
@@ -62,6 +62,8 @@ class Labelling(NamedTuple):
     symmetries: bool = False  # turn positions without pawns at random
     key: int = 0
     frozen_variants: tuple[int, ...] = ()  # for records that the skip rules have thinned to match
+    lambda_fade: float = Settings.lambda_fade
+    win_curve: WinCurve | None = None  # else a score's target is its sigmoid at the architecture's scale
 
 
 class _Choices(NamedTuple):
@@ -69,6 +71,7 @@ class _Choices(NamedTuple):
 
     draw: VariantDraw
     expected_by_score: NDArray[np.float32]  # from -32768 on
+    fade_by_move: NDArray[np.float32]
     score_weight: float
     symmetries: bool
     key: int
@@ -80,10 +83,23 @@ def _expected_by_score(ten_to_one: float) -> NDArray[np.float32]:
         return (1 / (1 + 10.0 ** (-np.arange(-32768, 32768) / ten_to_one))).astype(np.float32)
 
 
+@functools.lru_cache
+def _won_by_score(curve: WinCurve) -> NDArray[np.float32]:
+    scores = np.arange(-32768, 32768)
+    win, win_or_draw = (np.tanh((scores + shift) / (2 * curve.score_spread)) for shift in (-curve.offset, curve.offset))
+    return (0.5 + (win + win_or_draw) / 4).astype(np.float32)
+
+
+@functools.lru_cache
+def _fade_by_move(moves: float) -> NDArray[np.float32]:
+    return np.exp(-np.arange(65536) / (moves or np.inf)).round(30).astype(np.float32)
+
+
 def _choices(architecture: Architecture, labelling: Labelling) -> _Choices:
     draw = variant_draw(architecture.variant_table, labelling.bucket_leak, labelling.frozen_variants)
-    expected = _expected_by_score(architecture.ten_to_one)
-    return _Choices(draw, expected, float(labelling.score_weight), labelling.symmetries, labelling.key)
+    curve, fade = labelling.win_curve, _fade_by_move(labelling.lambda_fade)
+    expected = _won_by_score(curve) if curve else _expected_by_score(architecture.ten_to_one)
+    return _Choices(draw, expected, fade, float(labelling.score_weight), labelling.symmetries, labelling.key)
 
 
 @inline
@@ -94,7 +110,7 @@ def _white_points(result: int) -> float:
 @inline
 def _target(position: Position, choices: _Choices) -> float:
     expected, points = peek(choices.expected_by_score, position.score + 32768), _white_points(position.result)
-    target = points + choices.score_weight * peek(WEIGHT_BY_MOVE, position.fullmove) * (expected - points)
+    target = points + choices.score_weight * peek(choices.fade_by_move, position.fullmove) * (expected - points)
     if position.tablebase != UNKNOWN:
         target = _white_points(position.tablebase)
     elif position.result == UNKNOWN:

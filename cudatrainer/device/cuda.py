@@ -25,7 +25,6 @@ from cudatrainer.errors import TrainerError
 from kernels import backward, flat, forward, optimizer, plans
 from kernels.buffers import FtOrder
 from kernels.definition import Kernel
-from kernels.formulas import AdamStep
 from kernels.launchers import Launchers
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -75,9 +74,9 @@ class LoadedKernel:
 
     def __init__(self, kernel: Kernel, function: driver.CUfunction) -> None:
         self.function, self._kernel = function, kernel
+        self._kinds = [(each.dtype, each.is_pointer, each.floats) for each in kernel.parameters]
         codes = "".join(
-            "Q" if is_pointer else "f" * len(AdamStep._fields) if dtype is AdamStep else np.dtype(dtype).char
-            for dtype, is_pointer in kernel.parameters
+            "Q" if is_pointer else "f" * floats or np.dtype(dtype).char for dtype, is_pointer, floats in self._kinds
         )
         self._layout = struct.Struct(codes)
         self._values = (ctypes.c_uint64 * len(codes))()
@@ -87,10 +86,10 @@ class LoadedKernel:
     def parameters(self, arguments: tuple[Any, ...]) -> int:
         """The driver copies the values during the launch call, so the block can be reused at once."""
         values: list[float] = []
-        for (dtype, is_pointer), argument in zip(self._kernel.parameters, arguments, strict=True):
+        for (dtype, is_pointer, floats), argument in zip(self._kinds, arguments, strict=True):
             if is_pointer and argument.dtype.type is not dtype:
                 raise TypeError(f"{self._kernel.name} takes a buffer of {dtype.__name__}, not of {argument.dtype}")
-            values += (argument.address,) if is_pointer else argument if dtype is AdamStep else (argument,)
+            values += (argument.address,) if is_pointer else argument if floats else (argument,)
         self._layout.pack_into(self._values, 0, *values)
         return ctypes.addressof(self._table)
 

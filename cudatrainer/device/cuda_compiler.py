@@ -22,7 +22,6 @@ from cudatrainer.support.atomic import atomic_write
 from cudatrainer.support.compile_cache import cache_folder
 from kernels.cuda_types import Parameter
 from kernels.definition import Kernel
-from kernels.formulas import AdamStep
 
 Capability = tuple[int, int]
 
@@ -42,8 +41,8 @@ class Binary(NamedTuple):
 
 
 def _numba_type(parameter: Parameter) -> numba.types.Type:
-    if parameter.dtype is AdamStep:
-        return numba.types.NamedUniTuple(numba.float32, len(AdamStep._fields), AdamStep)
+    if parameter.floats:
+        return numba.types.NamedUniTuple(numba.float32, parameter.floats, parameter.dtype)
     scalar = numba.from_dtype(np.dtype(parameter.dtype))
     return numba.types.CPointer(scalar) if parameter.is_pointer else scalar
 

@@ -19,6 +19,7 @@ from cudatrainer.diagnostics.harness import Harness
 from cudatrainer.diagnostics.profile import profile_step
 from cudatrainer.nets.initialization import random_model
 from cudatrainer.nets.model import Model
+from cudatrainer.optimizers import OptimizerSettings
 from cudatrainer.settings import Settings, architecture_of, for_random_weights
 from cudatrainer.support.values import paths
 from cudatrainer.training.data import TrainingData
@@ -114,7 +115,8 @@ class Benchmark:
 
     def _step(self, threads: int | None = None, trains_ft: bool = True) -> float:
         with self._open(threads) as device:
-            return step_milliseconds(Harness(device, self.model, self.batches, trains_ft), self._seconds)
+            harness = Harness(device, self.model, self.batches, OptimizerSettings(trains_ft=trains_ft))
+            return step_milliseconds(harness, self._seconds)
 
     def _iteration(self, harness: Harness, validation: Validation) -> float:
         """As the trainer runs it."""

@@ -14,7 +14,8 @@ from cudatrainer.diagnostics.reference import Array, relative_error, stacked, wo
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import FloatTensors, Model, pack
 from cudatrainer.nets.presets import DEFAULT_PRESET
-from cudatrainer.network import Network, OptimizerSettings
+from cudatrainer.network import Network
+from cudatrainer.optimizers import OptimizerSettings
 from cudatrainer.training.scoring import ResidentPositions
 from kernels.spec import Topology
 from kernels.units import L1Pass, units_of

@@ -15,14 +15,20 @@ from cudatrainer.nets.architecture import Architecture, by_material
 from cudatrainer.nets.initialization import random_model
 from cudatrainer.nets.model import FloatTensors, Model
 from cudatrainer.nets.presets import DEFAULT_PRESET
-from cudatrainer.network import OptimizerSettings, StepTotals
+from cudatrainer.network import StepTotals
+from cudatrainer.optimizers import OptimizerSettings
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, OWN_KING_ROWS
+
+USUAL = OptimizerSettings()
 
 
 class Harness:
-    def __init__(self, device: Device, model: Model, batches: Sequence[Examples], trains_ft: bool = True) -> None:
+    def __init__(
+        self, device: Device, model: Model, batches: Sequence[Examples], optimizer: OptimizerSettings = USUAL
+    ) -> None:
         architecture, size = model.architecture, len(batches[0].targets)
-        self.network = network_type(architecture)(device, architecture, size, OptimizerSettings(trains_ft=trains_ft))
+        self.network = network_type(architecture)(device, architecture, size, optimizer)
+        self.optimizer = optimizer
         self.network.load(model)
         self.batches = [PinnedBatch(device, architecture.topology, size) for _ in batches]
         self.places = [arrange(each, architecture, batch) for each, batch in zip(batches, self.batches, strict=True)]
@@ -53,7 +59,7 @@ class Harness:
 
     def first_gradients(self) -> FloatTensors:
         """One step from zero moments leaves them in the first moments."""
-        gain = np.float32(1 - OptimizerSettings().betas[0])
+        gain = np.float32(1 - self.optimizer.betas[0])
         return {name: moments / gain for name, moments in self.network.read_model().first_moments.items()}
 
 

@@ -6,7 +6,8 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import FloatArray, Model
+from cudatrainer.nets.model import AVERAGE, EXTRAS, FloatArray, Model
 from cudatrainer.nets.presets import CAISSA_15, PRESETS, architecture_spelled
 from cudatrainer.support.atomic import atomic_write
 from kernels.limits import MAX_WIDTH, WIDTH_MULTIPLE
@@ -27,6 +28,8 @@ LAYER_HEADER = struct.Struct("<IIIIQ")  # inputs, outputs, variants, 0, steps
 
 TRAILER_MAGIC = b"CUDATRNR"
 TRAILER_VERSION = 1
+# This version has further copies of the weights between its JSON and its foot. It is written only if there are any.
+EXTRAS_VERSION = 2
 TRAILER_HEAD = struct.Struct("<8sII")  # magic, version, bytes of JSON
 TRAILER_FOOT = struct.Struct("<I8s")  # CRC-32 of all that comes before, magic
 MAX_TRAILER = 1 << 24
@@ -51,11 +54,14 @@ class Summary(NamedTuple):
     run: Trailer | None
     checksum: int | None
     foreign_bytes: int  # after the last layer, and not a trailer of ours
+    extras: tuple[str, ...] = ()
+    averaged: int = 0
 
 
 def check_finite(path: Path, model: Model, problem: str) -> None:
     for tensor in model.architecture.topology.tensors:
-        extremes = [extreme(arrays[tensor.name]) for arrays in model.floats for extreme in (np.min, np.max)]
+        copies = *model.floats, *model.extras.values()
+        extremes = [extreme(arrays[tensor.name]) for arrays in copies for extreme in (np.min, np.max)]
         if not np.isfinite(extremes).all() or model.second_moments[tensor.name].min() < 0:
             raise TrainerError(f"{path}: {problem}: NaN, infinite or impossible values in the {tensor.name}")
 
@@ -63,7 +69,7 @@ def check_finite(path: Path, model: Model, problem: str) -> None:
 def verified(path: Path, checkpoint: Checkpoint) -> Checkpoint:
     """A file without a checksum can show its damage only in its values."""
     check_finite(path, checkpoint.model, "the checkpoint is damaged")
-    counters = checkpoint.positions, *checkpoint.model.steps.values()
+    counters = checkpoint.positions, checkpoint.model.averaged, *checkpoint.model.steps.values()
     if not all(type(counter) is int and 0 <= counter <= MAX_COUNTER for counter in counters):
         raise TrainerError(f"{path}: the checkpoint is damaged: its count of positions or steps is impossible")
     return checkpoint
@@ -100,6 +106,11 @@ def _stretches(model: Model, layer: Layer) -> Iterator[FloatArray]:
             yield from (arrays[tensor.name][variant] for tensor in layer.tensors)
 
 
+def _extra_stretches(model: Model) -> Iterator[FloatArray]:
+    for _, arrays in sorted(model.extras.items()):
+        yield from (arrays[tensor.name] for tensor in model.architecture.topology.tensors)
+
+
 def _pieces(checkpoint: Checkpoint) -> Iterator[bytes | memoryview]:
     model = checkpoint.model
     layers = model.architecture.topology.layers
@@ -108,8 +119,13 @@ def _pieces(checkpoint: Checkpoint) -> Iterator[bytes | memoryview]:
         yield LAYER_HEADER.pack(*_sizes(layer), 0, model.steps[layer.name])
         yield from (np.ascontiguousarray(stretch, "<f4").data for stretch in _stretches(model, layer))
     if checkpoint.run is not None:
-        content = json.dumps(checkpoint.run, sort_keys=True).encode()
-        yield TRAILER_HEAD.pack(TRAILER_MAGIC, TRAILER_VERSION, len(content)) + content
+        version, described = TRAILER_VERSION, checkpoint.run
+        if model.extras:
+            version = EXTRAS_VERSION
+            described = {"run": checkpoint.run, "extras": sorted(model.extras), "averaged": model.averaged}
+        content = json.dumps(described, sort_keys=True).encode()
+        yield TRAILER_HEAD.pack(TRAILER_MAGIC, version, len(content)) + content
+        yield from (np.ascontiguousarray(stretch, "<f4").data for stretch in _extra_stretches(model))
 
 
 @contextmanager
@@ -157,20 +173,29 @@ def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[list[tuple[int,
     return sizes, positions
 
 
-def _read_trailer(path: Path, tail: bytes) -> tuple[Trailer | None, int | None]:
-    """With its checksum, or None twice if the bytes are foreign."""
+def _read_trailer(
+    path: Path, file: BinaryIO, size: int, extra_bytes: int
+) -> tuple[Trailer, int, tuple[str, ...], int] | None:
+    """The run, the checksum, the extras and how many iterations are averaged. None if the `size` bytes are foreign."""
+    tail = file.read(min(size, MAX_TRAILER))
+    file.seek(-min(size, TRAILER_FOOT.size), os.SEEK_END)
+    foot = file.read()
     # With a magic at both ends, no cut and no flipped bit can pass a trailer off as foreign bytes.
-    if not tail or not (tail.startswith(TRAILER_MAGIC[: len(tail)]) or tail.endswith(TRAILER_MAGIC)):
-        return None, None
+    if not tail or not (tail.startswith(TRAILER_MAGIC[: len(tail)]) or foot.endswith(TRAILER_MAGIC)):
+        return None
     try:
         magic, version, length = TRAILER_HEAD.unpack_from(tail)
-        if magic == TRAILER_MAGIC and version != TRAILER_VERSION:
+        if magic == TRAILER_MAGIC and version not in (TRAILER_VERSION, EXTRAS_VERSION):
             raise TrainerError(f"{path}: unsupported trailer version {version}: damaged, or from a newer cudatrainer")
-        checksum, end_magic = TRAILER_FOOT.unpack(tail[TRAILER_HEAD.size + length :])
-        run = json.loads(tail[TRAILER_HEAD.size : TRAILER_HEAD.size + length])
-        if magic == end_magic == TRAILER_MAGIC and isinstance(run, dict):
-            return run, checksum
-    except (struct.error, ValueError, RecursionError):
+        checksum, end_magic = TRAILER_FOOT.unpack(foot)
+        run, extras, averaged = json.loads(tail[TRAILER_HEAD.size : TRAILER_HEAD.size + length]), [], 0
+        if version == EXTRAS_VERSION:
+            run, extras, averaged = run["run"], run["extras"], run["averaged"]
+        is_whole = size == TRAILER_HEAD.size + length + len(extras) * extra_bytes + TRAILER_FOOT.size
+        is_known = extras == sorted(set(EXTRAS).intersection(extras)) and (AVERAGE in extras) == (averaged > 0)
+        if magic == end_magic == TRAILER_MAGIC and is_whole and is_known and isinstance(run, dict):
+            return run, checksum, tuple(extras), averaged
+    except (struct.error, ValueError, TypeError, KeyError, RecursionError):
         pass
     raise TrainerError(f"{path}: the checkpoint's trailer is truncated or damaged")
 
@@ -179,11 +204,12 @@ def _read_summary(path: Path, file: BinaryIO) -> Summary:
     size = os.fstat(file.fileno()).st_size
     sizes, positions = _read_header(path, file, size)
     following = size - file.tell()
-    run, checksum = _read_trailer(path, file.read(min(following, MAX_TRAILER)))
+    floats = sum((inputs + 1) * outputs * variants for inputs, outputs, variants in sizes)
+    run, checksum, extras, averaged = _read_trailer(path, file, following, 4 * floats) or (None, None, (), 0)
     expected = candidates(path, sizes[0][1], run)
     for architecture in expected:
         if list(map(_sizes, architecture.topology.layers)) == sizes:
-            return Summary(architecture, positions, run, checksum, following if run is None else 0)
+            return Summary(architecture, positions, run, checksum, following if run is None else 0, extras, averaged)
     layers = ", ".join(" x ".join(map(str, layer)) for layer in sizes)
     claim = f"it says {expected[0].name}, and " if len(expected) == 1 else ""
     raise TrainerError(f"{path}: damaged, or another network: {claim}its layers are {layers}")
@@ -194,18 +220,28 @@ def read_summary(path: Path) -> Summary:
         return _read_summary(path, file)
 
 
+def _read_into(stretches: Iterator[FloatArray], file: BufferedReader, checksum: int) -> int:
+    for stretch in stretches:
+        file.readinto(stretch.data)
+        checksum = zlib.crc32(stretch.data, checksum)
+    return checksum
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
     with file_errors(path, "read the checkpoint"), open(path, "rb") as file:
         summary = _read_summary(path, file)
         file.seek(0)
         checksum = zlib.crc32(file.read(HEADER.size))
-        model = Model.untrained(summary.architecture, {})
+        extras = {name: Model.untrained(summary.architecture, {}).weights for name in summary.extras}
+        model = replace(Model.untrained(summary.architecture, {}), extras=extras, averaged=summary.averaged)
         for layer in summary.architecture.topology.layers:
             head = file.read(LAYER_HEADER.size)
             model.steps[layer.name], checksum = LAYER_HEADER.unpack(head)[4], zlib.crc32(head, checksum)
-            for stretch in _stretches(model, layer):
-                file.readinto(stretch.data)
-                checksum = zlib.crc32(stretch.data, checksum)
-        if summary.run is not None and zlib.crc32(file.read()[: -TRAILER_FOOT.size], checksum) != summary.checksum:
-            raise TrainerError(f"{path}: the checkpoint is damaged: its checksum does not match")
+            checksum = _read_into(_stretches(model, layer), file, checksum)
+        if summary.run is not None:
+            head = file.read(TRAILER_HEAD.size)
+            checksum = zlib.crc32(head + file.read(TRAILER_HEAD.unpack(head)[2]), checksum)
+            checksum = _read_into(_extra_stretches(model), file, checksum)
+            if checksum != summary.checksum:
+                raise TrainerError(f"{path}: the checkpoint is damaged: its checksum does not match")
     return verified(path, Checkpoint(model, summary.positions, summary.run))

@@ -11,6 +11,7 @@ from cudatrainer.formats.checkpoint import MAX_TRAILER, Checkpoint, Trailer, can
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import FloatArray, Model
 from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.log import log
 
 SIDE_FILE_VERSION = 1
 EPOCH = 2097152  # positions; a default iteration
@@ -29,6 +30,9 @@ def _side_file_bytes(extras: dict[str, Any], circle_checksum: int) -> bytes:
 def write_circle_model(path: Path, checkpoint: Checkpoint) -> None:
     model, topology = checkpoint.model, checkpoint.model.architecture.topology
     check_finite(path, model, "not saved")
+    if model.extras:
+        lost = " or the ".join(sorted(model.extras))
+        log.warning(f"{path}: circle has no place for the {lost} weights; a run that resumes from it starts them anew")
     weights, firsts, seconds = ([arrays[tensor.name] for tensor in topology.tensors] for arrays in model.floats)
     counters = model.steps[topology.dense[0].name], checkpoint.positions // EPOCH
     step, epoch = (min(counter, circle.MAX_COUNTER) for counter in counters)

@@ -24,13 +24,16 @@ def initial_deviations(architecture: Architecture) -> list[float]:
     return [deviation or math.sqrt(2 / layer.weights.shape[1]) for layer, deviation in layers]
 
 
-def random_model(architecture: Architecture, seed: int, ft_deviation: float) -> Model:
-    """The biases and the factorizer start from zero."""
+def random_model(architecture: Architecture, seed: int, ft_deviation: float, factorizer_deviation: float = 0) -> Model:
+    """The biases start from zero."""
     model, deviations = Model.untrained(architecture, {}), [ft_deviation, *initial_deviations(architecture)[1:]]
     for number, (layer, deviation) in enumerate(zip(architecture.topology.layers, deviations, strict=True)):
         shape = layer.weights.shape[1:] if architecture.variants_start_equal else layer.weights.shape
         random = np.random.default_rng([seed, number])
         model.weights[layer.weights.name][:] = _draw(random, shape, deviation, layer.weights)
+        if layer.factorizer and factorizer_deviation:
+            shared = layer.factorizer
+            model.weights[shared.name][:] = _draw(random, shared.shape, factorizer_deviation, shared)
     return model
 
 

@@ -4,7 +4,7 @@ Every array is [variant][input][output], as its `Tensor` says.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, TypeAlias
 
@@ -21,6 +21,9 @@ FloatTensors: TypeAlias = dict[str, FloatArray]
 Stored: TypeAlias = NDArray[np.signedinteger] | FloatArray  # as the engine has a tensor: nearly always as integers
 TensorChange: TypeAlias = Callable[[Tensor, np.ndarray], np.ndarray]
 
+# Further copies of the weights: Ranger's slow one, and the mean over iterations.
+SLOW, AVERAGE = EXTRAS = "slow", "average"
+
 
 @dataclass(frozen=True)
 class Model:
@@ -29,6 +32,8 @@ class Model:
     first_moments: FloatTensors
     second_moments: FloatTensors
     steps: dict[str, int]  # of Adam, by layer
+    extras: dict[str, FloatTensors] = field(default_factory=dict)  # SLOW and AVERAGE, if the recipe keeps them
+    averaged: int = 0  # how many iterations the average is of
 
     @classmethod
     def untrained(cls, architecture: Architecture, weights: FloatTensors) -> Self:
@@ -47,8 +52,21 @@ class Model:
     def changed(self, architecture: Architecture, change: TensorChange) -> Self:
         """A model of another architecture, made by changing each tensor and its moments alike."""
         tensors = self.architecture.topology.tensors
-        weights, firsts, seconds = ({t.name: change(t, arrays[t.name]) for t in tensors} for arrays in self.floats)
-        return type(self)(architecture, weights, firsts, seconds, self.steps)
+
+        def each_changed(arrays: FloatTensors) -> FloatTensors:
+            return {tensor.name: change(tensor, arrays[tensor.name]) for tensor in tensors}
+
+        weights, firsts, seconds = map(each_changed, self.floats)
+        extras = {name: each_changed(arrays) for name, arrays in self.extras.items()}
+        return type(self)(architecture, weights, firsts, seconds, self.steps, extras, self.averaged)
+
+    def without(self, *extras: str) -> Self:
+        kept = {name: arrays for name, arrays in self.extras.items() if name not in extras}
+        return replace(self, extras=kept, averaged=self.averaged if AVERAGE in kept else 0)
+
+    def average(self) -> Self:
+        """The net that has the average for its weights. Its other state means nothing."""
+        return replace(self, weights=self.extras[AVERAGE])
 
 
 @dataclass(frozen=True)

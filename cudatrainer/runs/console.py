@@ -16,6 +16,7 @@ class Console:
         self._may_draw = ranks.count == 1  # Open MPI gives its ranks terminals even when it writes to a log
         self._bar: Callable[[int, str], None] | None = None
         self._goal, self._time_left = 1, "time left unknown"
+        self._error = ""
 
     def say(self, text: str) -> None:
         if not self._quiet:
@@ -34,8 +35,11 @@ class Console:
 
     def advance(self, positions: int) -> None:
         if self._bar:
-            text = f"{abbreviated(positions)} of {abbreviated(self._goal)} positions, {self._time_left}"
+            text = f"{abbreviated(positions)} of {abbreviated(self._goal)} positions, {self._error}{self._time_left}"
             self._bar(positions, text)
+
+    def show_error(self, train_rmse: float) -> None:
+        self._error = f"train RMSE {train_rmse:.5f}, "
 
     def how_far(self, positions: int, rate: float) -> str:
         """Says how far the run is, and puts the time left on the bar. `rate` is in positions a second."""
@@ -45,5 +49,5 @@ class Console:
 
     def weights(self, summaries: Iterable[LayerSummary]) -> None:
         for name, *parts in summaries:
-            weights, biases = ("{:8.4f} to {:7.4f}, mean {:7.4f}, sd {:6.4f}".format(*part) for part in parts)
-            self.say(f"  {name} weights {weights}; biases {biases}")
+            for tensor, part in zip(("weights", "biases"), parts, strict=True):
+                self.say("  {} {:7} {:8.4f} to {:7.4f}, mean {:7.4f}, sd {:6.4f}".format(name, tensor, *part))

@@ -17,7 +17,8 @@ from cudatrainer.support.values import billions
 MILESTONE = r"-([0-9]+(?:\.[0-9]+)?)B"
 CHECKPOINTS = rf"({MILESTONE}|-best)?\.ckpt"
 SETTINGS_FILES = r"-settings(-resume-.*)?\.txt"
-OUTPUTS = rf"({MILESTONE}|-best)?\.(ckpt|pnn|bin)|{SETTINGS_FILES}|-(progress|weights|test-positions)\.tsv"
+TABLES = r"-(progress|weights|test-positions|results)\.tsv"
+OUTPUTS = rf"{CHECKPOINTS}|({MILESTONE}|-best|-average)?\.(pnn|bin)|{SETTINGS_FILES}|{TABLES}"
 
 
 def milestone_of(path: Path) -> int | None:

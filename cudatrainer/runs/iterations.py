@@ -64,7 +64,7 @@ class Iterations:
 
     def train_one(self, is_last: bool, is_saved: bool) -> Iteration:
         run, loader, settings, state = self._run, self._loader, self._run.settings, self._run.state
-        rate = schedule.learning_rate(settings, run.positions, state.iterations, state.warmup_iterations)
+        rate = schedule.learning_rate(settings, run.positions, state.iterations, run.warmup_iterations)
         score_weight = schedule.score_weight(settings, run.positions)
         loader_seconds, self._backup = loader.busy_seconds, None
 
@@ -85,6 +85,8 @@ class Iterations:
             run.check_replicas()
         except TrainerError as error:
             raise SharedFailure(str(error)) from None
+        if settings.average_from is not None and run.positions + settings.iteration_size >= settings.average_from:
+            run.network.add_to_average()
         run.positions += settings.iteration_size
         state.iterations += 1
         state.cursor, self.count, run.is_whole = list(loader.cursor), self.count + 1, True

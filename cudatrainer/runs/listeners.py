@@ -5,8 +5,10 @@ import math
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.run import Run
 from cudatrainer.runs.state import RunState
+from cudatrainer.runs.tables import TEST_LABELS
 from cudatrainer.settings import Settings
 from cudatrainer.support.log import log, only_reporting
+from cudatrainer.support.text import flowed
 from cudatrainer.support.values import abbreviated
 from cudatrainer.training.iteration import Iteration, Listener
 
@@ -22,6 +24,7 @@ class ConsoleReport(Listener):
         self._reported_at, self._reported_positions = 0.0, run.positions
 
     def after(self, iteration: Iteration) -> None:
+        self._console.show_error(iteration.train_rmse)
         seconds = iteration.elapsed_s - self._reported_at
         if iteration.number > 0 and not iteration.is_last and seconds < REPORT_SECONDS:
             return
@@ -38,16 +41,18 @@ class ConsoleReport(Listener):
             "loading": (iteration.size, iteration.loader_ms),
             "validation": (self._run.settings.validation_positions, validation.milliseconds),
         }
-        rates = ", ".join(f"{task} {abbreviated(1000 * n / max(ms, 1e-3))}" for task, (n, ms) in tasks.items())
-        self._console.say(
-            f"Iteration {iteration.number}: {self._console.how_far(iteration.positions, overall)}\n"
-            f"  rate {iteration.learning_rate:.3g}, lambda {iteration.score_weight:.3f}, "
-            f"train RMSE {iteration.train_rmse:.5f}, validation {validation.packed:.5f} "
-            f"(subset: float {validation.float_subset:.5f}, packed {validation.packed_subset:.5f})\n"
-            f"  positions/s: {abbreviated(overall)} overall; {rates}; "
-            f"limited by {max(tasks, key=lambda task: tasks[task][1])}\n"
-            f"  test positions: {' '.join(map(str, evals))}"
+        speeds = (f"{task} {abbreviated(1000 * n / max(ms, 1e-3))}" for task, (n, ms) in tasks.items())
+        limit = max(tasks, key=lambda task: tasks[task][1])
+        labelled = (f"{label} {value:+}" for label, value in zip(TEST_LABELS, evals, strict=True))
+        lines = (
+            f"Iteration {iteration.number}: {self._console.how_far(iteration.positions, overall)}",
+            f"  rate {iteration.learning_rate:.3g}, lambda {iteration.score_weight:.3f}",
+            f"  train RMSE {iteration.train_rmse:.5f}, validation {validation.packed:.5f} "
+            f"(subset: float {validation.float_subset:.5f}, packed {validation.packed_subset:.5f})",
+            flowed("  positions/s: ", [f"{abbreviated(overall)} overall", *speeds, f"limited by {limit}"]),
+            flowed("  test positions: ", labelled),
         )
+        self._console.say("\n".join(lines))
 
 
 class DataWarnings(Listener):

@@ -15,14 +15,14 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary
 from cudatrainer.formats.exchange import layout_of, read_any
 from cudatrainer.formats.pnn import read_net
-from cudatrainer.nets.initialization import random_model, revive_dead_neurons
-from cudatrainer.nets.model import Model, unpack
+from cudatrainer.nets.initialization import revive_dead_neurons
+from cudatrainer.nets.model import AVERAGE, SLOW, Model, unpack
 from cudatrainer.runs.changes import recipe_changes
 from cudatrainer.runs.commands import Command
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.identity import Identity, anchored, as_stored, as_text, data_marks, differences, digest, identity
-from cudatrainer.runs.recipe import check_recipe, fit_together
+from cudatrainer.runs.recipe import check_recipe, fit_together, new_model
 from cudatrainer.runs.replacing import RunIdRule, going_back, other_runs_files
 from cudatrainer.runs.settings_file import departures
 from cudatrainer.runs.start import Fresh, Resume, Start
@@ -42,7 +42,7 @@ class Planner:
         self._leading_state = self._state_of(*self._leading) if self._leading else None
         self._data_sets: dict[tuple[object, ...], DataSet] = {}
 
-    def plan(self, settings: Settings) -> tuple[Start, Model]:
+    def plan(self, settings: Settings, is_later_stage: bool = False) -> tuple[Start, Model]:
         if settings.restart_schedule and not settings.resume:
             raise TrainerError("--restartSchedule needs --resume")
         if settings.resume and not settings.restart_schedule:
@@ -54,14 +54,24 @@ class Planner:
         options, state = identity(settings, self._fingerprints(settings)), self._leading_state
         command, marks = Command.of(as_stored(options)), self._marks(settings)
         if not state or not (command.marked(marks).is_among(state.commands) or state.has_recipe(options, marks)):
-            return self._begin(settings, command, options)
+            return self._begin(settings, command, options, is_later_stage)
         source = settings.net or settings.resume
         if source and not command.has_source_among(state.commands) and not self._folder.own_name(Path(source)):
+            if is_later_stage:
+                return self._begin_again(settings, command, options)
             log.warning(f"{source} has changed since this run began from it, and is not loaded again")
         # Such a command states its whole recipe, defaults included.
         recipe = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.kind == Kind.RECIPE}
         assert self._leading
         return self._repeat(settings.changed(**recipe), *self._leading)
+
+    def _begin_again(self, settings: Settings, command: Command, options: Identity) -> tuple[Start, Model]:
+        if not settings.overwrite:
+            raise TrainerError(
+                f"{self._folder.path} began from another {settings.net or settings.resume} than is there now, so the "
+                "stage before it has changed. Use another --name, or --overwrite to train this stage again"
+            )
+        return self._begin(settings, command, options, is_later_stage=True)
 
     def _plan_resume(self, settings: Settings) -> tuple[Start, Model]:
         """`auto` needs no remembering: it always means the latest."""
@@ -129,22 +139,25 @@ class Planner:
         return path, self._leading[1] if self._leading and path.samefile(self._leading[0]) else read_any(path)
 
     def _revive(self, model: Model, seed: int) -> None:
+        model.extras.pop(SLOW, None)  # or they would pull the new neurons back
         counts = (f"{count} in {layer}" for layer, count in revive_dead_neurons(model, seed).items())
         self._console.say(f"Revived dead neurons: {', '.join(counts)}")
 
     def _in_place_of_others(self, start: Beginning, options: Identity, run_id_with: RunIdRule) -> Beginning:
         return replace(start, replaces=other_runs_files(self._folder, self._leading, start, options, run_id_with))
 
-    def _begin(self, settings: Settings, command: Command, options: Identity) -> tuple[Fresh, Model]:
+    def _begin(
+        self, settings: Settings, command: Command, options: Identity, is_later_stage: bool
+    ) -> tuple[Fresh, Model]:
         source, restarted = Path(settings.net) if settings.net else None, None
         if source:
             net = read_net(source, asked_architecture(settings))
             model = unpack(replace(net, architecture=net.architecture.with_factorizer(settings.factorizer)))
         elif settings.resume:
             source, checkpoint = self._read_source(settings)
-            model, restarted = checkpoint.model, self._state_of(source, checkpoint)
+            model, restarted = checkpoint.model.without(AVERAGE), self._state_of(source, checkpoint)
         else:
-            model = random_model(architecture_of(settings), settings.seed, settings.ft_init)
+            model = new_model(settings)
         if source:
             settings, model = fit_together(settings, model, source)
         check_recipe(settings, revives=settings.revive_dead_neurons)
@@ -162,16 +175,14 @@ class Planner:
         )
         start = self._in_place_of_others(start, options, lambda data: digest(command.by_content | data))
         start.check_overwrite()
-        for change in (
-            recipe_changes(restarted, state)
-            if restarted
-            else departures(settings, source)
-            if source and settings.resume
-            else []
-        ):
+        dropped = []
+        if source and settings.resume and not is_later_stage:  # a stage means its changes
+            dropped = recipe_changes(restarted, state) if restarted else departures(settings, source)
+        for change in dropped:
             log.warning(f"--restartSchedule does not keep the recipe of {source}: {change}")
         if source:
-            self._console.say(f"Beginning a new run from {source}, with {WARMUP_ITERATIONS} iterations of warm-up")
+            warmup = WARMUP_ITERATIONS if settings.warmup_iterations is None else settings.warmup_iterations
+            self._console.say(f"Beginning a new run from {source}, with {warmup} iterations of warm-up")
         elif hint := self._folder.hint_at_strangers():
             log.warning(f"beginning from random weights; {hint}")
         if settings.revive_dead_neurons:
@@ -195,6 +206,8 @@ class Planner:
         settings = recorded.changed(**given, revive_dead_neurons=revives or recorded.revive_dead_neurons)
         settings, model = fit_together(settings, model, source)
         check_recipe(settings, revives)
+        if settings.average_from is None or checkpoint.positions < settings.average_from:
+            model = model.without(AVERAGE)
         fingerprints = self._fingerprints(settings)
         before, now = copy.deepcopy(state), identity(settings, fingerprints)
 

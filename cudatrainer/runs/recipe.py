@@ -5,10 +5,13 @@ from pathlib import Path
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import require_architecture
-from cudatrainer.nets.model import Model
+from cudatrainer.nets.initialization import random_model
+from cudatrainer.nets.model import SLOW, Model
+from cudatrainer.optimizers import RULES
 from cudatrainer.runs.identity import as_text
 from cudatrainer.settings import Settings, architecture_of, asked_architecture, frozen_variants_of, with_architecture
 from cudatrainer.support.log import log
+from cudatrainer.training.objective import optimizer_of
 
 
 def fit_together(settings: Settings, model: Model, source: Path) -> tuple[Settings, Model]:
@@ -27,10 +30,31 @@ def fit_together(settings: Settings, model: Model, source: Path) -> tuple[Settin
     return settings, replace(model, architecture=architecture_of(settings))
 
 
+def new_model(settings: Settings) -> Model:
+    architecture = architecture_of(settings)
+    if settings.factorizer_init and not architecture.topology.ft.is_factorized:
+        raise TrainerError(f"--factorizerInit: {architecture.name} has no factorizer, or it is off")
+    if not settings.ft_init and not settings.factorizer_init:
+        raise TrainerError("--ftInit 0 needs a --factorizerInit above 0, or no gradient would ever reach FT")
+    model = random_model(architecture, settings.seed, settings.ft_init, settings.factorizer_init)
+    if RULES[settings.optimizer].looks_ahead:
+        # As in bullet, the slow weights begin at 0. That halves the first ones, so a loaded net's begin at its own.
+        model.extras[SLOW] = Model.untrained(architecture, {}).weights
+    return model
+
+
 def check_recipe(settings: Settings, revives: bool) -> None:
     architecture, frozen = architecture_of(settings), frozen_variants_of(settings)
     if revives and len(architecture.dense) == 1:
         raise TrainerError(f"--reviveDeadNeurons: {architecture.name} has no hidden layer after FT")
+    if settings.lr_schedule == "step" and not settings.lr_step:
+        raise TrainerError("--lrSchedule step needs --lrStep, the positions between its drops")
+    if settings.lr_schedule == "exponential" and not settings.lr * settings.end_lr:
+        raise TrainerError("--lrSchedule exponential needs an --LR and an --endLR above 0")
+    optimizer = optimizer_of(settings)
+    dense = (tensor.name for layer in architecture.topology.dense_layers for tensor in layer.tensors)
+    if not optimizer.trains_ft and not any(optimizer.rates.get(name, 1) for name in dense):
+        raise TrainerError("--frozenTensors, --tensorRates: every tensor is frozen, so nothing would be trained")
     if not frozen:
         return
     variants, flag = architecture.topology.variants, f"--frozenVariants {as_text(frozen)}"
@@ -38,7 +62,7 @@ def check_recipe(settings: Settings, revives: bool) -> None:
         raise TrainerError(f"{flag}: {architecture.name} has only the variants 0 to {variants - 1}")
     if len(frozen) == variants:
         raise TrainerError(f"{flag}: that is every variant of {architecture.name}, so nothing would be trained")
-    if not settings.freeze_feature_transformer:
+    if optimizer.trains_ft:
         raise TrainerError(f"{flag} needs --freezeFeatureTransformer, or their evals would move with FT")
     if revives:
         raise TrainerError(f"{flag} excludes --reviveDeadNeurons, which would redraw weights in them")

@@ -33,7 +33,7 @@ def other_runs_files(
     if is_same_run and not (isinstance(start, Fresh) and folder.files(CHECKPOINTS)):
         return None
     if records:
-        old = records[-1]
+        old = records[-1] | {"warmupIterations": options["warmupIterations"]}  # on record is what the run made of it
     if leading:
         path, checkpoint = leading
         suffixes.add(checkpoint.model.architecture.layout.suffix)

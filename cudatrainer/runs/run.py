@@ -16,23 +16,24 @@ from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.nets.evals import eval_of
 from cudatrainer.nets.model import Model
 from cudatrainer.nets.presets import PRESETS
-from cudatrainer.network import OptimizerSettings, already_complete
+from cudatrainer.network import already_complete
 from cudatrainer.runs.agreement import require_alike
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.settings_file import write_settings_file
 from cudatrainer.runs.start import Fresh, Start
 from cudatrainer.runs.tables import TEST_FENS
-from cudatrainer.settings import architecture_of, frozen_variants_of
+from cudatrainer.settings import architecture_of
 from cudatrainer.support.log import log
 from cudatrainer.support.ranks import Ranks
 from cudatrainer.support.version import __version__
 from cudatrainer.training.data import TrainingData
 from cudatrainer.training.exchange import SumExchange
 from cudatrainer.training.loader import Loader, pinned_ring
+from cudatrainer.training.objective import optimizer_of
 from cudatrainer.training.scoring import ResidentPositions
 from cudatrainer.training.shards import join
-from cudatrainer.training.validation import Validation
+from cudatrainer.training.validation import Errors, Validation
 from cudatrainer.weights_storage import Extent, HostCopy
 
 
@@ -47,15 +48,9 @@ class Run:
         require_alike(ranks, {"device": "cpu" if self.device.is_host else "cuda"}, "kinds of device")
         self.training_data = TrainingData(settings, start.data, start.held_out, self.device.loader_threads)
 
-        optimizer = OptimizerSettings(
-            betas=(settings.beta1, settings.beta2),
-            ft_decay=settings.ft_decay,
-            trains_ft=not settings.freeze_feature_transformer,
-            frozen_variants=frozen_variants_of(settings),
-        )
         exchange = SumExchange(ranks, self.device, settings.cuda_aware_mpi) if ranks.count > 1 else already_complete
         kind = network_type(shard.architecture)
-        self.network = kind(self.device, shard.architecture, settings.batch_size, optimizer, exchange)
+        self.network = kind(self.device, shard.architecture, settings.batch_size, optimizer_of(settings), exchange)
         self.validation = Validation(self.network, self.training_data.validation)
         self._tests = ResidentPositions.beside(self.network, make_examples(parse_fens(TEST_FENS), self.architecture))
         self._ring = pinned_ring(
@@ -114,6 +109,16 @@ class Run:
         raw = self._tests.evaluate(self.network.fork(), self.network.quantized)
         return eval_of(raw, self.architecture).tolist()
 
+    def errors(self) -> Errors:
+        network = self.network
+        latest = self.validation.error_of(network.quantized)
+        return Errors(latest, self.validation.error_of(network.quantized_average()) if network.averaged else None)
+
+    @property
+    def warmup_iterations(self) -> int:
+        asked = self.settings.warmup_iterations
+        return self.state.warmup_iterations if asked is None else asked
+
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.network.read_model(), self.positions, self.state.as_trailer())
 
@@ -124,7 +129,7 @@ class Run:
             "device": f"{self.device.label} ({self.device.description})",
             "threads": self._threads,
             "ranks": self.ranks.count,
-            "warmupIterations": self.state.warmup_iterations,
+            "warmupIterations": self.warmup_iterations,
             "dataFiles": len(data.files),
             "dataBytes": sum(data.sizes),
             "dataFingerprint": self.state.fingerprints[0],

@@ -2,10 +2,11 @@
 
 import copy
 
+from cudatrainer.runs.early_best import EarlyBest
 from cudatrainer.runs.run import Run
 from cudatrainer.runs.start import Fresh
 from cudatrainer.runs.state import RunState
-from cudatrainer.runs.writer import Save, Writer
+from cudatrainer.runs.writer import Details, Save, Writer
 from cudatrainer.training.iteration import Iteration, Listener
 
 NET_SECONDS = 60  # by time, not by iterations: a fast card would write terabytes a day
@@ -14,8 +15,8 @@ NET_SECONDS = 60  # by time, not by iterations: a fast card would write terabyte
 class Saver(Listener):
     """Every rank has one, since a save takes all their shards. Without a writer it only hands over its own."""
 
-    def __init__(self, run: Run, writer: Writer | None) -> None:
-        self._run, self._writer = run, writer
+    def __init__(self, run: Run, writer: Writer | None, best: EarlyBest) -> None:
+        self._run, self._writer, self._best = run, writer, best
         self._is_saved = run.start.is_saved
         self._saved_at = self._net_saved_at = 0.0
 
@@ -36,10 +37,10 @@ class Saver(Listener):
         milestone = iteration.milestone(settings.checkpoint_interval)
         self._is_saved = milestone is not None or now - self._saved_at >= 60 * settings.save_every
         net_is_due = self._is_saved or now - self._net_saved_at >= NET_SECONDS
-        evals = self._run.test_evals() if iteration.milestone(settings.details_interval) else None
-        if net_is_due or evals:
+        details = self._details() if iteration.milestone(settings.details_interval) else None
+        if net_is_due or details:
             self._save(
-                Save(iteration.positions, net_is_due, self._state() if self._is_saved else None, milestone, evals)
+                Save(iteration.positions, net_is_due, self._state() if self._is_saved else None, milestone, details)
             )
         if net_is_due:
             self._net_saved_at = now
@@ -56,13 +57,18 @@ class Saver(Listener):
         # Even if nothing was trained: an earlier process may have left a net from further on.
         net_is_due = not self._is_saved or run.positions == run.start.positions
         state = None if self._is_saved else self._state()
-        self._save(Save(run.positions, net_is_due, state, milestone, None if has_details else run.test_evals()))
+        self._save(Save(run.positions, net_is_due, state, milestone, None if has_details else self._details()))
+
+    def _details(self) -> Details:
+        return Details(self._run.test_evals(), self._run.errors())
 
     def _state(self) -> RunState:
         return copy.deepcopy(self._run.state)
 
     def _save(self, save: Save) -> None:
         """Returns as soon as the weights are off the device."""
+        if self._writer and save.net and (best := self._best.take_unsaved()):
+            self._writer.submit_best(best)  # before any checkpoint that knows of it
         if self._writer:
             self._writer.wait()  # one copy in memory at a time
         if save.state:

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from cudatrainer.formats.pnn import file_size
+from cudatrainer.optimizers import RULES
 from cudatrainer.runs.folder import MILESTONE, RunFolder, milestone_of
 from cudatrainer.runs.start import Start
 from cudatrainer.settings import architecture_of
@@ -17,8 +18,10 @@ class Space:
     def __init__(self, start: Start, folder: RunFolder) -> None:
         self._settings, self._net_suffix, self._folder = start.settings, start.net_suffix, folder
         architecture = architecture_of(start.settings)
-        floats = 3 * sum(tensor.size for tensor in architecture.topology.tensors)
-        self._save_bytes = 4 * floats + file_size(architecture) + SPARE_BYTES
+        averages = start.settings.average_from is not None
+        copies = 3 + RULES[start.settings.optimizer].looks_ahead + averages
+        floats = copies * sum(tensor.size for tensor in architecture.topology.tensors)
+        self._save_bytes = 4 * floats + (1 + averages) * file_size(architecture) + SPARE_BYTES
         self._has_warned = False
 
     def _surplus(self, newest: int) -> list[Path]:

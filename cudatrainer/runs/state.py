@@ -26,8 +26,8 @@ RUN_ID_KEY = "lineage"  # as the trailer spells it
 # The options that change what each --bestBy column measures.
 _SKIP_RULES = *FILTER_FLAGS, "frozenVariants", "scoreScale", "dataWeights"
 MEASURED_UNDER = {
-    "train_rmse": ("bestBy", "startLambda", "endLambda", *_SKIP_RULES),
-    "val_rmse": ("bestBy", "seed", "validationPositions", *_SKIP_RULES),
+    "train_rmse": ("bestBy", "startLambda", "endLambda", "lambdaFade", "loss", "winCurve", *_SKIP_RULES),
+    "val_rmse": ("bestBy", "validationSeed", "validationPositions", *_SKIP_RULES),
 }
 
 
@@ -45,6 +45,7 @@ class RunState:
     metric: float | None = None  # its mean at this checkpoint
     best_metric: float | None = None
     is_best: bool = False
+    early_best: float | None = None  # of the best iteration before the first snapshot; stored only if there is one
 
     @classmethod
     def from_trailer(cls, path: Path, content: Trailer) -> Self:
@@ -63,7 +64,10 @@ class RunState:
             raise ValueError("a value has the wrong type")
         counts = *self.cursor, self.iterations, self.warmup_iterations, self.interval_iterations
         texts = self.run_id, *self.fingerprints, *(text for command in self.commands for text in command.values())
-        metrics = self.interval_total, *(each for each in (self.metric, self.best_metric) if each is not None)
+        metrics = (
+            self.interval_total,
+            *(each for each in (self.metric, self.best_metric, self.early_best) if each is not None),
+        )
         if len(self.cursor) != 2 or not all(type(count) is int and 0 <= count <= MAX_COUNT for count in counts):
             raise ValueError("a counter is out of range")
         if not all(isinstance(text, str) for text in texts) or not all(
@@ -72,7 +76,8 @@ class RunState:
             raise ValueError("a value has the wrong type")
 
     def as_trailer(self) -> Trailer:
-        return {RUN_ID_KEY if key == "run_id" else key: value for key, value in asdict(self).items()}
+        content = {RUN_ID_KEY if key == "run_id" else key: value for key, value in asdict(self).items()}
+        return {key: value for key, value in content.items() if key != "early_best" or value is not None}
 
     def recorded_settings(self) -> Settings:
         return Settings.from_flags(LATER_DEFAULTS | self.settings)
@@ -98,6 +103,8 @@ class RunState:
     def measures_like(self, other: "RunState") -> bool:
         """Whether their metrics can be compared. Training data may have grown, but validation must be the same set."""
         ours, theirs = self.identity(), other.identity()
+        for each in (ours, theirs):
+            each["validationSeed"] = each["validationSeed"] or each["seed"]
         if any(ours[flag] != theirs[flag] for flag in MEASURED_UNDER[ours["bestBy"]]):
             return False
         if ours["bestBy"] == "train_rmse":
@@ -107,5 +114,5 @@ class RunState:
         return held_out == other_held_out and (data == other_data or not draws_on_data)
 
     def forget_metrics(self) -> None:
-        self.is_best, self.best_metric = False, None
+        self.is_best, self.best_metric, self.early_best = False, None, None
         self.interval_total, self.interval_iterations = 0.0, 0

@@ -1,4 +1,4 @@
-"""The three tab-separated tables of a run."""
+"""The tab-separated tables of a run."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -10,27 +10,20 @@ from cudatrainer.errors import file_errors
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.support.atomic import atomic_write
 from cudatrainer.support.outputs import require_replaceable
-from cudatrainer.training.iteration import Iteration, Listener
+from cudatrainer.training.iteration import Iteration, Listener, Record
 
 TEST_FENS = Path(__file__).with_name("test-positions.txt").read_text().splitlines()
-FIRST_RECORDED_ITERATION = 2  # of a process, as in Caissa
+# An endgame goes by its material, White's first.
+TEST_LABELS = (
+    *("start", "king-walk", "middlegame", "BNNvB", "PvPPP", "PPvPP", "PvPP", "RPvQPP", "RPPvQP-a", "RPPvQP-b"),
+    *("QPvRPP", "BPvRPP", "RvRNP", "NNNvNN", "RPvRP", "PPvPPPP", "QvQPP", "QvQQ", "closed-a", "closed-b"),
+)
+UNRECORDED_ITERATIONS = 2  # the first of a process, as in Caissa: their times include the start
 
-PROGRESS_CELLS: dict[str, Callable[[Iteration], str]] = {
-    "iteration": lambda done: f"{done.number}",
-    "positions": lambda done: f"{done.positions}",
-    "elapsed_s": lambda done: f"{done.elapsed_s:.3f}",
-    "learning_rate": lambda done: f"{done.learning_rate:.9g}",
-    "lambda": lambda done: f"{done.score_weight:.9g}",
-    "train_rmse": lambda done: f"{done.train_rmse:.8f}",
-    "val_rmse": lambda done: f"{done.validation.packed:.8f}",
-    "val_float_subset_rmse": lambda done: f"{done.validation.float_subset:.8f}",
-    "val_pnn_subset_rmse": lambda done: f"{done.validation.packed_subset:.8f}",
-    "train_ms": lambda done: f"{done.train_ms:.3f}",
-    "gpu_ms": lambda done: f"{done.device_ms:.3f}",
-    "loader_ms": lambda done: f"{done.loader_ms:.3f}",
-    "validation_ms": lambda done: f"{done.validation.milliseconds:.3f}",
-}
-PROGRESS_COLUMNS = list(PROGRESS_CELLS)
+PROGRESS_COLUMNS = [name.removesuffix("_") for name in Record._fields if name != "stage"]
+CELL_FORMATS = {"_rmse": ".8f", "_s": ".3f", "_ms": ".3f", "learning_rate": ".9g", "lambda": ".9g", "": "d"}
+PROGRESS_FORMATS = [next(spec for end, spec in CELL_FORMATS.items() if name.endswith(end)) for name in PROGRESS_COLUMNS]
+RESULTS_COLUMNS = ["positions", "val_rmse", "average_val_rmse"]
 WEIGHTS_COLUMNS = ["positions", "layer", *(f"{p}_{s}" for p in "wb" for s in ("min", "max", "avg", "std"))]
 TEST_COLUMNS = ["positions", "index", "eval", "fen"]
 
@@ -83,6 +76,7 @@ class Tables(NamedTuple):
     progress: TsvFile
     weights: TsvFile
     test_positions: TsvFile
+    results: TsvFile
 
     @classmethod
     def open(cls, folder: RunFolder, keep_until: int) -> "Tables":
@@ -90,14 +84,15 @@ class Tables(NamedTuple):
             TsvFile(folder.file("-progress.tsv"), PROGRESS_COLUMNS, keep_until),
             TsvFile(folder.file("-weights.tsv"), WEIGHTS_COLUMNS, keep_until),
             TsvFile(folder.file("-test-positions.tsv"), TEST_COLUMNS, keep_until),
+            TsvFile(folder.file("-results.tsv"), RESULTS_COLUMNS, keep_until),
         )
 
 
 class ProgressTable(Listener):
-    def __init__(self, table: TsvFile, attempt: Callable[[], AbstractContextManager[None]]) -> None:
-        self._table, self._attempt = table, attempt
+    def __init__(self, table: TsvFile, attempt: Callable[[], AbstractContextManager[None]], first: int) -> None:
+        self._table, self._attempt, self._first = table, attempt, first
 
     def after(self, iteration: Iteration) -> None:
-        if iteration.number >= FIRST_RECORDED_ITERATION:
+        if iteration.number >= self._first:
             with self._attempt():
-                self._table.append(iteration.positions, [[cell(iteration) for cell in PROGRESS_CELLS.values()]])
+                self._table.append(iteration.positions, [map(format, Record.of(iteration), PROGRESS_FORMATS)])

@@ -20,9 +20,10 @@ from numpy.typing import NDArray
 
 from cudatrainer.errors import OverflowingValue, TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, writing_checkpoint
+from cudatrainer.formats.exchange import exported
 from cudatrainer.formats.pnn import read_net, write_net
 from cudatrainer.nets.accumulators import accumulate, headroom
-from cudatrainer.nets.model import PackedNet, can_overflow, check_fits
+from cudatrainer.nets.model import AVERAGE, Model, PackedNet, can_overflow, check_fits
 from cudatrainer.nets.summaries import LayerSummary, summarise
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
@@ -33,10 +34,18 @@ from cudatrainer.runs.state import RunState
 from cudatrainer.runs.tables import TEST_FENS, Tables
 from cudatrainer.support.atomic import atomic_copy
 from cudatrainer.support.log import log, only_reporting
+from cudatrainer.training.validation import Errors
 from cudatrainer.weights_storage import Extent, HostCopy
 from kernels.spec import Topology
 
 CHECKED_POSITIONS = 1024
+
+
+class Details(NamedTuple):
+    """What only the device can tell for the tables' occasional rows."""
+
+    test_evals: list[int]
+    errors: Errors
 
 
 class Save(NamedTuple):
@@ -46,10 +55,10 @@ class Save(NamedTuple):
     net: bool = False
     state: RunState | None = None  # a copy, if a checkpoint is due
     milestone: int | None = None
-    test_evals: list[int] | None = None  # if detail rows are due
+    details: Details | None = None
 
     def extent(self, topology: Topology) -> Extent:
-        needs_weights = self.test_evals or can_overflow(topology)
+        needs_weights = self.details or can_overflow(topology)
         return Extent.WHOLE_MODEL if self.state else Extent.WEIGHTS if needs_weights else Extent.PACKED_NET
 
 
@@ -115,6 +124,10 @@ class Writer:
         self.wait()
         self._pending = self._worker.submit(self._write, save, copy)
 
+    def submit_best(self, copy: HostCopy) -> None:
+        self.wait()
+        self._pending = self._worker.submit(self._write_best, copy)
+
     def remove_source(self, source: Path) -> None:
         """The file that the run began from, if that was another run's. It goes only once this run has a checkpoint."""
         self.wait()
@@ -159,11 +172,12 @@ class Writer:
                 written.append(name)
         return written
 
-    def _write_details(self, save: Save, summaries: list[LayerSummary]) -> None:
-        positions = save.positions
+    def _write_details(self, positions: int, details: Details, summaries: list[LayerSummary]) -> None:
+        errors = ("" if error is None else f"{error:.8f}" for error in details.errors)
+        self.tables.results.append(positions, [[positions, *errors]])
         rows = ([positions, name, *(f"{value:.8g}" for value in (*w, *b))] for name, w, b in summaries)
         self.tables.weights.append(positions, rows)
-        evals = enumerate(zip(save.test_evals or (), TEST_FENS, strict=True))
+        evals = enumerate(zip(details.test_evals, TEST_FENS, strict=True))
         self.tables.test_positions.append(positions, ([positions, index, *row] for index, row in evals))
 
     def _write_net(self, save: Save, copy: HostCopy) -> None:
@@ -171,6 +185,26 @@ class Writer:
             self._write_as(self._names(save, self._start.net_suffix), lambda name: write_net(name, net))
             with only_reporting():
                 self._warn_if_wrapping(net)
+
+    @contextmanager
+    def _side_net(self, suffix: str) -> Iterator[Path]:
+        """A net beside the latest. If it cannot be packed, the run is none the worse."""
+        with self.attempt():
+            try:
+                yield self._folder.file(suffix + self._start.net_suffix)
+            except OverflowingValue as error:
+                log.warning(str(error))
+
+    def _write_best(self, copy: HostCopy) -> None:
+        with self._side_net("-best") as path:
+            if can_overflow(copy.architecture.topology):
+                check_fits(copy.architecture.topology, copy.weights(), path)
+            write_net(path, copy.packed())
+
+    def _write_average(self, model: Model) -> None:
+        if AVERAGE in model.extras:
+            with self._side_net("-average") as path:
+                write_net(path, exported(model.average(), path))
 
     def _warn_if_wrapping(self, net: PackedNet) -> None:
         if self._features is not None:
@@ -189,6 +223,7 @@ class Writer:
             """On a disk that is nearly full, the checkpoint has the first claim. The net still gets its name first."""
             with writing_checkpoint(name, checkpoint) as file:
                 self._write_net(save, copy)
+                self._write_average(checkpoint.model)
                 os.utime(file.fileno())  # a net that is newer than its checkpoint counts as a later one
 
         with self.attempt():
@@ -210,10 +245,10 @@ class Writer:
     def _write(self, save: Save, copy: HostCopy) -> None:
         failures, summaries = len(self._failures), []
         with self.attempt():
-            if save.test_evals or save.milestone:
+            if save.details or save.milestone:
                 summaries = summarise(copy.architecture.topology, copy.weights())
-            if save.test_evals:
-                self._write_details(save, summaries)
+            if save.details:
+                self._write_details(save.positions, save.details, summaries)
         with self.attempt():
             if save.state:
                 self._write_checkpoint(save, copy, save.state)

@@ -4,6 +4,9 @@
 text would let one stray byte decide how all the rest is read.
 """
 
+import difflib
+import textwrap
+from collections.abc import Iterable
 from contextlib import suppress
 from json import detect_encoding
 from pathlib import Path
@@ -11,12 +14,35 @@ from pathlib import Path
 from cudatrainer.errors import TrainerError, file_errors
 
 MAX_BYTES = 1 << 28
+COLUMNS = 80
 # What word processors put in, and the byte order marks that joining files leaves in the middle.
 RESPELLINGS = {"\ufeff": "", "\u200b": "", "\xa0": " ", "\u2212": "-", "\u2013": "-", "\xbd": "1/2"}
 
 
 def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def wrapped(line: str) -> str:
+    """For a terminal. It breaks only at spaces, so a long path stays whole."""
+    if len(line) <= COLUMNS:
+        return line
+    return textwrap.fill(line, COLUMNS, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+
+
+def flowed(lead: str, items: Iterable[str]) -> str:
+    """A list with commas, on as many lines as it takes. No item is broken."""
+    return wrapped(lead + ", ".join(item.replace(" ", "\0") for item in items)).replace("\0", " ")
+
+
+def suggestion(mistyped: str, names: Iterable[str]) -> str:
+    """The end of an error message, if one of the names is close."""
+
+    def plain(name: str) -> str:
+        return name.lower().replace("-", "").replace("_", "")
+
+    known = {plain(name): name for name in names}
+    return "".join(f"; did you mean {known[close]}?" for close in difflib.get_close_matches(plain(mistyped), known, 1))
 
 
 def respelled(text: str) -> str:

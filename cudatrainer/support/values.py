@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, cast
@@ -73,6 +73,15 @@ def count(low: int = 1, high: int = MAX_COUNT) -> Parser:
     return parse
 
 
+def billions_or_count(value: object) -> float:
+    """In billions. That is what a bare number counts; one with K, M or B counts positions."""
+    try:
+        is_count = str(value).strip().upper().endswith(("K", "M", "B"))
+        return float(Decimal(count()(value)).scaleb(-9)) if is_count else number(0, 1e9, above=True)(value)
+    except ValueError:
+        raise ValueError("billions of positions above 0, such as 150 or 0.5, or a count such as 2M") from None
+
+
 def byte_size(value: object) -> int:
     """Such as 512M, 1.5G or 2GiB, in powers of 1024."""
     found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]*)?) ?([KMGT]?)(?:I?B)?", str(value).strip().upper())
@@ -97,14 +106,20 @@ def on_or_off(value: object) -> bool:
         raise ValueError("on or off") from None
 
 
+def _items(value: object, separators: str) -> list[str]:
+    """Of a list, or of its text, which is `none` if it has none."""
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    items = cast(Iterable[object], value) if is_list else re.split(separators, str(value))
+    texts = [str(item).strip() for item in items]
+    return [] if [text.lower() for text in texts] in (["none"], [""]) else texts
+
+
 def integers(low: int, high: int) -> Parser:
     """A set, as a sorted tuple. Its text is such as 0,1,14,15, or `none`."""
 
     def parse(value: object) -> tuple[int, ...]:
-        is_list = isinstance(value, Iterable) and not isinstance(value, str)
-        items = list(cast(Iterable[object], value)) if is_list else str(value).lower().replace(",", " ").split()
         try:
-            return () if items == ["none"] else tuple(sorted(set(map(integer(low, high), items))))
+            return tuple(sorted(set(map(integer(low, high), filter(None, _items(value, r"[,\s]"))))))
         except ValueError:
             raise ValueError(f"whole numbers from {low} to {high} with commas between them, or none") from None
 
@@ -115,14 +130,32 @@ def several(parse: Parser) -> Parser:
     """A list, as a tuple. Its text has commas between the values, or is `none`."""
 
     def parse_several(value: object) -> tuple[object, ...]:
-        is_list = isinstance(value, Iterable) and not isinstance(value, str)
-        items = list(cast(Iterable[object], value)) if is_list else re.split("[,;]", str(value))
         try:
-            return () if items in (["none"], [""]) else tuple(parse(str(item).strip()) for item in items)
+            return tuple(map(parse, _items(value, "[,;]")))
         except ValueError as error:
             raise ValueError(f"values with commas between them, each {error}") from None
 
     return parse_several
+
+
+def by_name(parse: Parser | None, example: str) -> Parser:
+    """A mapping, or entries such as `L1=0.5`; without a parser, bare names. Equal settings give equal tuples."""
+
+    def entry(text: str) -> str:
+        name, equals, value = (part.strip() for part in text.lower().partition("="))
+        if not re.fullmatch(r"\w{1,40}([. ]\w{1,40})?", name) or bool(equals) != bool(parse):
+            raise ValueError(f"entries such as {example}, or none")
+        return name.replace(" ", ".") + (f"={parse(value)!r}".removesuffix(".0") if parse else "")
+
+    def parse_by_name(value: object) -> tuple[str, ...]:
+        if isinstance(value, Mapping):
+            value = [f"{name}={each}" for name, each in value.items()]
+        entries = sorted(set(map(entry, _items(value, "[,;]"))))
+        if len({each.partition("=")[0] for each in entries}) < len(entries):
+            raise ValueError("each name once")
+        return tuple(entries)
+
+    return parse_by_name
 
 
 def scale_or_auto(value: object) -> float | str:

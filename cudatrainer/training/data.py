@@ -17,7 +17,14 @@ from cudatrainer.dataset.mix import Mix
 from cudatrainer.dataset.sampler import Cursor, Sampler
 from cudatrainer.dataset.variants import variant_draw
 from cudatrainer.device.base import Pinned
-from cudatrainer.settings import Settings, architecture_of, data_weights_of, frozen_variants_of, score_scales_of
+from cudatrainer.settings import (
+    Settings,
+    architecture_of,
+    data_weights_of,
+    frozen_variants_of,
+    score_scales_of,
+    win_curve_of,
+)
 from cudatrainer.training.loader import Loader
 from cudatrainer.training.schedule import score_weight
 
@@ -27,6 +34,7 @@ PIECE_COUNT_SAMPLE = 1_000_000
 class TrainingData:
     def __init__(self, settings: Settings, data: DataSet, held_out: DataSet | None, threads: int = 1) -> None:
         self._settings, self._threads = settings, threads
+        self._seed = settings.seed if settings.validation_seed is None else settings.validation_seed
         self._architecture, self._frozen = architecture_of(settings), frozen_variants_of(settings)
         self.damage, self.fitted_scales = DamageReport(), dict[str, float]()
         self._filtering, (scales, held_out_scales) = Filtering.of(settings), score_scales_of(settings)
@@ -39,7 +47,7 @@ class TrainingData:
             self._rules = self._rules.keeping(self.keep_by_piece_count)
         validation = self._mix(held_out, held_out_scales) if held_out else self._data
         records = self._draw("validation", settings.validation_positions, validation, self._unfrozen_rules(0.0))
-        labelling = Labelling(symmetries=True, key=random_key(settings.seed, "validation symmetries"))
+        labelling = Labelling(symmetries=True, key=random_key(self._seed, "validation symmetries"))
         self.validation = make_examples(records, self._architecture, labelling)
 
     def _mix(self, data: DataSet, scales: Sequence[float | str], weights: tuple[float, ...] = ()) -> Mix:
@@ -53,8 +61,9 @@ class TrainingData:
         return self._rules._replace(keep_by_material=draw.keep_chances)
 
     def _draw(self, purpose: str, count: int, data: Mix, rules: SkipRules) -> Records:
+        """By the validation seed, since the piece counts that it draws decide the validation set too."""
         threads = 1 if data.is_plain else self._threads  # plain windows are quick, and a draw takes few
-        with Sampler(data, rules, random_key(self._settings.seed, purpose), self.damage, threads) as sampler:
+        with Sampler(data, rules, random_key(self._seed, purpose), self.damage, threads) as sampler:
             return np.concatenate(sampler.take(count))
 
     def draw(self, purpose: str, count: int) -> Records:
@@ -65,11 +74,17 @@ class TrainingData:
     def loader(self, ring: list[Pinned], threads: int, positions: int, cursor: Cursor) -> Iterator[Loader]:
         """The batches that follow the first `positions`, which ended at `cursor`."""
         settings = self._settings
+        usual = Labelling(
+            bucket_leak=settings.bucket_leak,
+            symmetries=True,
+            frozen_variants=self._frozen,
+            lambda_fade=settings.lambda_fade,
+            win_curve=win_curve_of(settings),
+        )
 
         def labelling(batch: int) -> Labelling:
             trained = positions + batch // settings.batches_per_iteration * settings.iteration_size
-            weight = score_weight(settings, trained)
-            return Labelling(weight, settings.bucket_leak, symmetries=True, frozen_variants=self._frozen)
+            return usual._replace(score_weight=score_weight(settings, trained))
 
         key, rules = random_key(settings.seed, "training"), self._unfrozen_rules(settings.bucket_leak)
         with (

@@ -49,7 +49,8 @@ class JoinedCopy:
     def take_model(self) -> Model:
         models = [shard.take_model() for shard in self._shards]
         weights, firsts, seconds = map(self._joined, zip(*(model.floats for model in models), strict=True))
-        return Model(self.architecture, weights, firsts, seconds, models[0].steps)
+        extras = {name: self._joined([model.extras[name] for model in models]) for name in models[0].extras}
+        return Model(self.architecture, weights, firsts, seconds, models[0].steps, extras, models[0].averaged)
 
 
 def join(shards: Sequence[HostCopy]) -> HostCopy:

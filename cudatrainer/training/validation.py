@@ -1,15 +1,26 @@
 """The errors of the network in training, on a fixed set of positions."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.dataset.features import Examples
+from cudatrainer.device.base import download
 from cudatrainer.nets.evals import score_of
 from cudatrainer.network import Network
 from cudatrainer.training.iteration import ValidationErrors
 from cudatrainer.training.scoring import ResidentPositions
+from kernels.buffers import LayerBuffers
 
 FLOAT_SUBSET = 4096
+
+
+class Errors(NamedTuple):
+    """The validation RMSE of the packed nets that a run would write now."""
+
+    latest: float
+    average: float | None
 
 
 def _rmse(scores: NDArray[np.float64], targets: NDArray[np.float32]) -> float:
@@ -50,3 +61,9 @@ class Validation:
             _rmse(scores[subset], self._targets[subset]),
             self._ended.milliseconds_since(self._began),
         )
+
+    def error_of(self, quantized: LayerBuffers) -> float:
+        """Of a packed net, between iterations. It waits for the result."""
+        stream = self._network.fork()
+        self._positions.score_packed(stream, quantized)
+        return _rmse(score_of(download(stream, self._positions.raw), self._network.architecture), self._targets)

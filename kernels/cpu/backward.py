@@ -71,7 +71,7 @@ from kernels.cpu.simd import (
     zeros,
 )
 from kernels.cpu.tasks import claimed, kernel, kernel_factory
-from kernels.formulas import ACTIVATIONS, squared_error
+from kernels.formulas import ACTIVATIONS, Loss, error_and_delta
 from kernels.launchers import LaunchStream
 from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE, MAX_VARIANTS
 from kernels.spec import BUCKET_ROWS, BYTE_ONE, Hidden, ceil_div
@@ -91,7 +91,7 @@ def _dequantize(quantized: Memory, at: int, unit: float) -> Vec:
 def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_byte_l1: bool) -> Dispatcher:
     activate_l1, activate_l2 = (vector_formula(ACTIVATIONS[each.activation].forward) for each in hidden)
     l1_backward, l2_backward = (vector_formula(ACTIVATIONS[each.activation].backward) for each in hidden)
-    loss_and_delta = vector_formula(squared_error)
+    through_loss = vector_formula(error_and_delta)
     accumulator_delta = units.accumulator_delta
 
     @inline
@@ -121,6 +121,7 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_byte_l1: bool) ->
         losses: Memory,
         l2_parts: Memory,
         l3_parts: Memory,
+        loss: Loss,
         inputs: int,
     ) -> None:
         """A task is a group, which it takes from L1's sums to the loss and back to L1's deltas."""
@@ -151,13 +152,13 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_byte_l1: bool) ->
                 store(h2, p * L2_OUTPUTS, activate_l2(z2))
                 logits[p] = total(activate_l2(z2) * w3) + b3
             b2_gradient = w3_gradient = zeros(np.float32, L2_OUTPUTS)
-            b3_gradient = loss = 0.0
+            b3_gradient = error = 0.0
             for p in range(count):
-                own_loss, delta3 = loss_and_delta(logits[p], targets[first + p])
+                own_error, delta3 = through_loss(logits[p], targets[first + p], loss)
                 active = load(h2, p * L2_OUTPUTS, L2_OUTPUTS)
                 delta2 = l2_backward(w3 * delta3, active)
                 store(deltas2, p * L2_OUTPUTS, delta2)
-                loss, b3_gradient = loss + own_loss, b3_gradient + delta3
+                error, b3_gradient = error + own_error, b3_gradient + delta3
                 w3_gradient, b2_gradient = fma(active, delta3, w3_gradient), b2_gradient + delta2
             for k in range(0, L1_OUTPUTS, 4):
                 rows = zeros(np.float32, FOUR_L2_ROWS)
@@ -177,7 +178,7 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_byte_l1: bool) ->
                     store(slot_deltas, slot * slot_words, words)
                     slot_units[slot] = unit
 
-            losses[group] += loss
+            losses[group] += error
             store(l2_parts, group * L2_SIZE + L2_WEIGHTS, b2_gradient)
             store(l3_parts, group * L3_SIZE, w3_gradient)
             l3_parts[group * L3_SIZE + L2_OUTPUTS] = b3_gradient
@@ -185,14 +186,14 @@ def _head_kernel(units: Units, hidden: tuple[Hidden, ...], has_byte_l1: bool) ->
     return _backpropagate_head
 
 
-def backpropagate_head(stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace) -> None:
+def backpropagate_head(stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace, loss: Loss) -> None:
     topology = batch.topology
     if len(topology.dense) == 1:
-        return heads.backpropagate_one_layer(stream, batch, seen, work)
+        return heads.backpropagate_one_layer(stream, batch, seen, work, loss)
     inputs = batch.groups, batch.slots, batch.targets, work.l1_sums, *seen.dense
     outputs = work.l1_deltas, work.slot_deltas, work.slot_units, work.losses, *work.gradients.dense[1:]
     chosen = _head_kernel(units_of(topology), topology.hidden, topology.has_byte_l1)
-    stream.launch(chosen, batch.counts.groups, *inputs, *outputs, 2 * topology.neurons)
+    stream.launch(chosen, batch.counts.groups, *inputs, *outputs, loss, 2 * topology.neurons)
 
 
 RUN = 64  # slots that are summed in int32

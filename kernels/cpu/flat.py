@@ -15,9 +15,10 @@ from kernels.cpu.optimizer import SHARES, Arrays, advance_all, as_seen, read_ste
 from kernels.cpu.pieces import fill_with_zeros, read_entry
 from kernels.cpu.simd import Memory, advance, load, peek, scratch, store
 from kernels.cpu.tasks import claimed, count_arrival, kernel, kernel_factory
+from kernels.formulas import LayerStep
 from kernels.launchers import LaunchStream
 from kernels.spec import MAX_PIECES
-from kernels.units import FtRanges, L1Pass
+from kernels.units import FtForm, L1Pass
 
 
 @kernel
@@ -60,13 +61,8 @@ def sum_flat_gradient(stream: LaunchStream, batch: PlannedBatch, l1_seen: Buffer
 
 
 @kernel_factory
-def _update_kernel(ranges: FtRanges, l1_pass: L1Pass) -> Dispatcher:
-    weight_clip, bias_clip, to_seen, source = (
-        ranges.weight_clip,
-        ranges.bias_clip,
-        as_seen(ranges),
-        delta_source(l1_pass),
-    )
+def _update_kernel(form: FtForm, l1_pass: L1Pass) -> Dispatcher:
+    to_seen, source = as_seen(form), delta_source(l1_pass)
     (weight_type, weight_room, stage_weights, _), add_segment = source, segment_adder(source)
 
     @kernel
@@ -80,11 +76,12 @@ def _update_kernel(ranges: FtRanges, l1_pass: L1Pass) -> Dispatcher:
         seen: Memory,
         shares: Memory,
         arrivals: Memory,
-        stored_step: Memory,
+        weight_step: Memory,
+        bias_step: Memory,
         slot_count: int,
     ) -> None:
         """A task sums a quarter of the segments in one tile. Whoever ends a tile's last task steps that tile."""
-        tiles, l1_weights, step = arrivals.size, scratch(weight_type, weight_room), read_step(stored_step)
+        tiles, l1_weights = arrivals.size, scratch(weight_type, weight_room)
         for task in claimed(tasks):
             tile, own_share = task // SHARES, advance(shares, task * SLAB)
             in_tile = advance(accumulators, tile * slot_count * TILE)
@@ -94,8 +91,8 @@ def _update_kernel(ranges: FtRanges, l1_pass: L1Pass) -> Dispatcher:
                 add_segment(own_share, segment, lists, l1_weights, in_tile, by_slot)
             if count_arrival(arrivals, tile) == SHARES:
                 rows, tile_shares = advance_all(layer, tile * (SLAB + TILE)), advance(shares, tile * SHARES * SLAB)
-                step_shared_rows(rows, tile_shares, step, weight_clip)
-                step_biases(advance_all(rows, SLAB), tile_shares, step, bias_clip)
+                step_shared_rows(rows, tile_shares, read_step(weight_step))
+                step_biases(advance_all(rows, SLAB), tile_shares, read_step(bias_step))
                 for at in range(0, SLAB + TILE, TILE):
                     store(seen, tile * (seen.size // tiles) + at, to_seen(load(rows[0], at, TILE)))
 
@@ -103,9 +100,14 @@ def _update_kernel(ranges: FtRanges, l1_pass: L1Pass) -> Dispatcher:
 
 
 def update_flat(
-    stream: LaunchStream, batch: PlannedBatch, parameters: Parameters, l1_seen: Buffer, work: Workspace, step: Buffer
+    stream: LaunchStream,
+    batch: PlannedBatch,
+    parameters: Parameters,
+    l1_seen: Buffer,
+    work: Workspace,
+    step: LayerStep[Buffer],
 ) -> None:
     topology, tiles, sources = batch.topology, batch.topology.width // TILE, gradient_sources(batch, l1_seen, work)
-    targets = parameters.floats, parameters.seen, work.gradients.ft, np.zeros(tiles, np.int32)
-    chosen = _update_kernel(FtRanges.of(topology), L1Pass.in_training(topology))
-    stream.launch(chosen, tiles * SHARES, *sources, *targets, step, 2 * batch.counts.positions)
+    targets = parameters.stepped, parameters.seen, work.gradients.ft, np.zeros(tiles, np.int32)
+    chosen = _update_kernel(FtForm.of(topology), L1Pass.in_training(topology))
+    stream.launch(chosen, tiles * SHARES, *sources, *targets, step.weights, step.biases, 2 * batch.counts.positions)

@@ -11,13 +11,13 @@ from kernels.cpu.operations import vector_formula
 from kernels.cpu.pieces import l1_biases, quantize, read_entry
 from kernels.cpu.simd import Memory, clamp, convert, fma, load, peek, scratch, store
 from kernels.cpu.tasks import claimed, kernel, kernel_factory
-from kernels.formulas import ACTIVATIONS, f32, squared_error
+from kernels.formulas import ACTIVATIONS, Loss, error_and_delta, f32
 from kernels.launchers import LaunchStream
 from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
 from kernels.spec import FLOAT_HEAD_SCALE, Hidden
 from kernels.units import MAX_LOGIT, units_of
 
-loss_and_delta = vector_formula(squared_error)
+through_loss = vector_formula(error_and_delta)
 
 
 @kernel
@@ -51,23 +51,26 @@ def _backpropagate_one_layer(
     l1_deltas: Memory,
     slot_deltas: Memory,
     losses: Memory,
+    loss: Loss,
     inputs: int,
     bias_unit: float,
 ) -> None:
     for group in claimed(tasks):
         variant, first, count = read_entry(groups, group)
-        bias, loss = np.float32(peek(l1, variant * (inputs + 1) + inputs)) * bias_unit, 0.0
+        bias, error = np.float32(peek(l1, variant * (inputs + 1) + inputs)) * bias_unit, 0.0
         for position in range(first, first + count):
-            own_loss, delta = loss_and_delta(peek(sums, position) + bias, peek(targets, position))
-            loss, l1_deltas[position] = loss + own_loss, delta
+            own_error, delta = through_loss(peek(sums, position) + bias, peek(targets, position), loss)
+            error, l1_deltas[position] = error + own_error, delta
             slot_deltas[peek(slots, 2 * position)] = slot_deltas[peek(slots, 2 * position + 1)] = delta
-        losses[group] += loss
+        losses[group] += error
 
 
-def backpropagate_one_layer(stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace) -> None:
+def backpropagate_one_layer(
+    stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace, loss: Loss
+) -> None:
     inputs = batch.groups, batch.slots, batch.targets, work.l1_sums, *seen.dense
     outputs = work.l1_deltas, work.slot_deltas.view(np.float32), work.losses
-    constants = 2 * batch.topology.neurons, units_of(batch.topology).l1_bias
+    constants = loss, 2 * batch.topology.neurons, units_of(batch.topology).l1_bias
     stream.launch(_backpropagate_one_layer, batch.counts.groups, *inputs, *outputs, *constants)
 
 

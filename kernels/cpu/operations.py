@@ -19,6 +19,11 @@ def _sigmoid(value: float) -> float:
 
 
 @inline
+def _power(base: float, exponent: float) -> float:
+    return math.exp(exponent * math.log(base))
+
+
+@inline
 def _scaled_square(factor: float, value: Vec) -> Vec:
     return value * value * factor
 
@@ -38,6 +43,7 @@ vector_formula = formulas.formula_compiler(
     clamp=clamp,
     where=where,
     sigmoid=_sigmoid,
+    power=_power,
     multiply=operator.mul,
     multiply_add=fma,
     scaled_square=_scaled_square,

@@ -11,7 +11,7 @@ from kernels.buffers import CHUNK, PLAN_WORDS, FtStep, PlannedBatch, RowSchedule
 from kernels.cpu.pieces import fill_with_zeros, read_entry
 from kernels.cpu.simd import Memory, advance, convert, inline, load, peek, scratch, store, total, where, zeros
 from kernels.cpu.tasks import claimed, kernel
-from kernels.formulas import AdamStep
+from kernels.formulas import CHANGING
 from kernels.launchers import LaunchStream
 from kernels.spec import BUCKET_ROWS, MAX_PIECES
 
@@ -113,13 +113,13 @@ def _schedule_rows(
     turns_taken: Memory,
     due: Memory,
     steps: Memory,
-    step: AdamStep,
+    changing: Memory,
     turn: int,
     is_last: bool,
 ) -> None:
     """There is one task. It lists each bucket's due rows as `row | turns << 10`, and fills up with zeros."""
     for _ in claimed(tasks):
-        steps[4 * turn], steps[4 * turn + 1], steps[4 * turn + 2] = step.rate, step.unbias2, step.decay
+        store(steps, 4 * turn, load(changing, 0, 4))
         fill_with_zeros(due, 0, due.size)
         if turn == 0:
             fill_with_zeros(turns_taken, 0, turns_taken.size)
@@ -137,4 +137,5 @@ def schedule_rows(
     stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, schedule: RowSchedule, step: FtStep
 ) -> None:
     usage = *batch.usage, *(following or batch).usage
-    stream.launch(_schedule_rows, 1, *usage, *schedule, *step, following is None)
+    changing = np.array(step.constants.weights[CHANGING], np.float32)
+    stream.launch(_schedule_rows, 1, *usage, *schedule, changing, step.turn, following is None)

@@ -1,5 +1,4 @@
-from cudatrainer.cli.config import read_config
-from cudatrainer.settings import Settings
+from cudatrainer.settings import Settings, read_config
 from tests.analysis.folders import section
 from tests.support import ROOT, SAMPLE, command, train
 

@@ -10,7 +10,8 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.formats.pnn import file_size
 from cudatrainer.nets.layout import Field
 from cudatrainer.nets.presets import CAISSA_15, PRESETS, architecture_spelled, preset_text, spelling
-from cudatrainer.network import Network, OptimizerSettings
+from cudatrainer.network import Network
+from cudatrainer.optimizers import OptimizerSettings
 from kernels.spec import Quantization, Table
 from tests.own_architectures import OWN, OWN_TEXTS, edited
 from tests.support import ROOT, assert_refused, command, succeed, train_arguments

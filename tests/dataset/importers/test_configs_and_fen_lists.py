@@ -3,8 +3,8 @@
 import pytest
 
 from cudatrainer.board.fen import read_fen_list
-from cudatrainer.cli.config import read_config
 from cudatrainer.errors import TrainerError
+from cudatrainer.settings import read_config
 
 FENS = ["r3k2r/8/8/3pP3/8/8/8/R3K2R w - d6 3 40", "4k3/8/8/8/8/8/4P3/4K3 b - -"]
 CONFIG = "LR: 1e-3\ndata:\n  - /first\n  - second\n"

@@ -161,6 +161,7 @@ Handler floating(const Opcode& opcode) {
     if (name == "abs") return unary([](float a) { return std::fabs(a); });
     if (name == "rcp") return unary([](float a) { return 1 / a; });
     if (name == "sqrt") return unary([](float a) { return std::sqrt(a); });
+    if (name == "lg2") return unary([](float a) { return std::log2(a); });
     if (name == "ex2") return unary([](float a) { return std::exp2(a); });
     if (name == "fma")
         return lanewise<float, float, float, float>([](float a, float b, float c) { return std::fma(a, b, c); });
