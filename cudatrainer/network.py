@@ -19,7 +19,7 @@ import numpy as np
 from cudatrainer.device.base import Device, Event, Pinned, PinnedBatch, Stream, download, upload
 from cudatrainer.device.timing import StepTimer
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import AVERAGE, Model, pack
+from cudatrainer.nets.model import AVERAGE, FloatTensors, Model, pack
 from cudatrainer.optimizers import OptimizerSettings
 from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, WeightsStorage, layer_layouts
 from kernels.buffers import MAX_TURNS, Buffer, FtStep, LayerBuffers, PlannedBatch, Room, Workspace
@@ -109,7 +109,7 @@ class Network:
 
     def quantized_average(self) -> LayerBuffers:
         """It is packed on the host, since it is needed only for a table's occasional row."""
-        weights = {}
+        weights: FloatTensors = {}
         for storage in self._layers:
             weights |= storage.layout.unstack_floats(download(self._main, storage.extras[AVERAGE]))
         packed = pack(Model(self.architecture, weights, {}, {}, {}))

@@ -9,7 +9,14 @@ from typing import Any, NamedTuple, Self, cast
 from cudatrainer.errors import TrainerError
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.initialization import initial_deviations
-from cudatrainer.nets.presets import DEFAULT_PRESET, PRESETS, architecture_spelled, spelling, spelling_of
+from cudatrainer.nets.presets import (
+    DEFAULT_PRESET,
+    PRESETS,
+    architecture_spelled,
+    spelling,
+    spelling_of,
+    with_added_factorizer,
+)
 from cudatrainer.support import values
 from cudatrainer.support.config import STAGES, Flags, flags_in
 from cudatrainer.support.text import read_text, suggestion
@@ -93,7 +100,7 @@ class Settings:
     ft_init: float = start(
         "ftInit", 0.1, number(0, 6), "SD", "spread of the initial FT weights; other presets have their own")
     factorizer_init: float = start(
-        "factorizerInit", 0.0, number(0, 6), "SD", "spread of the initial factorizer")
+        "factorizerInit", 0.0, number(0, 6), "SD", "spread of the initial factorizer; an architecture without one gets one")
     arch: str | Path | None = recipe(
         "arch", None, spelling, "NAME|FILE.yaml",
         f"{', '.join(PRESETS)} or a file; else the loaded net's, or {DEFAULT_PRESET.name}")
@@ -350,6 +357,8 @@ def with_architecture(settings: Settings, architecture: Architecture) -> Setting
 def for_random_weights(settings: Settings) -> Settings:
     """With all filled in that the architecture decides."""
     architecture = architecture_of(settings)
+    if settings.factorizer_init:
+        architecture = with_added_factorizer(architecture)
     ft_init = settings.given().get("ft_init", initial_deviations(architecture)[0])
     return with_architecture(settings, architecture).changed(ft_init=ft_init)
 

@@ -1,6 +1,7 @@
 """The report that sets runs side by side. Differences are taken from the first run."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,15 +9,19 @@ import numpy as np
 from cudatrainer.analysis import measures
 from cudatrainer.analysis.history import History
 from cudatrainer.analysis.measures import Window, final_window, mean, median, standard_error
-from cudatrainer.analysis.output import Section, shown
-from cudatrainer.analysis.setups import setting_rows, validation_warnings
+from cudatrainer.analysis.output import Section, shown, some_of
+from cudatrainer.analysis.ranking import Ranking
+from cudatrainer.analysis.setups import INCIDENTAL, setting_rows, settings_among, validation_warnings
 from cudatrainer.analysis.sheets import Numbers
-from cudatrainer.runs.tables import WEIGHTS_COLUMNS
+from cudatrainer.runs.tables import TEST_FENS, TEST_LABELS, WEIGHTS_COLUMNS
 from cudatrainer.support.text import printable
 from cudatrainer.support.values import abbreviated
 
 MOVED_POSITIONS = 5
 LAMBDA_SLACK = 0.01
+SIDE_BY_SIDE = 4  # runs at most
+LOSS_KEYS = "lambdaFade", "loss", "winCurve"  # they change what train_rmse measures
+LABELS = dict(zip(TEST_FENS, TEST_LABELS, strict=True))
 
 
 class Comparison:
@@ -25,29 +30,51 @@ class Comparison:
         self._trained = [run for run in runs if run.progress.keys]
         self._window = final_window(self._trained)
 
+    def _validation_warnings(self) -> list[str]:
+        return list(validation_warnings(self._runs, self._window.end if self._window else None))
+
     def warnings(self) -> Iterator[str]:
         if self._trained and not self._window:
             yield "the runs have no stretch of positions in common, so each is shown at its own end"
-        yield from validation_warnings(self._runs, self._window.end if self._window else None)
+        yield from self._validation_warnings()
+        rows, unlike = [row for row in setting_rows(self._trained) if row.key in LOSS_KEYS], dict[str, list[str]]()
         lambdas = [mean(run.progress["lambda"][self._rows(run)]) for run in self._trained]
-        for run, value in zip(self._trained[1:], lambdas[1:], strict=True):
-            if abs(value - lambdas[0]) > LAMBDA_SLACK:
-                yield (
-                    f"{self._trained[0].label} and {run.label} train on different targets (lambda {lambdas[0]:.3g} "
-                    f"and {value:.3g}): their training errors are not comparable"
-                )
+        for index, run in enumerate(self._trained):
+            causes = [row.key for row in rows if row.differs and row.courses[index] != row.courses[0]]
+            if abs(lambdas[index] - lambdas[0]) > LAMBDA_SLACK:
+                causes.append(f"lambda {lambdas[0]:.3g} and {lambdas[index]:.3g}")
+            if causes:
+                unlike.setdefault(", ".join(causes), []).append(run.label)
+        for cause, labels in unlike.items():
+            yield (
+                f"{self._trained[0].label} and {some_of(labels)} train on different targets ({cause}): "
+                "their training errors are not comparable"
+            )
+
+    def ranking(self) -> list[Section]:
+        return Ranking(self._runs).sections(is_comparable=not self._validation_warnings())
 
     def settings(self) -> Section:
-        rows = [[row.key, *row.values] for row in setting_rows(self._runs) if row.differs]
-        if not rows:
-            return Section("No recorded setting differs", [])
-        return Section("Settings that differ", [["setting", *(run.label for run in self._runs)], *rows])
+        rows = [row for row in setting_rows(self._runs) if row.differs]
+        if len(self._runs) <= SIDE_BY_SIDE:
+            title, header = "Settings that differ", ["setting", *(run.label for run in self._runs)]
+            cells = [[row.key, *row.values] for row in rows]
+        else:
+            title, header = "Settings that differ from the usual", ["runs", "setting", "value", "usual"]
+            usual = [(r, r.courses.index(Counter(r.courses).most_common(1)[0][0])) for r in rows]
+            cells = [
+                [label, row.key, row.values[first], row.values[common]]
+                for label, (first, *_) in settings_among(self._runs)
+                for row, common in usual
+                if row.key not in INCIDENTAL and row.courses[first] != row.courses[common]
+            ]
+        return Section(title, [header, *cells]) if cells else Section("No recorded setting differs", [])
 
     def headlines(self) -> list[Section]:
-        return [self._errors()] if self._trained else []
+        return [self._errors(column) for column in ("val_rmse", "train_rmse")] if self._trained else []
 
-    def details(self) -> list[Section]:
-        sections = [self._gaps(), self._speeds(), self._weights(), self._test_positions()]
+    def details(self, with_weights: bool) -> list[Section]:
+        sections = [self._gaps(), self._speeds(), *([self._weights()] if with_weights else []), self._test_positions()]
         return [section for section in sections if len(section.rows) > 1]
 
     def _own_window(self, run: History) -> Window:
@@ -58,21 +85,20 @@ class Comparison:
     def _rows(self, run: History) -> slice:
         return self._own_window(run).rows(run)
 
-    def _errors(self) -> Section:
-        rows = [[run.label, f"{run.progress.positions[-1]:,}"] for run in self._trained]
-        for column in measures.LAGS:
-            if self._window:
-                values = list(measures.aligned(self._trained, column, self._window))
-            else:
-                values = [run.progress[column][self._rows(run)] for run in self._trained]
-            for index, row in enumerate(rows):
-                row.append(shown(mean(values[index]), ".6f"))
-                row.append(_difference(values[index] - values[0]) if index and self._window else "")
-        title = "Errors at the end of each run, smoothed"
+    def _errors(self, column: str) -> Section:
+        subject = "Validation error" if column == "val_rmse" else "Training error"
         if self._window:
+            values = list(measures.aligned(self._trained, column, self._window))
             first = np.concatenate([run.progress.positions[self._rows(run)] for run in self._trained]).min()
-            title = f"Errors at {self._window.end:,} positions (mean from {first:,} on)"
-        return Section(title, [["run", "trained", "train_rmse", "difference", "val_rmse", "difference"], *rows])
+            title = f"{subject} at {self._window.end:,} positions (mean from {first:,} on)"
+        else:
+            values = [run.progress[column][self._rows(run)] for run in self._trained]
+            title = f"{subject} at the end of each run, smoothed"
+        rows = [["run", "trained", column, "difference"]]
+        for index, run in enumerate(self._trained):
+            difference = _difference(values[index] - values[0]) if index and self._window else ""
+            rows.append([run.label, f"{run.progress.positions[-1]:,}", shown(mean(values[index]), ".6f"), difference])
+        return Section(title, rows)
 
     def _gaps(self) -> Section:
         rows = [["run", "float", "packed", "gap"]]
@@ -113,7 +139,7 @@ class Comparison:
             for run, positions in points:
                 values = (run.tables["weights"].value((positions, layer), column) for column in columns)
                 rows.append([printable(layer), run.label, *(shown(value, "+.4f") for value in values)])
-        return Section(f"Weights {_where(points)}", rows)
+        return Section(f"Weights {_where(points)}", rows, keys=2)
 
     def _test_positions(self) -> Section:
         points = self._matching_points("test-positions")
@@ -123,9 +149,10 @@ class Comparison:
             if np.isfinite(values).all():
                 evals[fen] = values
         moved = sorted(evals, key=lambda fen: -np.ptp(evals[fen]))[:MOVED_POSITIONS]
-        rows = [[*(f"{v:+.0f}" for v in evals[fen]), f"{np.ptp(evals[fen]):.0f}", printable(fen)] for fen in moved]
-        header = [*(run.label for run, _ in points), "spread", "fen"]
-        return Section(f"Test positions that moved most, {_where(points)}", [header, *rows])
+        rows = [[run.label, *(f"{evals[fen][index]:+.0f}" for fen in moved)] for index, (run, _) in enumerate(points)]
+        rows.append(["spread", *(f"{np.ptp(evals[fen]):.0f}" for fen in moved)])
+        header = ["run", *(LABELS.get(fen, printable(fen)) for fen in moved)]
+        return Section(f"Test positions that moved most, {_where(points)}", [header, *rows] if moved else [])
 
 
 def _difference(values: Numbers) -> str:
@@ -138,4 +165,6 @@ def _difference(values: Numbers) -> str:
 def _where(points: Sequence[tuple[History, int]]) -> str:
     if len({positions for _, positions in points}) == 1:
         return f"at {points[0][1]:,} positions"
+    if len(points) > SIDE_BY_SIDE:
+        return f"at {min(at for _, at in points):,} to {max(at for _, at in points):,} positions"
     return f"at {', '.join(f'{positions:,} ({run.label})' for run, positions in points)} positions"

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -11,8 +11,9 @@ from typing import TypeAlias
 import numpy as np
 
 from cudatrainer.analysis.cells import parse_number
-from cudatrainer.analysis.sheets import LAYOUTS, Cadence, Numbers, Sheet, read_sheet
+from cudatrainer.analysis.sheets import ALL_LAYOUTS, Cadence, Numbers, Sheet, read_sheet
 from cudatrainer.errors import TrainerError, file_errors
+from cudatrainer.runs.catalogue import natural_order
 from cudatrainer.runs.folder import SETTINGS_FILES
 from cudatrainer.runs.settings_file import read_settings_file
 from cudatrainer.settings import Settings
@@ -22,7 +23,8 @@ from cudatrainer.support.text import printable
 Process: TypeAlias = dict[str, str]  # one settings file
 
 TABLE_EXTENSIONS = (".tsv", ".csv", ".txt")  # the trainer's own first
-RUN_FILE = re.compile(rf"(?![.~])(.+?)(-({'|'.join(LAYOUTS)})\.(tsv|csv|txt)|{SETTINGS_FILES})")
+RUN_FILE = re.compile(rf"(?![.~])(.+?)(-({'|'.join(ALL_LAYOUTS)})\.(tsv|csv|txt)|{SETTINGS_FILES})")
+SEARCH_DEPTH = 3  # a folder of sweeps, their runs, and the runs' stages
 
 
 def count_in(process: Process, key: str, default: int = 0) -> int:
@@ -36,6 +38,7 @@ def count_in(process: Process, key: str, default: int = 0) -> int:
 @dataclass
 class History:
     label: str
+    stem: Path  # what its files' names begin with
     files: list[Path]
     processes: list[Process]  # in the order of their starting positions
     tables: dict[str, Sheet]
@@ -59,21 +62,35 @@ class History:
         return np.where(np.isnan(sizes), np.median(spacings) if spacings.size else np.nan, sizes)
 
 
-def _find_files(path: Path) -> tuple[Path, dict[str, Path]]:
-    """The path that names the run, and its files by suffix. A folder that was renamed keeps its old prefix."""
-    folder = path.parent if path.is_file() else path
+def _files_by_prefix(folder: Path) -> dict[str, dict[str, Path]]:
     runs: dict[str, dict[str, Path]] = {}
-    with file_errors(path, "read the run"):
+    with file_errors(folder, "read the run"):
         for file in sorted(folder.iterdir()):
             if found := RUN_FILE.fullmatch(file.name):
                 runs.setdefault(found[1], {})[found[2]] = file
-    folder = Path(os.path.abspath(folder))
+    return runs
+
+
+def runs_within(folder: Path, depth: int = SEARCH_DEPTH) -> Iterator[Path]:
+    """The folder itself if it is a run's, and otherwise those below it."""
+    if _files_by_prefix(folder):
+        yield folder
+    elif depth:
+        for each in sorted(folder.iterdir(), key=natural_order):
+            if os.path.isdir(each) and not each.name.startswith(".") and os.access(each, os.R_OK | os.X_OK):
+                yield from runs_within(each, depth - 1)
+
+
+def _find_files(path: Path) -> tuple[Path, dict[str, Path]]:
+    """The path that names the run, and its files by suffix. A folder that was renamed keeps its old prefix."""
+    folder = path.parent if path.is_file() else path
+    runs, folder = _files_by_prefix(folder), Path(os.path.abspath(folder))
     if path.is_file():
         if not (named := RUN_FILE.fullmatch(path.name)):
             raise TrainerError(f"{path}: expected a run's folder, or one of its tables")
         return folder if named[1] == folder.name else folder / named[1], runs[named[1]]
     if not runs:
-        raise TrainerError(f"{path}: not a run's folder: it has no *-progress.tsv and no *-settings.txt")
+        raise TrainerError(f"{path}: not a run's folder: no *-progress.tsv or *-settings.txt is in it or below")
     if folder.name not in runs and len(runs) > 1:
         raise TrainerError(f"{path}: it holds several runs ({', '.join(runs)}); give one's -progress.tsv instead")
     return folder, runs.get(folder.name) or next(iter(runs.values()))
@@ -88,12 +105,13 @@ def _read_history(label: str, files: dict[str, Path]) -> History:
         for process in processes or [{}]
     }
     cadences, tables = [Cadence(*step) for step in steps.items()], {}
-    for name, layout in LAYOUTS.items():
+    for name, layout in ALL_LAYOUTS.items():
         paths = [files[suffix] for extension in TABLE_EXTENSIONS if (suffix := f"-{name}{extension}") in files]
         tables[name] = read_sheet(paths[0], layout, cadences) if paths else Sheet()
     if not tables["progress"].keys:
         log.warning(f"{label} has no progress rows")
-    return History(label, list(files.values()), processes, tables)
+    suffix, file = next(iter(files.items()))
+    return History(label, file.with_name(file.name.removesuffix(suffix)), list(files.values()), processes, tables)
 
 
 def _labels(paths: Sequence[Path]) -> list[str]:
@@ -110,6 +128,7 @@ def _labels(paths: Sequence[Path]) -> list[str]:
 
 
 def read_histories(paths: Sequence[Path]) -> list[History]:
-    found = [_find_files(path) for path in paths]
+    """Each path is a run's folder, one of its tables, or a folder of runs."""
+    found = [_find_files(run) for path in paths for run in (path.is_dir() and list(runs_within(path))) or [path]]
     labels = _labels([name for name, _ in found])
     return [_read_history(label, files) for label, (_, files) in zip(labels, found, strict=True)]

@@ -27,7 +27,8 @@ class Curve(NamedTuple):
 class Panel(NamedTuple):
     title: str
     curves: list[Curve]
-    zooms: bool = False  # past the first iterations, which would flatten all that follows
+    zooms: bool = False  # on the leaders' ends, which the first iterations or a failed run would flatten
+    is_logarithmic: bool = False
     is_rate: bool = False
     coincides: bool = False  # runs often have the very same curve
 
@@ -72,15 +73,16 @@ def _details(runs: Sequence[History], table: str, columns: Sequence[str]) -> dic
 
 def _errors(runs: Sequence[History]) -> Group:
     panels = [
-        Panel("Training RMSE", _column(runs, "train_rmse"), zooms=True),
-        Panel("Validation RMSE", _column(runs, "val_rmse"), zooms=True),
+        Panel("Training RMSE", _column(runs, "train_rmse"), is_logarithmic=True),
+        Panel("Validation RMSE", _column(runs, "val_rmse"), is_logarithmic=True),
+        Panel("Validation RMSE of the leaders", _column(runs, "val_rmse"), zooms=True),
     ]
-    return Group("Errors", panels, 2, 2.8)
+    return Group("Errors", panels, 3, 2.8)
 
 
 def _schedules(runs: Sequence[History]) -> Group:
     panels = [
-        Panel("Learning rate", _column(runs, "learning_rate"), coincides=True),
+        Panel("Learning rate", _column(runs, "learning_rate"), is_logarithmic=True, coincides=True),
         Panel("Lambda", _column(runs, "lambda"), coincides=True),
         Panel("Quantization gap: packed minus float RMSE", _over_progress(runs, quantization_gap, NOISY_POINTS)),
     ]

@@ -2,29 +2,51 @@
 
 import cmd
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+from cudatrainer.analysis.choices import best_net, nets_within, usual_net
 from cudatrainer.board.fen import parse_fens
-from cudatrainer.dataset.features import make_examples
 from cudatrainer.device.base import Device
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import read_packed
-from cudatrainer.nets.evals import eval_of
-from cudatrainer.runs.catalogue import architecture_beside, list_models, model_files, preferred
-from cudatrainer.runs.tables import TEST_FENS
+from cudatrainer.runs.catalogue import architecture_beside, describe
+from cudatrainer.runs.tables import TEST_FENS, TEST_LABELS
 from cudatrainer.training.scoring import Evaluator
 
 HELP = """\
 FEN          print its eval under the active net, for the side to move
+startpos     the same for the start; `position fen FEN` works too
 /test        print the evals of the test positions
 /bin         list the folder's nets and checkpoints, and choose one
 /bin N|FILE  switch to that one
-/bin auto    switch to the highest snapshot, else the best, else the latest, else the newest
+/bin best    switch to the run's best net, or to the best of a folder of runs
+/bin auto    switch to the highest snapshot, else the best, else the latest
 /help        this text
 /quit        leave"""
 COMMANDS = ("/bin", "/help", "/quit", "/test")
+START = "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w KQkq - 0 1"
+
+
+def _fen_in(line: str) -> str:
+    """Of a FEN, or of the line that gives an engine a position."""
+    setup, *moves = re.split(r"\s+moves\b", re.sub(r"^(position\s+)?(fen\s+)?", "", line), maxsplit=1)
+    fen = START if setup == "startpos" else setup
+    if not "".join(moves).strip():
+        return fen
+    try:
+        import chess
+
+        board = chess.Board(fen)
+        for move in moves[0].split():
+            board.push_uci(move)
+    except ImportError:
+        raise TrainerError("moves need python-chess; install the extra cudatrainer[pgn]") from None
+    except ValueError as error:
+        raise TrainerError(str(error)) from None
+    return board.fen()
 
 
 class Shell(cmd.Cmd):
@@ -37,7 +59,7 @@ class Shell(cmd.Cmd):
         self.prompt = "> " if self.use_rawinput else ""
 
     def run(self) -> None:
-        model_files(self._folder)  # a missing folder is an error; an empty one or a bad net is not
+        nets_within(self._folder)  # a missing folder is an error; an empty one or a bad net is not
         self.onecmd("/bin auto")
         if not self.use_rawinput:
             for line in sys.stdin:
@@ -67,7 +89,7 @@ class Shell(cmd.Cmd):
 
     def completedefault(self, *context: object) -> list[str]:
         text, line = map(str, context[:2])
-        names = ["auto", *(path.name for path in model_files(self._folder))]
+        names = ["auto", "best", *map(self._name_of, nets_within(self._folder))]
         return [name for name in names if name.startswith(text)] if line.startswith("/bin") else []
 
     def onecmd(self, line: str) -> bool:
@@ -82,52 +104,56 @@ class Shell(cmd.Cmd):
             if command == "/help":
                 print(HELP)
             elif command == "/test":
-                self._evaluate(TEST_FENS, show_fens=True)
+                for value, label, fen in zip(self._evaluate(TEST_FENS), TEST_LABELS, TEST_FENS, strict=True):
+                    print(f"{value:6}  {label:10}  {' '.join(fen.split()[:2])}")
             elif command == "/bin":
                 self._switch(argument.strip() or self._ask())
             elif command.startswith("/"):
                 raise TrainerError(f"unknown command {command}; /help lists them")
             elif line:
-                self._evaluate([line], show_fens=False)
+                print(f"eval {self._evaluate([_fen_in(line)])[0]} ({self._active and self._active[0].name})")
         except TrainerError as error:
             print(f"error: {error}", file=sys.stderr)
         sys.stdout.flush()
         return False
 
-    def _evaluate(self, fens: list[str], show_fens: bool) -> None:
+    def _evaluate(self, fens: list[str]) -> list[int]:
         records = parse_fens(fens)
         if not self._active:
             raise TrainerError("no net is active; choose one with /bin")
-        path, evaluator = self._active
-        raw = evaluator.raw_outputs(make_examples(records, evaluator.architecture))
-        for fen, value in zip(fens, eval_of(raw, evaluator.architecture), strict=True):
-            print(f"{value:6}  {fen}" if show_fens else f"eval {value} ({path.name})")
+        return self._active[1].evals(records)
+
+    def _name_of(self, path: Path) -> str:
+        return str(path.relative_to(self._folder))
 
     def _ask(self) -> str:
-        entries = list_models(self._folder)
-        self._listed = [entry.path for entry in entries]
+        self._listed = nets_within(self._folder)
         if not self._listed:
             raise TrainerError(f"{self._folder}: no .pnn or .ckpt files")
-        width = max(len(path.name) for path in self._listed)
-        for number, (path, positions, metric) in enumerate(entries, 1):
+        # A run's files begin with its folder's name, but the stages of all runs are named alike.
+        are_distinct = len({path.name for path in self._listed}) == len(self._listed)
+        names = [path.name if are_distinct else self._name_of(path) for path in self._listed]
+        width = max(map(len, names))
+        for number, (path, positions, metric) in enumerate(map(describe, self._listed), 1):
             is_active = self._active is not None and path.resolve() == self._active[0].resolve()
             amount = "" if positions is None else f"{positions:,} positions"
-            print(f"{'*' if is_active else ' '}{number:3}  {path.name:{width}}  {amount:>25}  {metric}".rstrip())
+            mark = "*" if is_active else " "
+            print(f"{mark}{number:3}  {names[number - 1]:{width}}  {amount:>25}  {metric}".rstrip())
         try:
             return input("Number (0 cancels): " if self.use_rawinput else "Number (0 cancels):\n").strip() or "0"
         except EOFError:
             return "0"
 
     def _switch(self, choice: str) -> None:
-        listed, self._listed = self._listed or model_files(self._folder), []
+        listed, self._listed = self._listed or nets_within(self._folder), []
         if choice == "0":
             return
         if choice.isdecimal():
             if len(choice) > 9 or not 0 < int(choice) <= len(listed):
                 raise TrainerError(f"there is no number {choice}; the list has {len(listed)}")
             path = listed[int(choice) - 1]
-        elif choice == "auto":
-            path = preferred(self._folder)
+        elif choice in ("auto", "best"):
+            path = (usual_net if choice == "auto" else best_net)(self._folder)
         else:
             path = self._folder / choice if os.path.exists(self._folder / choice) else Path(os.path.expanduser(choice))
         self._active = path, Evaluator(self._device, read_packed(path, architecture_beside(path)))

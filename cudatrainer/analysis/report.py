@@ -9,8 +9,8 @@ from cudatrainer.analysis.drawing import render
 from cudatrainer.analysis.history import History
 from cudatrainer.analysis.output import Section
 from cudatrainer.analysis.panels import Group
-from cudatrainer.analysis.plots import colour_of, dashes_of, group_figure
-from cudatrainer.analysis.setups import setting_rows
+from cudatrainer.analysis.plots import colour_of, dashes_of, group_figure, legend_of
+from cudatrainer.analysis.setups import Setting, setting_rows, settings_among
 
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1300px; margin: 0 auto;
@@ -37,35 +37,36 @@ def _row(cells: Iterable[str], tag: str = "td", is_marked: bool = False) -> str:
 
 def _section(section: Section) -> str:
     rows = [_row(cells, "td" if index else "th") for index, cells in enumerate(section.rows)]
-    return f"<h2>{escape(section.title)}</h2><table>{''.join(rows)}</table>"
+    remarks = (f"<p>{escape(line)}</p>" for line in section.remark.splitlines())
+    return f"<h2>{escape(section.title)}</h2><table>{''.join(rows)}</table>{''.join(remarks)}"
 
 
-def _plot(number: int, group: Group) -> str:
-    svg = render(group_figure(group), ".svg").decode()
+def _plot(number: int, group: Group, settings: Sequence[Setting]) -> str:
+    svg = render(group_figure(group, settings), ".svg").decode()
     svg = re.sub(r' xmlns(:xlink)?="[^"]*"', "", svg[svg.index("<svg") :], count=2)
     svg = svg.replace('<g id="', f'<g id="plot{number}-')  # each figure numbers its parts from 1
     return f"<h2>{escape(group.title)}<small>over positions trained</small></h2>{svg}"
 
 
-def _legend_entry(index: int, run: History) -> str:
+def _legend_entry(index: int, setting: Setting) -> str:
     line = f"3px {dashes_of(index).replace('dashdot', 'dotted')} {colour_of(index)}"
-    return f'<span><i style="border-top: {line}"></i>{escape(run.label)}</span>'
+    return f'<span><i style="border-top: {line}"></i>{escape(legend_of(setting))}</span>'
 
 
 def web_page(runs: Sequence[History], groups: Sequence[Group]) -> bytes:
-    comparison, labels = Comparison(runs), [run.label for run in runs]
-    settings = [_row([row.key, *row.values], is_marked=row.differs) for row in setting_rows(runs)]
+    comparison, labels, settings = Comparison(runs), [run.label for run in runs], settings_among(runs)
+    rows = [_row([row.key, *row.values], is_marked=row.differs) for row in setting_rows(runs)]
     parts = [
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{escape(', '.join(labels))}</title><style>{STYLE}</style></head><body><h1>Training runs</h1>",
-        f"<header>{''.join(_legend_entry(*entry) for entry in enumerate(runs))}</header>",
+        f"<header>{''.join(_legend_entry(*entry) for entry in enumerate(settings))}</header>",
         *(f'<p class="warning">Warning: {escape(text)}.</p>' for text in comparison.warnings()),
-        _section(comparison.settings()) if len(runs) > 1 else "",
+        *map(_section, [*comparison.ranking(), comparison.settings()] if len(runs) > 1 else []),
+        *(_plot(number, group, settings) for number, group in enumerate(groups)),
         *map(_section, comparison.headlines()),
-        *(_plot(*entry) for entry in enumerate(groups)),
         f"<h2>All settings</h2><table>{_row(['setting', *labels], 'th')}",
-        *settings,
+        *rows,
         "</table></body></html>\n",
     ]
     return "\n".join(parts).encode()

@@ -1,14 +1,16 @@
 """How the settings of runs differ, and whether that spoils a comparison of their errors."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from cudatrainer.analysis.history import History, Process, count_in
+from cudatrainer.analysis.output import some_of
 from cudatrainer.runs.identity import IMPLIED, as_text
 from cudatrainer.runs.settings_file import entries_of
-from cudatrainer.settings import FILTER_FLAGS
+from cudatrainer.settings import FILTER_FLAGS, OPTIONS, Kind
 from cudatrainer.support.values import abbreviated
 
 ABSENT = "-"
@@ -19,20 +21,37 @@ OF_ONE_PROCESS = (*BOOKKEEPING, "net", "resume", "restartSchedule", "startPositi
 # A run of Caissa's trainer, or an older one of ours, lacks some keys, and behaves as their defaults say.
 DEFAULTS = {key: as_text(value) for key, value in entries_of(IMPLIED).items()}
 VALIDATION_KEYS = (
-    "seed",
     "validationPositions",
     *FILTER_FLAGS,
     "scoreScale",
     "frozenVariantsMask",
     "evalScale",  # it makes the targets
 )
+# The seeds of one setting may differ in these: none of them but the seed changes what is trained.
+INCIDENTAL = {
+    *(*BOOKKEEPING, "build", "ranks", "startPositions", "resumed at", "dataPath", "validationData"),
+    *("seed", "validationSeed", "pieceCountKeepProb"),
+    *(option.flag for option in OPTIONS.values() if option.kind == Kind.PROCESS and option.flag != "stopAt"),
+}
+SEED_IN_NAME = re.compile(r"(?i)[,_ -]?seed[=_-]?[0-9]+")
 TRUTHS = {"true": "true", "on": "true", "false": "false", "off": "false"}
 
 
 class SettingRow(NamedTuple):
     key: str
     values: list[str]  # by run
-    differs: bool
+    courses: list[object]  # by run: equal where the values mean the same, and None where nothing is known
+
+    @property
+    def differs(self) -> bool:
+        return len(set(self.courses) - {None}) > 1 and self.key not in BOOKKEEPING
+
+
+class Setting(NamedTuple):
+    """The runs that differ only in their seeds."""
+
+    label: str
+    runs: list[int]
 
 
 def _meaning(value: str) -> str:
@@ -60,27 +79,49 @@ def _describe(changes: list[tuple[int, str]]) -> str:
     return ", then ".join([changes[0][1] or "none", *texts]) if changes else ABSENT
 
 
+def _course(run: History, key: str, changes: list[tuple[int, str]]) -> object:
+    if changes:
+        return _meaning(changes[0][1]), *((positions, _meaning(value)) for positions, value in changes[1:])
+    return (_meaning(DEFAULTS.get(key, "")),) if run.processes and not key.endswith("Fingerprint") else None
+
+
 def setting_rows(runs: Sequence[History]) -> list[SettingRow]:
     rows = []
     for key in dict.fromkeys(key for run in runs for process in run.processes for key in process):
         by_run = [_changes(run, key) for run in runs]
-        courses = {
-            (_meaning(changes[0][1]), *((positions, _meaning(value)) for positions, value in changes[1:]))
-            if changes
-            else (_meaning(DEFAULTS.get(key, "")),)
-            for run, changes in zip(runs, by_run, strict=True)
-            if changes or (run.processes and not key.endswith("Fingerprint"))
-        }
-        rows.append(SettingRow(key, list(map(_describe, by_run)), len(courses) > 1 and key not in BOOKKEEPING))
+        courses = [_course(run, key, changes) for run, changes in zip(runs, by_run, strict=True)]
+        rows.append(SettingRow(key, list(map(_describe, by_run)), courses))
     resumes = [", ".join(abbreviated(count_in(p, "startPositions")) for p in run.processes[1:]) for run in runs]
     if any(resumes):
-        rows.append(SettingRow("resumed at", [text or "never" for text in resumes], len(set(resumes)) > 1))
+        rows.append(SettingRow("resumed at", [text or "never" for text in resumes], list(resumes)))
     return rows
+
+
+def _shared_label(labels: Sequence[str]) -> str:
+    bare = {SEED_IN_NAME.sub("", label).strip(",_ -") for label in labels}
+    return bare.pop() if len(bare) == 1 and "" not in bare else labels[0] + " etc." * (len(labels) > 1)
+
+
+def settings_among(runs: Sequence[History]) -> list[Setting]:
+    """A second run with the same seed is no further sample of its setting, so it stands apart."""
+    rows = [row for row in setting_rows(runs) if row.key not in INCIDENTAL]
+    groups: dict[object, list[int]] = {}
+    seen: Counter[object] = Counter()
+    for index, run in enumerate(runs):
+        # A later stage begins from a file that is named after its seed.
+        recipe = tuple(SEED_IN_NAME.sub("", str(row.courses[index])) for row in rows) if run.processes else index
+        seen[sample := (recipe, *(_meaning(value) for _, value in _changes(run, "seed")))] += 1
+        groups.setdefault((recipe, seen[sample]), []).append(index)
+    own = [[runs[index].label for index in group] for group in groups.values()]
+    shared = Counter(map(_shared_label, own))
+    labels = (_shared_label(each) if shared[_shared_label(each)] == 1 else each[0] for each in own)
+    return list(map(Setting, labels, groups.values()))
 
 
 def _validation_recipe(process: Process) -> dict[str, str]:
     """All that decides which positions the validation set holds."""
-    recipe = {key: _meaning(process.get(key, DEFAULTS[key])) for key in VALIDATION_KEYS}
+    recipe = {"seed": _meaning(process.get("validationSeed") or process.get("seed", DEFAULTS["seed"]))}
+    recipe |= {key: _meaning(process.get(key, DEFAULTS[key])) for key in VALIDATION_KEYS}
     if recipe["frozenVariantsMask"] != "0":  # which positions that leaves out depends on the architecture
         recipe["frozenVariantsMask"] += process.get("arch", "")
     recipe["pieceCountKeepProb"] = process.get("pieceCountKeepProb", "")
@@ -114,9 +155,12 @@ def validation_warnings(runs: Sequence[History], positions: int | None = None) -
                     f"{run.label} changed its validation set at {count_in(after, 'startPositions'):,} positions "
                     f"({', '.join(causes)}): its validation errors before and after are not comparable"
                 )
+    unlike: dict[tuple[str, ...], list[str]] = {}
     for run in known[1:]:
         if causes := _causes(_process_at(known[0], positions), _process_at(run, positions)):
-            yield (
-                f"the validation sets of {known[0].label} and {run.label} differ ({', '.join(causes)}): "
-                "their validation errors are not comparable"
-            )
+            unlike.setdefault(tuple(causes), []).append(run.label)
+    for reasons, labels in unlike.items():
+        yield (
+            f"the validation sets of {known[0].label} and {some_of(labels)} differ ({', '.join(reasons)}): their "
+            f"validation errors are not comparable{'; give them one --validationSeed' * (reasons == ('seed',))}"
+        )

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from cudatrainer.analysis.cells import parse_number, significant_digits
 from cudatrainer.errors import TrainerError
-from cudatrainer.runs.tables import PROGRESS_COLUMNS, TEST_COLUMNS, WEIGHTS_COLUMNS
+from cudatrainer.runs.tables import PROGRESS_COLUMNS, RESULTS_COLUMNS, TEST_COLUMNS, WEIGHTS_COLUMNS
 from cudatrainer.support.log import log
 from cudatrainer.support.text import read_text
 from cudatrainer.support.values import MAX_COUNT
@@ -40,6 +40,8 @@ LAYOUTS = {
     "weights": SheetLayout(WEIGHTS_COLUMNS, "layer"),
     "test-positions": SheetLayout(TEST_COLUMNS, "fen"),
 }
+# Caissa's runs and our oldest have no results, so those are read but never joined or checked.
+ALL_LAYOUTS = LAYOUTS | {"results": SheetLayout(RESULTS_COLUMNS)}
 
 
 class Cadence(NamedTuple):

@@ -16,6 +16,7 @@ LETTERS = "PNBRQK??pnbrqk"
 CASTLING = "KQkq"
 NO_EN_PASSANT = 15
 HEADING = re.compile(r"(?i)(?<![a-z])(fens?|positions?)(?![a-z])")
+EPD_OPERATIONS = re.compile(r"(?<=[-0-9]) +[a-z]\w{0,14}( [^;]{0,255})?;.*")
 
 
 def _parse_board(placement: str) -> dict[int, int]:
@@ -82,12 +83,12 @@ def parse_fens(fens: Iterable[str]) -> Records:
 
 def _likely_fen(line: str) -> str:
     """The first column that looks like a board, which a date or a result does not; or else the first with text."""
-    cells = [text for cell in re.split("[\t,;|]", line) if (text := cell.strip(' "'))]
+    cells = [text for cell in re.split("[\t,;|]", EPD_OPERATIONS.sub("", line)) if (text := cell.strip(' "'))]
     return next((cell for cell in cells if cell.count("/") > 2), cells[0] if cells else "")
 
 
 def read_fen_list(path: Path) -> list[str]:
-    """One FEN a line. Blank lines, # comments, other columns, and a header with titles above it are passed over."""
+    """A FEN or EPD a line. Blank lines, # comments, other columns and a header with titles above are passed over."""
     lines = respelled(read_text(path)).split("\n")
     preamble = itertools.takewhile(lambda line: line.count("/") <= 2, lines)
     header = max((number for number, line in enumerate(preamble, 1) if HEADING.search(line)), default=0)

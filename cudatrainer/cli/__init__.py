@@ -21,13 +21,12 @@ from cudatrainer.support.version import __version__
 # A module is imported only when its command is asked for, and imports numba only in `run`.
 COMMANDS = {
     "trainCudaNetwork": ("train", "train a network"),
+    "sweep": ("sweep", "train and rank a grid of settings and seeds"),
+    "matchNets": ("match_nets", "let an engine play two nets against each other"),
     "evalNet": ("eval_net", "print a net's evaluations of FENs"),
     "shell": ("shell", "try the nets of a folder at a prompt"),
     "inspectCheckpoint": ("inspect_checkpoint", "describe and verify a checkpoint or a net"),
-    "convertCheckpoint": (
-        "convert_checkpoint",
-        "convert between Caissa's checkpoint, circle and the net; import bullet's",
-    ),
+    "convertCheckpoint": ("convert_checkpoint", "convert between checkpoints and nets; import bullet's"),
     "printArch": ("print_arch", "print an architecture file to start from"),
     "exportInference": ("export_inference", "write a C header that evaluates a net"),
     "selfTest": ("self_test", "check the installation and every kernel on this machine"),
@@ -38,7 +37,7 @@ COMMANDS = {
     "shuffleData": ("shuffle_data", "merge and shuffle data of any size"),
     "dumpData": ("dump_data", "print records as text"),
     "dataStats": ("data_stats", "check and describe data"),
-    "compareRuns": ("compare_runs", "compare the tables of runs"),
+    "compareRuns": ("compare_runs", "rank and compare runs"),
     "plotRuns": ("plot_runs", "plot the tables of runs"),
     "inspectNet": ("inspect_net", "diagnose a net"),
     "permuteNet": ("permute_net", "reorder a net so that the engine runs it faster"),
@@ -68,7 +67,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _dispatch(arguments: Sequence[str], ranks: Ranks) -> int | None:
-    listing = "".join(f"\n  {name:25}{summary}" for name, (_, summary) in COMMANDS.items())
+    listing = "".join(f"\n  {name:24}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = Parser(
         prog="cudatrainer",
         description="A trainer for the NNUE networks of chess engines.",

@@ -1,4 +1,4 @@
-"""Compares runs of this trainer or Caissa's, finished or not. Differences are taken from the first run."""
+"""Ranks and compares runs of this trainer or Caissa's, finished or not. Differences are taken from the first run."""
 
 import argparse
 import sys
@@ -8,7 +8,7 @@ from cudatrainer.analysis.comparison import Comparison
 from cudatrainer.analysis.history import read_histories
 from cudatrainer.analysis.joining import check_agreement, joined_lines
 from cudatrainer.analysis.sheets import LAYOUTS
-from cudatrainer.cli.options import checked
+from cudatrainer.cli.options import RUNS_HELP, checked
 from cudatrainer.errors import TrainerError
 from cudatrainer.support import values
 from cudatrainer.support.atomic import atomic_write
@@ -19,7 +19,8 @@ STDOUT = Path("-")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="a run's folder, or one of its tables")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="DIR", help=RUNS_HELP)
+    parser.add_argument("--weights", action="store_true", help="also compare the statistics of the weights")
     parser.add_argument(
         "--tsv", type=Path, nargs="?", const=STDOUT, metavar="FILE", help="write the joined table; to stdout if no FILE"
     )
@@ -34,13 +35,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if len(arguments.runs) < 2:
-        raise TrainerError("give at least two runs to compare")
     if arguments.tolerance is not None and not arguments.check:
         raise TrainerError("--tolerance needs --check")
     if arguments.table and not arguments.tsv:
         raise TrainerError("--table needs --tsv")
     runs = read_histories(arguments.runs)
+    if len(runs) < 2:
+        raise TrainerError(f"give at least two runs to compare; {arguments.runs[0]} has only one")
     messages = sys.stdout
 
     if arguments.tsv:
@@ -63,4 +64,5 @@ def run(arguments: argparse.Namespace) -> None:
     for text in comparison.warnings():
         log.warning(text)
     if arguments.tsv != STDOUT:
-        print(comparison.settings(), *comparison.headlines(), *comparison.details(), sep="\n\n")
+        summary = *comparison.ranking(), comparison.settings(), *comparison.headlines()
+        print(*summary, *comparison.details(arguments.weights), sep="\n\n")

@@ -12,6 +12,8 @@ from cudatrainer.nets.presets import DEFAULT_PRESET, architecture_spelled
 from cudatrainer.settings import DEVICE, NAMES, OPTIONS, THREADS, Settings
 from cudatrainer.support import values
 
+RUNS_HELP = "a run's folder, one of its tables, or a folder of runs"
+
 
 def checked(parse: Callable[[str], object]) -> Callable[[str], object]:
     """An argparse type from one of `support.values`."""

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from cudatrainer.analysis.history import read_histories
 from cudatrainer.analysis.panels import GROUPS, make_groups
-from cudatrainer.analysis.setups import validation_warnings
-from cudatrainer.cli.options import checked
+from cudatrainer.analysis.setups import settings_among, validation_warnings
+from cudatrainer.cli.options import RUNS_HELP, checked
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.atomic import atomic_write
 from cudatrainer.support.log import log
@@ -17,7 +17,7 @@ GROUP = f"({'|'.join(GROUPS)})"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="a run's folder, or one of its tables")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="DIR", help=RUNS_HELP)
     parser.add_argument(
         "--out", type=Path, default="report.html", metavar="FILE", help=".html, .png or .svg (default: %(default)s)"
     )
@@ -40,13 +40,14 @@ def run(arguments: argparse.Namespace) -> None:
     groups = make_groups(runs, arguments.plots.split(","))
     if not groups:
         raise TrainerError("there are no rows to plot yet")
-    for text in validation_warnings(runs):
+    warnings = list(validation_warnings(runs))
+    for text in warnings:
         log.warning(text)
     with styled():
         if out.suffix.lower() == ".html":
             content = web_page(runs, groups)
         else:
-            content = render(whole_figure(groups, [history.label for history in runs]), out.suffix)
+            content = render(whole_figure(groups, settings_among(runs), warnings), out.suffix)
     with atomic_write(out) as file:
         file.write(content)
     print(f"Wrote {out}")

@@ -1,4 +1,4 @@
-"""A prompt for trying the nets of a folder on FENs. It also reads commands from a pipe."""
+"""A prompt for trying the nets of a folder, or of the runs in it, on FENs. It also reads commands from a pipe."""
 
 import argparse
 from pathlib import Path

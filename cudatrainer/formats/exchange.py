@@ -10,7 +10,7 @@ from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.formats.circle_model import read_circle_model, write_circle_model
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import Model, PackedNet, check_fits, pack, unpack
-from cudatrainer.nets.presets import PRESETS, differing_keys
+from cudatrainer.nets.presets import PRESETS, differing_keys, with_added_factorizer
 
 MAGICS = {"caissa": caissa.MAGIC, "circle": circle.MAGIC, "pnn": pnn.MAGIC}
 NET_LAYOUTS = "pnn", "bin"  # either word means the engine's file, whichever the architecture has
@@ -50,7 +50,7 @@ def read_packed(path: Path, asked: Architecture | None = None) -> PackedNet:
 
 def require_architecture(asked: Architecture | None, found: Architecture, path: Path) -> None:
     """A file decides its architecture. --arch may only agree."""
-    if asked and asked.name != found.name:
+    if asked and found.name not in (asked.name, with_added_factorizer(asked).name):
         is_own = not {asked.name, found.name} <= PRESETS.keys()
         keys = f", which differs in {', '.join(differing_keys(asked, found))}" * is_own
         raise TrainerError(

@@ -17,12 +17,12 @@ class ListedModel(NamedTuple):
     metric: str
 
 
-def _natural_order(path: Path) -> list[str | float]:
+def natural_order(path: Path) -> list[str | float]:
     pieces = re.split(r"([0-9]+(?:\.[0-9]+(?=B))?)", path.name)
     return [float(piece) if index % 2 else piece.lower() for index, piece in enumerate(pieces)]
 
 
-def _describe(path: Path) -> ListedModel:
+def describe(path: Path) -> ListedModel:
     """A packed net says nothing of itself, so it takes the facts of the checkpoint that was saved with it."""
     checkpoint = path if path.suffix.lower() == ".ckpt" else path.with_suffix(".ckpt")
     with suppress(TrainerError, OSError, KeyError, TypeError, ValueError):
@@ -36,26 +36,28 @@ def _describe(path: Path) -> ListedModel:
     return ListedModel(path, milestone_of(path), "")
 
 
+def _checkpoint_beside(net: Path) -> Path:
+    """An average or an early best has only that of the run's latest net."""
+    own = net.with_suffix(".ckpt")
+    return own if own.exists() else net.with_name(re.sub("-(best|average)$", "", net.stem) + ".ckpt")
+
+
 def architecture_beside(path: Path) -> Architecture | None:
     """That of the checkpoint which was saved with a net. Only Caissa's nets can be read without it."""
     with suppress(TrainerError, ValueError):
-        return read_summary(path.with_suffix(".ckpt")).architecture
+        return read_summary(_checkpoint_beside(path)).architecture
     return None
 
 
 def _is_model(path: Path) -> bool:
     """Training data may be called .bin too."""
     suffix = path.suffix.lower()
-    return path.is_file() and (suffix in (".pnn", ".ckpt") or (suffix == ".bin" and path.with_suffix(".ckpt").exists()))
+    return path.is_file() and (suffix in (".pnn", ".ckpt") or (suffix == ".bin" and _checkpoint_beside(path).exists()))
 
 
 def model_files(folder: Path) -> list[Path]:
     with file_errors(folder, "list"):
-        return sorted(filter(_is_model, folder.iterdir()), key=_natural_order)
-
-
-def list_models(folder: Path) -> list[ListedModel]:
-    return list(map(_describe, model_files(folder)))
+        return sorted(filter(_is_model, folder.iterdir()), key=natural_order)
 
 
 def preferred(folder: Path) -> Path:

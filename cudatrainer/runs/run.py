@@ -15,7 +15,7 @@ from cudatrainer.flat_network import network_type
 from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.nets.evals import eval_of
 from cudatrainer.nets.model import Model
-from cudatrainer.nets.presets import PRESETS
+from cudatrainer.nets.presets import ADDED_FACTORIZER, PRESETS
 from cudatrainer.network import already_complete
 from cudatrainer.runs.agreement import require_alike
 from cudatrainer.runs.console import Console
@@ -74,7 +74,8 @@ class Run:
                 f"An iteration is rounded from {settings.positions_per_iteration} to {settings.iteration_size} "
                 f"positions: {settings.batches_per_iteration} whole batches of {settings.batch_size}"
             )
-        width, engine_width = self.architecture.width, PRESETS.get(self.architecture.name, self.architecture).width
+        preset = PRESETS.get(self.architecture.name.removesuffix(ADDED_FACTORIZER), self.architecture)
+        width, engine_width = self.architecture.width, preset.width
         if width != engine_width and self.architecture.layout.version:  # bullet's presets have no engine of their own
             log.warning(
                 f"the accumulator is {width} wide; the engine loads this net only if it is compiled for that "

@@ -76,7 +76,7 @@ def describe(title: str, done: int, total: int | None, unit: str, seconds: float
 
 
 @contextmanager
-def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
+def progress(title: str | Callable[[], str], total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
     """On stderr. Gives a function to call with each further amount that is done."""
     is_live = sys.stderr.isatty()
     began = shown = time.monotonic()
@@ -88,6 +88,6 @@ def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[int
             done, now = done + amount, time.monotonic()
             if now - shown >= (BAR_SECONDS if is_live else LOG_SECONDS):
                 shown = now
-                show(done, describe(title, done, total, unit, now - began))
+                show(done, describe(title() if callable(title) else title, done, total, unit, now - began))
 
         yield advance

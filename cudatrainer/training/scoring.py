@@ -6,10 +6,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from cudatrainer.board.records import Records
 from cudatrainer.dataset.batches import arrange
-from cudatrainer.dataset.features import Examples
+from cudatrainer.dataset.features import Examples, make_examples
 from cudatrainer.device.base import Device, Stream, download, upload
 from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.evals import eval_of
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.network import CompleteSums, Network, already_complete
 from cudatrainer.weights_storage import layer_layouts
@@ -97,3 +99,7 @@ class Evaluator:
             return np.empty(0, np.int32)
         positions = ResidentPositions(self._device, self._stream, self.architecture, examples)
         return positions.evaluate(self._stream, self._quantized)
+
+    def evals(self, records: Records) -> list[int]:
+        """For the side to move."""
+        return eval_of(self.raw_outputs(make_examples(records, self.architecture)), self.architecture).tolist()

@@ -6,6 +6,7 @@ does not understand (it takes a figurine knight's move for a pawn's), knows no l
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import chess
@@ -68,7 +69,7 @@ class Game:
         return len(line)
 
 
-def _split_games(source: Source, tally: Tally) -> Iterator[Game]:
+def split_games(source: Source, tally: Tally) -> Iterator[Game]:
     """A line may hold thousands of tags or games, so it is never sliced, and never searched twice to its end."""
     game: Game | None = None
     for first, text in read_blocks(source, tally):
@@ -93,7 +94,7 @@ def _split_games(source: Source, tally: Tally) -> Iterator[Game]:
         tally.cut(f"in the game at line {game.line}")
 
 
-def _first_board(tags: dict[str, str]) -> chess.Board:
+def first_board(tags: dict[str, str]) -> chess.Board:
     headers = chess.pgn.Headers({}, **{name: tags[name] for name in ("FEN", "Variant") if name in tags})
     board = headers.board()
     if type(board) is not chess.Board:
@@ -101,6 +102,13 @@ def _first_board(tags: dict[str, str]) -> chess.Board:
     if board.status() & ~(chess.STATUS_BAD_CASTLING_RIGHTS | chess.STATUS_INVALID_EP_SQUARE):
         raise ValueError("its FEN is not a legal position")
     return board
+
+
+def legal_move(board: chess.Board, text: str) -> chess.Move:
+    with suppress(ValueError):
+        if move := board.parse_san(text):
+            return move
+    raise ValueError(f"{text[:20]!r} is not a legal move at move {board.fullmove_number}")
 
 
 def _unlabelled(board: chess.Board) -> dict[str, int | None]:
@@ -122,7 +130,7 @@ def _entries(game: Game, unread: list[str]) -> Entries:
     results = {RESULTS[game.ending], RESULTS.get(game.tags.get("Result", "*"), UNKNOWN)} - {UNKNOWN}
     if len(results) > 1:
         raise ValueError(f"it ends with {game.ending}, but its Result tag says {game.tags['Result']}")
-    board = _first_board(game.tags)
+    board = first_board(game.tags)
     positions = [_unlabelled(board)]
     scores = iter(scores_in([token for token in game.tokens if token[0] == "{"]))
     doubtful: dict[int, str] = {}  # by ply
@@ -138,12 +146,7 @@ def _entries(game: Game, unread: list[str]) -> Entries:
             if not found and looks_like_a_score(token):
                 doubtful[ply] = token
         elif text := DECORATION.sub("", token):
-            try:
-                move = board.parse_san(text)
-            except ValueError:
-                move = chess.Move.null()
-            if not move:
-                raise ValueError(f"{text[:20]!r} is not a legal move at move {board.fullmove_number}")
+            move = legal_move(board, text)
             positions[-1]["drop"] = NOISY_MOVE * bool(move.promotion or board.is_capture(move))
             board.push(move)
             positions.append(_unlabelled(board))
@@ -165,7 +168,7 @@ def _quoted(comment: str) -> str:
 def read(source: Source, tally: Tally, _: Dialect) -> Iterator[Entries]:
     unscored_games = scores = plies = unread = 0
     example = ""
-    for game in _split_games(source, tally):
+    for game in split_games(source, tally):
         if comma := next(filter(DECIMAL_COMMA.search, game.tokens), None):
             raise TrainerError(
                 f"{source.path}, line {game.line}: {_quoted(comma)} seems to have a decimal comma, but a comma there "

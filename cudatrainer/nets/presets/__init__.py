@@ -5,6 +5,7 @@ checkpoint holds all that it needs, and a run does not depend on a file that may
 """
 
 import functools
+import itertools
 import json
 import os
 from dataclasses import replace
@@ -18,6 +19,7 @@ from cudatrainer.support.text import read_text
 # Where two presets fit a file that does not say which it is, the first counts.
 PRESET_NAMES = "caissa-15", "caissa-17", "caissa-12", "bullet-simple", "bullet-buckets", "bullet-multilayer"
 MAX_DEFINITION_BYTES = 1 << 16
+ADDED_FACTORIZER, ADDED_CLIP = "+factorizer", 0.99
 
 
 def preset_text(name: str) -> str:
@@ -28,11 +30,21 @@ PRESETS = {name: replace(parse_definition(preset_text(name), name), name=name) f
 DEFAULT_PRESET = CAISSA_15 = PRESETS["caissa-15"]
 
 
+def with_added_factorizer(architecture: Architecture) -> Architecture:
+    """Its packed net is the same, since a factorizer exists only in training. One king bucket has nothing to share."""
+    if architecture.pieces.factorizer or architecture.topology.is_flat:
+        return architecture
+    definition = json.loads(_with_width(architecture))
+    definition["FT"]["factorizer"] = {"clip": ADDED_CLIP}
+    added = parse_definition(json.dumps(definition), architecture.name)
+    return replace(added, name=architecture.name + ADDED_FACTORIZER) if architecture.name in PRESETS else added
+
+
 def _parsed(text: str, source: object) -> Architecture:
     """A copy of a preset is that preset, at whatever width."""
     found = parse_definition(text, source)
-    twins = (preset.with_width(found.width) for preset in PRESETS.values() if preset.definition == found.definition)
-    return next(twins, found)
+    known = itertools.chain(PRESETS.values(), map(with_added_factorizer, PRESETS.values()))
+    return next((each.with_width(found.width) for each in known if each.definition == found.definition), found)
 
 
 def spelling_of(architecture: Architecture) -> str:

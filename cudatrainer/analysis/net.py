@@ -1,0 +1,36 @@
+"""A trained net for Python programs."""
+
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+from cudatrainer.board.fen import parse_fens
+from cudatrainer.device.cpu import CpuDevice
+from cudatrainer.errors import TrainerError
+from cudatrainer.formats.exchange import read_packed, require_architecture
+from cudatrainer.nets.model import PackedNet
+from cudatrainer.runs.catalogue import architecture_beside
+from cudatrainer.settings import Settings, asked_architecture
+from cudatrainer.training.scoring import Evaluator
+
+
+class Net:
+    def __init__(self, packed: PackedNet) -> None:
+        device = CpuDevice(threads=1)
+        weakref.finalize(self, device.close)
+        self._evaluator = Evaluator(device, packed)
+
+    def evaluate(self, fens: Iterable[str]) -> list[int]:
+        """The engine's eval of each position, for the side to move."""
+        listed = list(fens)
+        if isinstance(fens, str) or not all(isinstance(fen, str) for fen in listed):
+            raise TrainerError("evaluate takes a list of FENs, each of them a string")
+        return self._evaluator.evals(parse_fens(listed))
+
+
+def load_net(path: str | Path, arch: str | Path | None = None) -> Net:
+    """A packed net or a checkpoint. A net without a header needs `arch`, unless its checkpoint lies beside it."""
+    path, asked = Path(path).expanduser(), asked_architecture(Settings(arch=arch))
+    packed = read_packed(path, asked or architecture_beside(path))
+    require_architecture(asked, packed.architecture, path)
+    return Net(packed)

@@ -1,0 +1,152 @@
+"""Trains a sweep's runs, one on each device at a time.
+
+Each is an ordinary training command in a process of its own, so it continues after a kill as any run does, and its
+failure costs no other run. The sweep itself remembers only which runs have finished.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from cudatrainer.errors import TrainerError, file_errors
+from cudatrainer.experiments.grid import Sweep
+from cudatrainer.formats.checkpoint import read_summary
+from cudatrainer.runs.console import Console
+from cudatrainer.runs.folder import RunFolder
+from cudatrainer.runs.identity import anchored, as_text, digest
+from cudatrainer.runs.stages import stages_of
+from cudatrainer.settings import OPTIONS, Kind, Settings
+from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.log import log
+
+Command = Callable[[Sequence[str]], int]  # the command line's `main`
+CONFIG, LOG, FINISHED = "config.yaml", "log.txt", "finished"
+
+
+def _by_flags(given: dict[str, object]) -> dict[str, object]:
+    def plain(value: object) -> object:
+        if isinstance(value, dict):  # a stage
+            return _by_flags(value)
+        return list(map(plain, value)) if isinstance(value, tuple) else value
+
+    return {OPTIONS[name].flag if name in OPTIONS else name: plain(value) for name, value in given.items()}
+
+
+def _mark_of(settings: Settings) -> str:
+    """Of all that decides the result. Defaults are left out, so that a new option unmarks no run."""
+    names = [name for name, option in OPTIONS.items() if option.kind != Kind.PROCESS or name == "stop_at"]
+    stages, usual = [anchored(stage.settings) for stage in stages_of(settings)], anchored(Settings())
+    return digest([{n: as_text(getattr(s, n)) for n in names if getattr(s, n) != getattr(usual, n)} for s in stages])
+
+
+def _is_marked(settings: Settings) -> bool:
+    with suppress(OSError):
+        return Path(settings.name, FINISHED).read_bytes().strip() == _mark_of(settings).encode()
+    return False
+
+
+def _has_reached_its_end(settings: Settings) -> bool:
+    """A run that a signal has stopped also exits without an error."""
+    last = stages_of(settings)[-1].settings
+    with suppress(TrainerError):
+        return read_summary(RunFolder(last.name).file(".ckpt")).positions >= (last.stop_at or 0)
+    return False
+
+
+def _train(command: Command, folder: Path, device: str) -> None:
+    def end_with_the_sweep() -> None:
+        """Or this run would still hold its folder and its device when the sweep is begun again."""
+        if sweep := multiprocessing.parent_process():
+            sweep.join()
+            os._exit(1)
+
+    os.setpgid(0, 0)  # Ctrl-C comes through the sweep alone; a second signal would skip the saving
+    threading.Thread(target=end_with_the_sweep, daemon=True).start()
+    with open(folder / LOG, "ab") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    raise SystemExit(command(["trainCudaNetwork", "--config", os.path.abspath(folder / CONFIG), "--device", device]))
+
+
+class _Job(NamedTuple):
+    settings: Settings
+    device: str
+    process: BaseProcess
+
+
+class Sweeper:
+    def __init__(self, sweep: Sweep, command: Command) -> None:
+        self._sweep, self._command, self._console = sweep, command, Console()
+        self._jobs: dict[int, _Job] = {}  # by the process's sentinel
+        self.finished = list(filter(_is_marked, sweep.runs))
+        self.failed: list[Settings] = []
+        self.is_stopping = False
+
+    def stop(self) -> None:
+        """The runs finish their iterations and save. Safe in a signal handler."""
+        if not self.is_stopping:
+            self.is_stopping = True
+            for job in list(self._jobs.values()):
+                job.process.terminate()
+
+    def run(self) -> None:
+        waiting, devices = deque(run for run in self._sweep.runs if not _is_marked(run)), deque(self._sweep.devices)
+        with RunFolder(self._sweep.folder).locked():
+            self._console.say(
+                f"{self._sweep.folder}: {len(self.finished)} of {len(self._sweep.runs)} runs are finished"
+            )
+            try:
+                while self._jobs or (waiting and not self.is_stopping):
+                    if waiting and devices and not self.is_stopping:
+                        self._start(waiting.popleft(), devices.popleft())
+                        continue
+                    for sentinel in self._jobs.keys() & wait(list(self._jobs)):
+                        devices.append((job := self._jobs.pop(sentinel)).device)
+                        self._conclude(job)
+            finally:
+                for job in self._jobs.values():
+                    job.process.terminate()
+                    job.process.join()
+
+    def _start(self, settings: Settings, device: str) -> None:
+        folder = Path(settings.name)
+        with file_errors(folder, "write"):
+            folder.mkdir(exist_ok=True)
+        with atomic_write(folder / CONFIG) as file:
+            file.write(yaml.safe_dump(_by_flags(settings.given()), sort_keys=False, default_flow_style=None).encode())
+        process = multiprocessing.get_context("spawn").Process(target=_train, args=(self._command, folder, device))
+        process.start()
+        self._jobs[process.sentinel] = _Job(settings, device, process)
+        self._console.say(f"Training {folder.name} on {device}")
+        if self.is_stopping:  # the signal came too early to reach it
+            process.terminate()
+
+    def _conclude(self, job: _Job) -> None:
+        job.process.join()
+        folder, status = Path(job.settings.name), job.process.exitcode or 0
+        if not status and _has_reached_its_end(job.settings):
+            with atomic_write(folder / FINISHED) as file:
+                file.write(f"{_mark_of(job.settings)}\n".encode())
+            self.finished.append(job.settings)
+            self._console.say(f"Finished {folder.name} ({len(self.finished)} of {len(self._sweep.runs)})")
+        elif not self.is_stopping:
+            self.failed.append(job.settings)
+            log.warning(f"{folder.name} has not finished: {_cause(status, folder / LOG)}")
+
+
+def _cause(status: int, log_file: Path) -> str:
+    if status <= 0:
+        return f"a signal ended it ({signal.strsignal(-status) if status else 'it has saved'})"
+    with suppress(OSError, IndexError), open(log_file, errors="replace") as lines:
+        return deque(lines, 1)[0].strip().removeprefix("error: ")
+    return f"exit status {status}"
