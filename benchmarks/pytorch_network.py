@@ -4,6 +4,8 @@ The factorizer is folded and the table rounded once a step, outside autograd; on
 perspectives; positions are sorted by variant, so each subnet is one matrix product; AdamW is fused.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -47,6 +49,10 @@ def _activated(values: torch.Tensor, activation: Activation, one: float = 1) -> 
     return clamped * clamped if activation is Activation.SCRELU else clamped
 
 
+def _squared_error(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return functional.mse_loss(logits.sigmoid(), targets, reduction="sum")
+
+
 class TorchNetwork:
     def __init__(self, model: Model, device: str, rate: float = 1e-4, ft_decay: float = 0.0025) -> None:
         self._topology = topology = model.architecture.topology
@@ -64,7 +70,7 @@ class TorchNetwork:
         weights, is_rounded = self._tensors[tensor.name], self._topology.is_rounded and not tensor.quantization.is_float
         return _quantized(weights, tensor.quantization.scale) if is_rounded else weights
 
-    def backward(self, batch: TorchBatch) -> torch.Tensor:
+    def backward(self, batch: TorchBatch, loss_of: Callable[..., torch.Tensor] = _squared_error) -> torch.Tensor:
         self._optimizer.zero_grad()
         self._table.grad = None
         topology, by_bucket = self._topology, (-1, BUCKET_ROWS, self._table.shape[1])
@@ -90,7 +96,7 @@ class TorchNetwork:
                 )
                 unit = 1
             logits.append(values)
-        loss = functional.mse_loss(torch.cat(logits)[:, 0].sigmoid(), batch.targets, reduction="sum")
+        loss = loss_of(torch.cat(logits)[:, 0], batch.targets)
         loss.backward()
         table_gradient = self._table.grad.mul_(one) if topology.is_rounded else self._table.grad
         self._buckets.grad, self._bias.grad = table_gradient[None], bias.grad[None] * one

@@ -41,15 +41,19 @@ def _rectified(t: int, beta1: float, beta2: float) -> Scaling:
 
 
 class Rule(NamedTuple):
+    name: str
     scaling: Callable[[int, float, float], Scaling]  # of step t, from 1
     is_on_the_mean: bool  # of the batch's loss. The kernels' gradient is that of its sum, so epsilon grows instead
     looks_ahead: bool = False
 
 
 RULES = {
-    "adamw": Rule(_bias_corrected, is_on_the_mean=False),
-    "bullet-adamw": Rule(_uncorrected, is_on_the_mean=True),
-    "ranger": Rule(_rectified, is_on_the_mean=True, looks_ahead=True),
+    rule.name: rule
+    for rule in (
+        Rule("adamw", _bias_corrected, is_on_the_mean=False),
+        Rule("bullet-adamw", _uncorrected, is_on_the_mean=True),
+        Rule("ranger", _rectified, is_on_the_mean=True, looks_ahead=True),
+    )
 }
 
 
@@ -67,6 +71,9 @@ class OptimizerSettings:
     trains_ft: bool = True
     frozen_variants: tuple[int, ...] = ()
     averages: bool = False
+
+
+USUAL = OptimizerSettings()
 
 
 class LayerSteps:

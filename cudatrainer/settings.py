@@ -100,7 +100,7 @@ class Settings:
     ft_init: float = start(
         "ftInit", 0.1, number(0, 6), "SD", "spread of the initial FT weights; other presets have their own")
     factorizer_init: float = start(
-        "factorizerInit", 0.0, number(0, 6), "SD", "spread of the initial factorizer; an architecture without one gets one")
+        "factorizerInit", 0.0, number(0, 6), "SD", "spread of the initial factorizer; a net without one gets one")
     arch: str | Path | None = recipe(
         "arch", None, spelling, "NAME|FILE.yaml",
         f"{', '.join(PRESETS)} or a file; else the loaded net's, or {DEFAULT_PRESET.name}")

@@ -129,7 +129,9 @@ def assert_same_tensors(first, second):
 
 def assert_same_model(first, second):
     assert (first.architecture, first.steps) == (second.architecture, second.steps)
-    for a, b in zip(first.floats, second.floats, strict=True):
+    assert (first.extras.keys(), first.averaged) == (second.extras.keys(), second.averaged)
+    extras = ((first.extras[name], second.extras[name]) for name in first.extras)
+    for a, b in (*zip(first.floats, second.floats, strict=True), *extras):
         assert_same_tensors(*({name: array.view(np.uint32) for name, array in each.items()} for each in (a, b)))
 
 

@@ -8,6 +8,7 @@ from cudatrainer.diagnostics.versions import findings
 from cudatrainer.errors import TrainerError
 from cudatrainer.settings import architecture_of
 from kernels.buffers import MAX_TURNS
+from kernels.limits import WIDTH_MULTIPLE
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,14 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"{name}: {version}" + (f" - MISMATCH: {remedy}" if remedy else ""), flush=True)
 
     from cudatrainer.device import open_device
-    from cudatrainer.diagnostics.checks import Check, check_catch_up, check_kernels, check_steps
+    from cudatrainer.diagnostics.checks import (
+        UNUSUAL,
+        Check,
+        check_catch_up,
+        check_kernels,
+        check_steps,
+        check_unusual_recipe,
+    )
     from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples
 
     device, reason = open_device(arguments.device, arguments.threads)
@@ -36,8 +44,10 @@ def run(arguments: argparse.Namespace) -> None:
         def every_check() -> Iterator[Check]:
             yield from check_kernels(harness, model, batches[0])
             yield from check_steps(harness, model, batches, peer)
+            yield from check_unusual_recipe(device, model.architecture.with_width(WIDTH_MULTIPLE), arguments.batchSize)
             if not model.architecture.topology.is_flat:  # none of its rows is ever idle
                 yield check_catch_up(device, MAX_TURNS + 6, model.architecture)
+                yield check_catch_up(device, 20, model.architecture, UNUSUAL)
 
         for check in every_check():
             found = f"error {check.error:.1e}, limit {check.limit:.0e}" if check.limit else f"{check.error} differ"

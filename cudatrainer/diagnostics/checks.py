@@ -12,11 +12,12 @@ from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
 from cudatrainer.diagnostics.reference import Array, relative_error, stacked, worst
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import FloatTensors, Model, pack
+from cudatrainer.nets.model import AVERAGE, SLOW, FloatTensors, Model, pack
 from cudatrainer.nets.presets import DEFAULT_PRESET
 from cudatrainer.network import Network
-from cudatrainer.optimizers import OptimizerSettings
+from cudatrainer.optimizers import LOOKAHEAD_STEPS, RULES, USUAL, OptimizerSettings
 from cudatrainer.training.scoring import ResidentPositions
+from kernels.formulas import Loss, f32
 from kernels.spec import Topology
 from kernels.units import L1Pass, units_of
 
@@ -26,6 +27,16 @@ ROUNDING_LIMIT = 1e-5
 SIXTEEN_BIT_LIMIT = 4 * 2 * 0.5 / 65535
 RATE = 1e-3
 WHOLE_STEPS = 3
+# It leaves the usual path of the kernels wherever a recipe can.
+UNUSUAL = OptimizerSettings(
+    rule=RULES["ranger"],
+    loss=Loss(f32(2.5), f32(0.6), f32(0.8)),
+    betas=(0.95, 0.9),
+    rates={"FT weights": 0.5, "factorizer": 2, "L1 biases": 0, "L2 weights": 3},
+    decays={"FT biases": 0.5, "factorizer": 1, "L1 weights": 2},
+    clips={"FT weights": 0.2, "L3 weights": 0.3},
+    averages=True,
+)
 
 
 class Check(NamedTuple):
@@ -51,7 +62,8 @@ def _differing(found: Array, expected: Array) -> int:
 
 def _differing_state(first: Model, second: Model) -> int:
     """Bit for bit, so that even the sign of a zero counts."""
-    pairs = ((a[name], b[name]) for a, b in zip(first.floats, second.floats, strict=True) for name in a)
+    copies = ((*model.floats, *model.extras.values()) for model in (first, second))
+    pairs = ((a[name], b[name]) for a, b in zip(*copies, strict=True) for name in a)
     return sum(_differing(a.view(np.uint32), b.view(np.uint32)) for a, b in pairs)
 
 
@@ -72,7 +84,7 @@ def _check_passes(harness: Harness, model: Model, examples: Examples, gradients:
     """Also hands back the device's own gradients."""
     topology = model.architecture.topology
     expected = reference.forward(model, examples)
-    backward = reference.backward(expected, examples)
+    backward = reference.backward(expected, examples, harness.optimizer.loss)
     loss, stream, work = harness.train(1, RATE).squared_error, harness.network.fork(), harness.network.work
     gradients |= harness.first_gradients()
 
@@ -90,7 +102,7 @@ def _check_passes(harness: Harness, model: Model, examples: Examples, gradients:
     l1_weights = expected.tensors[topology.dense_layers[0].weights.name]
     unbiased = reference.weighted_sums(expected.inputs[0], l1_weights, examples.variants)
     yield Check("sum_l1", "L1's sums", relative_error(sums * units_of(topology).l1_sum, unbiased), limit)
-    expected_loss = np.sum((expected.scores - examples.targets) ** 2)
+    expected_loss = np.sum(reference.misses(expected, examples, harness.optimizer.loss)[0] ** 2)
     yield Check("backpropagate_head", "the loss", relative_error(loss, expected_loss), limit)
     yield Check("backpropagate_head", "L1's deltas", relative_error(deltas, backward.l1_deltas), GRADIENT_LIMIT)
     for layer, kernel in reversed(list(zip(topology.layers, _gradient_kernels(topology), strict=True))):
@@ -100,14 +112,16 @@ def _check_passes(harness: Harness, model: Model, examples: Examples, gradients:
         yield Check(kernel, f"{layer.name}'s gradient", error, GRADIENT_LIMIT)
 
 
-def _check_optimizer(harness: Harness, model: Model, gradients: FloatTensors) -> Iterator[Check]:
-    """The same gradients again, but into moments that are under way, so that no term of AdamW drops out."""
-    topology = model.architecture.topology
+def _check_optimizer(harness: Harness, model: Model, gradients: FloatTensors, batch_size: int) -> Iterator[Check]:
+    """The same gradients again, but into moments that are under way, so that no term of the rule drops out."""
+    topology, recipe = model.architecture.topology, harness.optimizer
+    slow = {name: np.float32(0.999) * weights for name, weights in model.weights.items() if recipe.rule.looks_ahead}
     before = replace(
         model,
         first_moments={name: np.roll(gradient, 1) for name, gradient in gradients.items()},
         second_moments={name: np.roll(gradient, 2) ** 2 + np.float32(1e-6) for name, gradient in gradients.items()},
-        steps=dict.fromkeys(model.steps, 9),
+        steps=dict.fromkeys(model.steps, 2 * LOOKAHEAD_STEPS - 1),
+        extras={SLOW: slow} if slow else {},
     )
     harness.network.load(before)
     harness.train(1, RATE)
@@ -115,10 +129,9 @@ def _check_optimizer(harness: Harness, model: Model, gradients: FloatTensors) ->
     quantized, after = copy.packed(), copy.take_model()
     packed = pack(after)
     for layer in topology.layers:
-        is_table = layer in topology.table_layers
         of_table = "update_flat" if topology.is_flat else "update_ft"
-        kernel, decay = (of_table, OptimizerSettings().ft_decay) if is_table else ("update_dense", 0.0)
-        expected = [stacked(arrays, layer) for arrays in reference.adamw(before, layer, gradients, RATE, decay)]
+        kernel = of_table if layer in topology.table_layers else "update_dense"
+        expected = [stacked(each, layer) for each in reference.step(before, layer, gradients, RATE, recipe, batch_size)]
         found, old_weights = [stacked(arrays, layer) for arrays in after.floats], stacked(before.weights, layer)
         error = worst(map(relative_error, found[1:], expected[1:]))
         yield Check(kernel, f"{layer.name}'s moments", error, ROUNDING_LIMIT)
@@ -135,7 +148,25 @@ def check_kernels(harness: Harness, model: Model, examples: Examples) -> Iterato
     harness.network.load(model)
     yield from _check_scoring(harness.network, model, examples)
     yield from _check_passes(harness, model, examples, gradients)
-    yield from _check_optimizer(harness, model, gradients)
+    yield from _check_optimizer(harness, model, gradients, len(examples.targets))
+
+
+def check_unusual_recipe(device: Device, architecture: Architecture, positions: int) -> Iterator[Check]:
+    """The kernels again, with another loss and another rule, and then the average of a few iterations."""
+    model, examples = lively_model(architecture), random_examples(architecture, positions)
+    harness = Harness(device, model, [examples], UNUSUAL)
+    for check in check_kernels(harness, model, examples):
+        if check.kernel.startswith(("backpropagate", "update")):
+            yield check._replace(subject=f"{check.subject}, with Ranger and a power loss")
+    harness.network.load(model)
+    ends = []
+    for _ in range(WHOLE_STEPS):
+        harness.train(LOOKAHEAD_STEPS, 10 * RATE)
+        harness.network.add_to_average()
+        ends.append(harness.network.read_model())
+    means = {name: np.mean([end.weights[name] for end in ends], axis=0, dtype=np.float64) for name in model.weights}
+    error = worst(relative_error(ends[-1].extras[AVERAGE][name], mean) for name, mean in means.items())
+    yield Check("add_to_mean", "the average", error, ROUNDING_LIMIT)
 
 
 def _whole_steps(harness: Harness, model: Model) -> tuple[float, Model]:
@@ -153,14 +184,16 @@ def check_steps(harness: Harness, model: Model, batches: list[Examples], peer: D
     yield Check(name, f"the loss on {peer.label} ({peer.description})", relative_error(loss, peer_loss), GRADIENT_LIMIT)
 
 
-def check_catch_up(device: Device, steps: int, like: Architecture = DEFAULT_PRESET) -> Check:
+def check_catch_up(
+    device: Device, steps: int, like: Architecture = DEFAULT_PRESET, recipe: OptimizerSettings = USUAL
+) -> Check:
     """One long iteration, in which idle FT rows wait, against iterations of one step, in which none does.
 
     The batches are so small that rows are idle for one step, for many, and for all.
     """
     architecture = small_architecture(32, buckets=2, variants=1, like=like)
     model, batches = lively_model(architecture), [random_examples(architecture, 4, seed) for seed in range(23)]
-    harness, results = Harness(device, model, batches), []
+    harness, results = Harness(device, model, batches, replace(recipe, averages=False)), []
     for is_dense in (False, True):
         harness.network.load(model)
         for step in range(steps):
@@ -168,4 +201,6 @@ def check_catch_up(device: Device, steps: int, like: Architecture = DEFAULT_PRES
             if is_dense or step == steps - 1:
                 harness.network.finish()
         results.append(harness.network.read_model())
-    return Check(f"{steps} steps", "rows that catch up, against dense AdamW", _differing_state(*results), 0)
+    return Check(
+        f"{steps} steps", f"rows that catch up, against dense {recipe.rule.name}", _differing_state(*results), 0
+    )

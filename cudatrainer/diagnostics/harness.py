@@ -16,10 +16,8 @@ from cudatrainer.nets.initialization import random_model
 from cudatrainer.nets.model import FloatTensors, Model
 from cudatrainer.nets.presets import DEFAULT_PRESET
 from cudatrainer.network import StepTotals
-from cudatrainer.optimizers import OptimizerSettings
+from cudatrainer.optimizers import USUAL, OptimizerSettings
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, OWN_KING_ROWS
-
-USUAL = OptimizerSettings()
 
 
 class Harness:

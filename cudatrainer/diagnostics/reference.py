@@ -1,16 +1,18 @@
 """The network in plain float64 NumPy. It reads the architecture, and shares no arithmetic with the kernels."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from cudatrainer.dataset.features import Examples
-from cudatrainer.nets.model import Model, PackedNet
+from cudatrainer.nets.model import SLOW, Model, PackedNet
+from cudatrainer.optimizers import USUAL, OptimizerSettings
 from kernels.spec import Activation, Layer, Topology
 
 Array: TypeAlias = np.ndarray
 Tensors: TypeAlias = Mapping[str, Array]
+Loss: TypeAlias = tuple[float, float, float]  # the power of the error; the slope and the offset of the curve
 
 
 class Curve(NamedTuple):
@@ -129,19 +131,26 @@ def forward(model: Model, examples: Examples, quantized: bool = True) -> Forward
     return Forward(topology, tensors, accumulators, inputs, sums)
 
 
-def loss(model: Model, examples: Examples, quantized: bool = True) -> float:
-    return float(np.sum((forward(model, examples, quantized).scores - examples.targets) ** 2))
+def misses(passed: Forward, examples: Examples, kind: Loss = USUAL.loss) -> tuple[Array, Array]:
+    """Each expected score less its target, and that score's derivative by the logit."""
+    _, slope, offset = map(float, kind)
+    win, loss = (1 / (1 + np.exp(offset - side * slope * passed.logits)) for side in (1, -1))
+    return (1 + win - loss) / 2 - examples.targets, slope * (win * (1 - win) + loss * (1 - loss)) / 2
+
+
+def loss(model: Model, examples: Examples, quantized: bool = True, kind: Loss = USUAL.loss) -> float:
+    return float(np.sum(np.abs(misses(forward(model, examples, quantized), examples, kind)[0]) ** float(kind[0])))
 
 
 class Backward(NamedTuple):
-    gradients: dict[str, Array]  # of the summed squared error, by tensor
+    gradients: dict[str, Array]  # of the summed loss, by tensor
     l1_deltas: Array
 
 
-def backward(passed: Forward, examples: Examples) -> Backward:
-    topology, scores = passed.topology, passed.scores
+def backward(passed: Forward, examples: Examples, kind: Loss = USUAL.loss) -> Backward:
+    topology, power, (errors, slopes) = passed.topology, float(kind[0]), misses(passed, examples, kind)
     gradients = {tensor.name: np.zeros(tensor.shape) for tensor in topology.tensors}
-    at_outputs = (2 * (scores - examples.targets) * scores * (1 - scores))[:, None]
+    at_outputs = (power * np.sign(errors) * np.abs(errors) ** (power - 1) * slopes)[:, None]
     layers = zip(topology.dense, topology.dense_layers, passed.inputs, passed.sums, strict=True)
     for dense, layer, inputs, sums in reversed(list(layers)):
         deltas, at_outputs = at_outputs * CURVES[dense.activation].slope(sums), np.zeros(inputs.shape)
@@ -162,26 +171,43 @@ def backward(passed: Forward, examples: Examples) -> Backward:
     return Backward(gradients, deltas)
 
 
-def adamw(
-    model: Model,
-    layer: Layer,
-    gradients: Tensors,
-    rate: float,
-    decay: float = 0.0,
-    betas: Sequence[float] = (0.9, 0.999),
+def _direction(rule: str, t: int, betas: tuple[float, float], first: Array, second: Array) -> tuple[float, Array]:
+    """The factor of the learning rate, and what a weight moves against."""
+    bias1, bias2 = (1 - beta**t for beta in betas)
+    if rule == "adamw":
+        return 1, first / bias1 / (np.sqrt(second / bias2) + 1e-8)
+    if rule == "bullet-adamw":
+        return 1, first / (np.sqrt(second) + 1e-8)
+    top = 2 / (1 - betas[1]) - 1
+    n = top - 2 * t * (1 - bias2) / bias2
+    if n <= 5:
+        return 1 / bias1, first
+    rectifier = bias2 * (n - 4) * (n - 2) * top / ((top - 4) * (top - 2) * n)
+    return np.sqrt(rectifier) / bias1, first / (np.sqrt(second) + 1e-8)
+
+
+def step(
+    model: Model, layer: Layer, gradients: Tensors, rate: float, recipe: OptimizerSettings = USUAL, batch_size: int = 1
 ) -> list[dict[str, Array]]:
-    """One step of a layer. Returns its weights and both moments. Biases do not decay."""
+    """Of one layer. Returns its weights and both moments."""
+    topology, (beta1, beta2), rule = model.architecture.topology, recipe.betas, recipe.rule.name
     t, after = model.steps[layer.name] + 1, list[dict[str, Array]]([{}, {}, {}])
+    count = 1 if rule == "adamw" else batch_size  # bullet's rules see the mean loss, and the moments are of the sum
     for tensor in layer.tensors:
-        weights, first, second = (arrays[tensor.name].astype(np.float64) for arrays in model.floats)
-        if tensor is not layer.factorizer or model.architecture.topology.ft.is_factorized:
-            first = betas[0] * first + (1 - betas[0]) * gradients[tensor.name]
-            second = betas[1] * second + (1 - betas[1]) * gradients[tensor.name] ** 2
-            move = first / (1 - betas[0] ** t) / (np.sqrt(second / (1 - betas[1] ** t)) + 1e-8)
-            weights = weights - rate * move - rate * (0 if tensor is layer.biases else decay) * weights
-            weights = weights.clip(-tensor.quantization.clip, tensor.quantization.clip)
+        name, decays = tensor.name, layer in topology.table_layers and tensor is not layer.biases
+        weights, first, second = (arrays[name].astype(np.float64) for arrays in model.floats)
+        if tensor is not layer.factorizer or topology.ft.is_factorized:
+            first = beta1 * first + (1 - beta1) * gradients[name]
+            second = beta2 * second + (1 - beta2) * gradients[name] ** 2
+            if own_rate := rate * recipe.rates.get(name, 1):
+                factor, direction = _direction(rule, t, recipe.betas, first / count, second / count**2)
+                decay = recipe.decays.get(name, recipe.ft_decay * decays)
+                clip = recipe.clips.get(name, tensor.quantization.clip)
+                weights = (weights - own_rate * factor * (direction + decay * weights)).clip(-clip, clip)
+                if rule == "ranger" and t % 6 == 0:
+                    weights = (weights + model.extras[SLOW][name]) / 2
         for arrays, array in zip(after, (weights, first, second), strict=True):
-            arrays[tensor.name] = array
+            arrays[name] = array
     return after
 
 

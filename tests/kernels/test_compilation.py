@@ -11,6 +11,7 @@ from cudatrainer.device.cuda import CudaDevice
 from cudatrainer.diagnostics.harness import Harness, random_examples
 from cudatrainer.nets.model import Model
 from cudatrainer.nets.presets import CAISSA_15, PRESETS
+from cudatrainer.optimizers import OptimizerSettings
 from cudatrainer.training.validation import Validation
 from tests.support import ROOT
 
@@ -27,8 +28,10 @@ def launched_kernels():
     for preset in (*PRESETS.values(), CAISSA_15.with_factorizer(False)):
         architecture = preset.with_width(32)
         examples = random_examples(architecture, 2)
-        harness = Harness(device, Model.untrained(architecture, {}), [examples])
-        harness.train(2)
+        harness = Harness(device, Model.untrained(architecture, {}), [examples], OptimizerSettings(averages=True))
+        for _ in range(2):
+            harness.train(2)
+            harness.network.add_to_average()
         Validation(harness.network, examples).begin()
     return list(dict.fromkeys(call.args[0] for call in stream.launch.call_args_list))
 

@@ -8,13 +8,22 @@ import pytest
 
 from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.diagnostics import reference
-from cudatrainer.diagnostics.checks import GRADIENT_LIMIT, check_catch_up, check_kernels, check_steps
+from cudatrainer.diagnostics.checks import (
+    GRADIENT_LIMIT,
+    UNUSUAL,
+    check_catch_up,
+    check_kernels,
+    check_steps,
+    check_unusual_recipe,
+)
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
 from cudatrainer.diagnostics.reference import stacked
 from cudatrainer.formats.pnn import write_net
 from cudatrainer.nets.model import Model, pack, quantize
 from cudatrainer.nets.presets import CAISSA_15
+from cudatrainer.optimizers import RULES, OptimizerSettings
 from cudatrainer.training.scoring import Evaluator
+from kernels.formulas import Loss, f32
 from kernels.spec import Activation, Dense, Quantization
 from tests.formula_net import SHA256, formula_net
 from tests.own_architectures import OTHERS
@@ -96,6 +105,22 @@ def test_steps_repeat_and_match_the_cpu(device):
 )
 def test_idle_rows_catch_up_with_the_bits_of_dense_adamw(device, like, steps):
     assert check_catch_up(device, steps, like).error == 0
+
+
+def test_idle_rows_catch_up_with_rangers_slow_weights(device):
+    assert check_catch_up(device, 25, recipe=UNUSUAL).error == 0
+
+
+@pytest.mark.parametrize("name", ["caissa-15", "caissa-12", "bullet-simple", "bullet-multilayer"])
+def test_ranger_a_power_loss_and_the_average_match_the_reference(device, name):
+    assert failures(check_unusual_recipe(device, OTHERS.get(name, caissa(32)), 40)) == []
+
+
+@pytest.mark.parametrize("power", [1, 3])
+def test_bullets_adamw_and_a_power_of_the_plain_error_match_the_reference(device, power):
+    recipe = OptimizerSettings(RULES["bullet-adamw"], Loss(f32(power)))
+    model, examples = lively_model(caissa(32)), sample_examples(100)
+    assert failures(check_kernels(Harness(device, model, [examples], recipe), model, examples)) == []
 
 
 def test_idle_rows_wait_until_the_iteration_ends(device):

@@ -9,6 +9,7 @@ from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.checks import Check
 from cudatrainer.diagnostics.harness import lively_model, random_examples, small_architecture
 from cudatrainer.nets.model import Model, unpack
+from cudatrainer.optimizers import OptimizerSettings
 from tests.formula_net import formula_net
 from tests.support import golden_evals
 
@@ -16,15 +17,16 @@ SMALL = small_architecture(32, buckets=2, variants=3)
 
 
 @pytest.mark.parametrize("name", [tensor.name for tensor in SMALL.topology.tensors])
-def test_gradients_match_finite_differences(name):
+@pytest.mark.parametrize("kind", [(2, 1, 0), (2.5, 0.5, 0.8)], ids=["squared", "nnue-pytorch"])
+def test_gradients_match_finite_differences(name, kind):
     model, examples, step = lively_model(SMALL), random_examples(SMALL, 40), 1e-8
-    gradient = reference.backward(reference.forward(model, examples, quantized=False), examples).gradients[name]
+    gradient = reference.backward(reference.forward(model, examples, quantized=False), examples, kind).gradients[name]
     for seed in range(3):
         direction = np.random.default_rng(seed).normal(size=gradient.shape)
         moved = (
             replace(model, weights=model.weights | {name: model.weights[name] + h * direction}) for h in (step, -step)
         )
-        ahead, behind = (reference.loss(each, examples, quantized=False) for each in moved)
+        ahead, behind = (reference.loss(each, examples, False, kind) for each in moved)
         assert np.vdot(gradient, direction) == pytest.approx((ahead - behind) / (2 * step), rel=1e-4)
 
 
@@ -42,7 +44,7 @@ def test_the_first_adamw_step_moves_by_the_rate_then_decays_and_clips():
     gradients = {tensor.name: np.resize([3.0, -2.0], tensor.shape) for tensor in l2.tensors}
     weights, first, second = (
         [arrays[tensor.name][0, 0, :2] for tensor in l2.tensors]
-        for arrays in reference.adamw(model, l2, gradients, rate=0.1, decay=0.01)
+        for arrays in reference.step(model, l2, gradients, 0.1, OptimizerSettings(decays={"L2 weights": 0.01}))
     )
     np.testing.assert_allclose(weights, [[0.3995, 127 / 64], [0.4, 2.08]], rtol=1e-6)
     np.testing.assert_allclose([first[0], second[0]], [[0.3, -0.2], [0.009, 0.004]])

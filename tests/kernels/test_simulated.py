@@ -10,6 +10,7 @@ from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.harness import lively_model, random_examples, small_architecture
 from cudatrainer.diagnostics.reference import relative_error
 from cudatrainer.nets.model import Model, pack
+from cudatrainer.optimizers import LayerSteps, OptimizerSettings
 from cudatrainer.weights_storage import layer_layouts
 from kernels import backward, forward, optimizer, plans
 from kernels.buffers import (
@@ -23,7 +24,7 @@ from kernels.buffers import (
     RowSchedule,
     Workspace,
 )
-from kernels.formulas import AdamStep
+from kernels.formulas import Loss
 from kernels.limits import L1_OUTPUTS
 from kernels.spec import BUCKET_ROWS
 from kernels.units import units_of
@@ -34,8 +35,13 @@ pytestmark = [pytest.mark.simulator, pytest.mark.filterwarnings("ignore:overflow
 SMALL, POSITIONS = small_architecture(32, buckets=2, variants=2), 11
 TOPOLOGY = SMALL.topology
 FT_LAYOUT, *DENSE_LAYOUTS = LAYOUTS = layer_layouts(TOPOLOGY, FtOrder.BY_ROW)
-RATE, DECAY = 1e-2, 0.1
+RATE = 1e-2
+RECIPE = OptimizerSettings(decays={tensor.name: 0.1 for tensor in TOPOLOGY.tensors if "biases" not in tensor.name})
 STREAM = SimulatedStream()
+
+
+def fifth_step(layout):
+    return LayerSteps(RECIPE, layout.layer, layout is FT_LAYOUT, POSITIONS).at(5, RATE)
 
 
 def in_pairs(rows):
@@ -84,7 +90,7 @@ def case():
 @pytest.fixture(scope="module")
 def after_head(case):
     work = case.workspace()
-    backward.backpropagate_head(STREAM, case.batch, case.quantized, work)
+    backward.backpropagate_head(STREAM, case.batch, case.quantized, work, Loss())
     return work
 
 
@@ -175,14 +181,14 @@ def test_plan_chunks(planned):
 def test_schedule_rows(planned):
     following = PlannedBatch(TOPOLOGY, POSITIONS, np.zeros)
     following.bucket_spills[:], following.row_entries[:100] = TOPOLOGY.ft.buckets, 1
-    schedule, step = RowSchedule.allocated(TOPOLOGY, poisoned), AdamStep.at(5, RATE, 0.9, 0.999, DECAY)
+    schedule, step = RowSchedule.allocated(TOPOLOGY, poisoned), fifth_step(FT_LAYOUT)
     schedule.turns_taken[:] = taken = np.arange(TOPOLOGY.ft.rows) % 4
     plans.schedule_rows(STREAM, planned, following, schedule, FtStep(step, turn=3))
     has_gradient = planned.row_entries[: TOPOLOGY.ft.rows] > 0
     is_due = has_gradient | (np.arange(TOPOLOGY.ft.rows) < 100)
     np.testing.assert_array_equal(schedule.due, is_due * (4 - taken) | has_gradient << plans.SLABS_SHIFT)
     np.testing.assert_array_equal(schedule.turns_taken, np.where(is_due, 4, taken))
-    assert schedule.steps[12:15].tolist() == [step.rate, step.unbias2, step.decay]
+    assert schedule.steps[12:16].tolist() == [step.weights.rate, step.weights.unbias2, step.weights.decay, 0]
 
 
 def test_sum_ft_gradient(case, planned, after_head):
@@ -206,7 +212,8 @@ def under_way(model):
 
 
 def parameters_of(model, layout, quantized):
-    return Parameters(*map(layout.stack_floats, model.floats), quantized, seen=quantized)
+    slow_weights = poisoned(layout.float_size, np.float32)
+    return Parameters(*map(layout.stack_floats, model.floats), quantized, quantized, slow_weights)
 
 
 def quantized_after(before, layout, weights):
@@ -217,13 +224,13 @@ def test_update_ft_and_its_biases(case, planned):
     """Only the first blocks run: they own the biases, and the first eight rows of each bucket and of the factorizer."""
     before, gradients = under_way(case.model), case.backward.gradients
     parameters = parameters_of(before, FT_LAYOUT, case.quantized.ft.copy())
-    work, step = case.workspace(), FtStep(AdamStep.at(5, RATE, 0.9, 0.999, DECAY), turn=0)
+    work, step = case.workspace(), FtStep(fifth_step(FT_LAYOUT), turn=0)
     work.gradients.ft[: TOPOLOGY.ft.rows * TOPOLOGY.width] = in_pairs(gradients["FT weights"])
     work.schedule.due[:] = 1 | 1 << plans.SLABS_SHIFT
     optimizer.update_ft(SimulatedStream(max_blocks=3), planned, parameters, case.quantized.dense[0], work, step)
     owned = np.flatnonzero(np.arange(FT_LAYOUT.float_size) // TOPOLOGY.width % BUCKET_ROWS < 8)
     assert FT_LAYOUT.stack_floats(gradients)[owned].reshape(-1, TOPOLOGY.width).any(axis=1).mean() > 0.5
-    expected = reference.adamw(before, FT_LAYOUT.layer, gradients, RATE, DECAY)
+    expected = reference.step(before, FT_LAYOUT.layer, gradients, RATE, RECIPE)
     for found, arrays in zip(parameters.floats, expected, strict=True):
         np.testing.assert_allclose(found[owned], FT_LAYOUT.stack_floats(arrays)[owned], rtol=1e-4, atol=1e-7)
     packed = owned[owned < (TOPOLOGY.ft.rows + 1) * TOPOLOGY.width]
@@ -237,9 +244,9 @@ def test_update_dense(case, layout):
     before, gradients = under_way(case.model), case.backward.gradients
     parameters = parameters_of(before, layout, poisoned(layout.quantized_size, np.int32))
     assert case.batch.counts.groups == TOPOLOGY.variants
-    parts, step = layout.stack_floats(gradients), AdamStep.at(5, RATE, 0.9, 0.999, DECAY)
+    parts, step = layout.stack_floats(gradients), fifth_step(layout)
     optimizer.update_dense(STREAM, case.batch, layout.layer, range(TOPOLOGY.variants), parameters, parts, step)
-    expected = reference.adamw(before, layout.layer, gradients, RATE, DECAY)
+    expected = reference.step(before, layout.layer, gradients, RATE, RECIPE)
     for found, arrays in zip(parameters.floats, expected, strict=True):
         np.testing.assert_allclose(found, layout.stack_floats(arrays), rtol=1e-4, atol=1e-7)
     np.testing.assert_array_equal(parameters.quantized, quantized_after(before, layout, parameters.weights))

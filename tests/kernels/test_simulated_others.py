@@ -9,11 +9,12 @@ from cudatrainer.diagnostics.checks import GRADIENT_LIMIT, SIXTEEN_BIT_LIMIT
 from cudatrainer.diagnostics.harness import lively_model, random_examples, small_architecture
 from cudatrainer.diagnostics.reference import relative_error
 from cudatrainer.nets.model import pack, quantize
+from cudatrainer.optimizers import LayerSteps, OptimizerSettings
 from cudatrainer.weights_storage import layer_layouts
 from kernels import backward, flat, forward, optimizer, plans
 from kernels.buffers import FtOrder, LayerBuffers, Parameters, PlannedBatch, Workspace
 from kernels.bursts import Burst
-from kernels.formulas import AdamStep
+from kernels.formulas import LayerStep, Loss
 from kernels.spec import MAX_PIECES
 from tests.kernels.simulator import SimulatedStream, poisoned
 from tests.own_architectures import OTHERS
@@ -47,7 +48,7 @@ class Case:
         work.losses[:] = 0
         forward.accumulate(STREAM, self.batch, seen.ft, work.accumulators)
         forward.sum_l1(STREAM, self.batch, work.accumulators, seen.dense[0], work.l1_sums)
-        backward.backpropagate_head(STREAM, self.batch, seen, work)
+        backward.backpropagate_head(STREAM, self.batch, seen, work, Loss())
         backward.sum_l1_gradient(STREAM, self.batch, seen.dense[0], work)
 
     def stacked(self, stack):
@@ -118,12 +119,16 @@ def test_sum_flat_gradient_and_update_flat(flat_case):
     flat.sum_flat_gradient(STREAM, case.batch, case.seen.dense[0], case.work)
     assert relative_error(case.work.gradients.ft, layout.stack_floats(case.gradients)) < SIXTEEN_BIT_LIMIT
 
-    parameters = Parameters(*map(layout.stack_floats, case.model.floats), case.quantized.ft.copy(), case.seen.ft.copy())
-    step = np.float32([*AdamStep.at(1, 0.01, 0.9, 0.999, 0.1), 0])
+    copies = case.quantized.ft.copy(), case.seen.ft.copy(), poisoned(layout.float_size, np.float32)
+    parameters, recipe = (
+        Parameters(*map(layout.stack_floats, case.model.floats), *copies),
+        OptimizerSettings(ft_decay=0.1),
+    )
+    step = LayerStep(*np.float32(LayerSteps(recipe, layout.layer, True, POSITIONS).at(1, 0.01)))
     flat.update_flat(SimulatedStream(max_blocks=2), case.batch, parameters, case.seen.dense[0], case.work, step)
     gradients = layout.unstack_floats(case.work.gradients.ft)
     assert case.work.gradients.ft[owned].any()
-    expected = reference.adamw(case.model, layout.layer, gradients, 0.01, 0.1)
+    expected = reference.step(case.model, layout.layer, gradients, 0.01, recipe)
     for found, arrays in zip(parameters.floats, expected, strict=True):
         np.testing.assert_allclose(found[owned], layout.stack_floats(arrays)[owned], rtol=1e-4, atol=1e-7)
     np.testing.assert_array_equal(parameters.seen[owned], parameters.weights[owned])
