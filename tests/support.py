@@ -13,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 
+from cudatrainer import Settings
 from cudatrainer.board.bits import random_key
 from cudatrainer.board.fen import parse_fens
 from cudatrainer.board.records import as_words
@@ -64,6 +65,10 @@ def train_arguments(name, **flags):
         if value is not None:
             arguments += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
     return arguments
+
+
+def tiny(name, **flags):
+    return Settings.from_flags(TINY_RUN | {"name": name} | flags)
 
 
 def train(name, **flags):

@@ -8,7 +8,7 @@ import pytest
 
 from cudatrainer.analysis.prompt import Shell
 from cudatrainer.device.cpu import CpuDevice
-from cudatrainer.runs.catalogue import list_models, preferred
+from cudatrainer.runs.catalogue import model_files, preferred
 from tests.dataset.positions import KEPT
 from tests.support import assert_refused, command, in_a_process, train
 
@@ -61,6 +61,25 @@ def test_mistakes_leave_the_old_net_active(run, shell, tmp_path):
     assert_refused(command("shell", tmp_path / "missing"), "missing")
 
 
+def test_positions_as_an_engine_gets_them(run, shell):
+    pytest.importorskip("chess")
+    start, after = "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w", "rnbqkbnr/pppppppp/8/8/4P3/8/PPPP1PPP/RNBQKBNR b"
+    outcome = shell(
+        "startpos", "position startpos", f"position fen {KEPT}", "position startpos moves e2e4", "startpos moves e2e5"
+    )
+    assert printed_evals(outcome) == printed_evals(shell(start, start, KEPT, after))
+    assert outcome.err.count("error: ") == 1 and "e2e5" in outcome.err
+
+
+def test_the_best_net_of_a_run_and_of_a_folder_of_runs(shell, tmp_path, monkeypatch):
+    assert shell("/bin best").out.endswith("run-best.pnn\n")
+    for name, rate in (("a", 0), ("b", 0.01), ("c", 0)):
+        train(tmp_path / name, iterations=8, LR=rate, endLR=rate, startLambda=1, endLambda=1, arch="bullet-simple")
+    monkeypatch.setattr("sys.stdin", io.StringIO("/bin\n2\n/bin best\n/bin c/c.bin\n"))
+    active = [line.split()[-1] for line in command("shell", tmp_path).out.splitlines() if line.startswith("Active")]
+    assert active == [str(tmp_path / name) for name in ("b/b.bin", "a/a.ckpt", "b/b.bin", "c/c.bin")]
+
+
 def test_help_and_test(shell):
     lines = shell("/help", "/test").out.splitlines()
     assert any(line.startswith("/bin auto") for line in lines)
@@ -93,7 +112,7 @@ def test_natural_order_and_the_preference_of_auto(tmp_path):
     for age, name in enumerate(names):
         (folder / name).touch()
         os.utime(folder / name, (1000 - age * (age > 5),) * 2)
-    assert [entry.path.name for entry in list_models(folder)][2:6] == names[3::-1]
+    assert [path.name for path in model_files(folder)][2:6] == names[3::-1]
     for name in names:
         assert preferred(folder).name == name
         (folder / name).unlink()

@@ -18,11 +18,11 @@ from cudatrainer.nets.initialization import dead_neurons, hidden_layers, random_
 from cudatrainer.nets.model import pack
 from cudatrainer.nets.presets import CAISSA_15
 from cudatrainer.network import Network
+from cudatrainer.runs.driver import Driver
 from cudatrainer.runs.writer import Writer
 from cudatrainer.training.data import TrainingData
 from tests.support import (
     SAMPLE,
-    TINY_RUN,
     assert_same_state,
     assert_same_tensors,
     assert_warned,
@@ -31,6 +31,7 @@ from tests.support import (
     read_table,
     results,
     sample_records,
+    tiny,
     train,
 )
 
@@ -46,15 +47,17 @@ def settings_in(folder):
     return dict(line.split("=", 1) for line in (folder / f"{folder.name}-settings.txt").read_text().splitlines())
 
 
-def tiny(name, **flags):
-    return Settings.from_flags(TINY_RUN | {"name": name} | flags)
-
-
 def test_a_run_writes_every_file(tmp_path):
     run = tmp_path / "nested" / "eval"
     outcome = train(run, iterations=5, checkpointInterval="2.5K", detailsInterval="2K")
     stems = ["eval", "eval-best", "eval-0.0000025B", "eval-0.000005B"]
-    texts = ["eval-settings.txt", "eval-progress.tsv", "eval-weights.tsv", "eval-test-positions.tsv"]
+    texts = [
+        "eval-settings.txt",
+        "eval-progress.tsv",
+        "eval-weights.tsv",
+        "eval-test-positions.tsv",
+        "eval-results.tsv",
+    ]
     assert {path.name for path in run.iterdir()} == {*texts, *(s + e for s in stems for e in (".pnn", ".ckpt"))}
     assert list(settings_in(run))[:35] == KEYS.split()
     assert_warned(outcome, 32, 1536)
@@ -111,10 +114,10 @@ def test_the_latest_net_is_written_by_time(tmp_path):
 
 
 def test_listeners_get_each_iteration_as_a_frozen_record(tmp_path):
-    listener, listeners = mock.Mock(), Trainer._listeners
-    with mock.patch.object(Trainer, "_listeners", lambda *arguments: [*listeners(*arguments), listener]):
+    listener, listeners = mock.Mock(), Driver._listeners
+    with mock.patch.object(Driver, "_listeners", lambda *arguments: [*listeners(*arguments), listener]):
         train(tmp_path / "run", iterations=3)
-    assert [call[0] for call in listener.mock_calls] == ["begin", "after", "after", "after", "end"]
+    assert [call[0] for call in listener.mock_calls] == ["begin", "after", "after", "after", "end", "close"]
     records = [call.args[0] for call in listener.after.mock_calls]
     assert [(each.number, each.positions, each.is_last) for each in records] == [
         (0, 1024, False),

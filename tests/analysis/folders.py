@@ -43,6 +43,8 @@ def caissa_run(folder, iterations, size=ITERATION, settings=(), **columns):
 
 
 def section(text, title):
-    """The rows of a printed section, as lists of cells, without its header."""
+    """The rows of a printed section, as lists of cells, without its header. It joins a table that was cut to fit."""
     (found,) = (part for part in text.split("\n\n") if part.startswith(title))
-    return [re.split(" {2,}", line.strip()) for line in found.splitlines()[2:]]
+    header, *rows = (re.split(" {2,}", line.strip()) for line in found.splitlines() if re.match("  [^ ]", line))
+    count = next((index for index, row in enumerate(rows) if row[0] == header[0]), len(rows))
+    return [[*rows[i], *(cell for row in rows[i + count + 1 :: count + 1] for cell in row[1:])] for i in range(count)]

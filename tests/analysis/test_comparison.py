@@ -17,10 +17,11 @@ def progress(runs, name):
 
 
 def test_two_real_runs(runs):
-    outcome = compare(runs / "base", runs / "fast")
-    assert not outcome.err
+    outcome = compare(runs / "base", runs / "fast", "--weights")
+    assert not outcome.err and max(map(len, outcome.out.splitlines())) <= 80
+    assert "Weights" not in compare(runs / "base", runs / "fast").out
     assert section(outcome.out, "Settings that differ") == [["LR", "0.001", "0.003"]]
-    base, fast = section(outcome.out, "Errors at 12,288 positions (mean from 10,240 on)")
+    base, fast = section(outcome.out, "Validation error at 12,288 positions (mean from 10,240 on)")
     means = [
         np.mean([float(progress(runs, name)[positions]["val_rmse"]) for positions in (10240, 11264, 12288)])
         for name in ("base", "fast")
@@ -35,10 +36,10 @@ def test_the_test_positions_that_moved_most(runs, copy):
     for row, text in ((-2, "-5000"), (-7, "9000"), (1, "19999")):
         set_cell(copy / "base-test-positions.tsv", row, "eval", text)
     rewrite(copy / "base-test-positions.tsv", lambda rows: [rows[0], *rows[:0:-1]])
-    fens = [row["fen"] for row in read_table(runs / "base" / "base-test-positions.tsv")]
-    rows = section(compare(runs / "base", copy).out, "Test positions")
-    assert [(row[1], row[3]) for row in rows[:2]] == [("+9000", fens[-7]), ("-5000", fens[-2])]
-    assert rows[2][2] == "0"
+    out = compare(runs / "base", copy).out
+    _, changed, spreads = section(out, "Test positions")
+    assert changed[:3] == ["copy", "+9000", "-5000"] and spreads[3] == "0"
+    assert out.splitlines()[-4].split()[:3] == ["run", "NNNvNN", "closed-a"]
 
 
 @pytest.mark.parametrize("other", ["fast", "resumed", "coarse"])
@@ -61,7 +62,7 @@ def test_a_table_on_stdout_stands_alone(runs):
 
 def test_real_runs_that_were_resumed_or_have_longer_iterations(runs):
     assert ["resumed at", "never", "6.14K"] in section(compare(runs / "base", runs / "resumed").out, "Settings")
-    assert "Errors at 9,216 positions" in compare(runs / "base", runs / "coarse").out
+    assert "Validation error at 9,216 positions" in compare(runs / "base", runs / "coarse").out
 
 
 def test_the_iteration_size_alone_makes_no_difference(tmp_path):
@@ -71,8 +72,9 @@ def test_the_iteration_size_alone_makes_no_difference(tmp_path):
 
         return caissa_run(tmp_path / name, range(2, iterations), size, train_rmse=curve(0.5), val_rmse=curve(1))
 
-    _, coarse = section(compare(run("fine", 1009, 300), run("coarse", 4001, 60)).out, "Errors at 240,060")
-    assert [float(coarse[column].split()[0]) for column in (3, 5)] == [0, 0]
+    out = compare(run("fine", 1009, 300), run("coarse", 4001, 60)).out
+    for subject in ("Training", "Validation"):
+        assert float(section(out, f"{subject} error at 240,060")[1][3].split()[0]) == 0
 
 
 def test_known_figures(tmp_path):
@@ -80,7 +82,7 @@ def test_known_figures(tmp_path):
     first = caissa_run(tmp_path / "a", range(2, 5000))
     changes = {"val_rmse": lambda k, _: 0.12 + noise[k], "val_pnn_subset_rmse": 0.127, "loader_ms": 500}
     out = compare(first, caissa_run(tmp_path / "b", range(2, 4000), **changes)).out
-    difference, _, error = section(out, f"Errors at {4000 * ITERATION:,}")[1][-1].split()
+    difference, _, error = section(out, f"Validation error at {4000 * ITERATION:,}")[1][-1].split()
     assert float(difference) == pytest.approx(noise[3920:4000].mean() - 0.005, abs=1e-6)
     assert float(error) == pytest.approx(0.001 / 80**0.5, rel=0.3)
     assert section(out, "Quantization")[1] == ["b", "0.125000", "0.127000", "+0.002000 +- 0.000000"]
@@ -124,10 +126,12 @@ def test_runs_with_little_to_compare(tmp_path):
     outcome = compare(early, late, caissa_run(tmp_path / "new", []))
     assert_warned(outcome, "common")
     assert_warned(outcome, "new ", "progress")
-    assert [row[-1] for row in section(outcome.out, "Errors")] == ["0.125000", "0.250000"]
+    assert [row[-1] for row in section(outcome.out, "Validation error")] == ["0.125000", "0.250000"]
     bare = caissa_run(tmp_path / "bare", range(9, 20))
     rewrite(bare / "bare-progress.tsv", lambda rows: [[row[1], row[6]] for row in rows])
-    assert section(compare(late, bare).out, "Errors")[1][2:] == ["-", "-", "0.125000", "-0.125000 +- 0.000000"]
+    out = compare(late, bare).out
+    assert section(out, "Training error")[1][2:] == ["-", "-"]
+    assert section(out, "Validation error")[1][2:] == ["0.125000", "-0.125000 +- 0.000000"]
 
 
 def test_bad_requests(runs, copy):

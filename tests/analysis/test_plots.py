@@ -8,6 +8,7 @@ import pytest
 
 from cudatrainer.analysis.history import read_histories
 from cudatrainer.analysis.panels import MOST_POINTS, make_groups, thinned
+from cudatrainer.analysis.setups import settings_among
 from tests.analysis.folders import caissa_run
 from tests.support import ROOT, assert_refused, command, read_table
 
@@ -60,11 +61,35 @@ def test_a_run_keeps_its_colour_where_another_has_no_curve(runs, tmp_path):
     from cudatrainer.analysis.plots import colour_of, whole_figure
 
     histories = read_histories([caissa_run(tmp_path / "young", range(2, 9)), runs / "base"])
-    errors, _, weights, *_ = whole_figure(make_groups(histories, ["errors", "weights"]), ["young", "base"]).axes
+    errors, _, _, weights, *_ = whole_figure(
+        make_groups(histories, ["errors", "weights"]), settings_among(histories)
+    ).axes
     assert [line.get_color() for line in errors.lines] == [colour_of(0), colour_of(1)]
     assert {line.get_color() for line in weights.lines} == {colour_of(1)}
     table = read_table(runs / "base" / "base-progress.tsv")
     assert errors.lines[1].get_xydata().tolist() == [[int(r["positions"]), float(r["train_rmse"])] for r in table]
+
+
+def test_seeds_share_a_colour_and_the_leaders_set_the_range(tmp_path):
+    from cudatrainer.analysis.plots import colour_of, whole_figure
+
+    for rate, end in enumerate([0.12, 0.5, 0.11, 0.13]):
+        for seed in (1, 2):
+            settings = {"LR": rate, "seed": seed}
+            caissa_run(
+                tmp_path / f"lr{rate}-seed{seed}",
+                range(2, 60),
+                settings=settings,
+                val_rmse=lambda k, _, end=end: end + 0.4 / k,
+            )
+    histories = read_histories([tmp_path])
+    figure = whole_figure(make_groups(histories, ["errors"]), settings_among(histories))
+    _, whole, leaders = figure.axes
+    assert [line.get_color() for line in whole.lines] == [colour_of(run // 2) for run in range(8)]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [f"lr{rate} (2 seeds)" for rate in range(4)]
+    assert whole.get_yscale() == "log" and 0.11 < leaders.get_ylim()[0] < 0.117 and 0.14 < leaders.get_ylim()[1] < 0.16
+    plot(tmp_path, "--plots", "errors", "--out", tmp_path / "plot.svg")
+    assert "not comparable" in " ".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
 
 
 def test_png(runs, tmp_path):

@@ -115,7 +115,9 @@ def test_a_header_before_every_row_is_read_in_one_pass(tmp_path):
 def test_finding_runs(runs, tmp_path):
     first, second = (caissa_run(tmp_path / parent / "eval", range(2, 5)) for parent in ("monday", "friday"))
     assert [run.label for run in read(first, second, first)] == ["monday/eval", "friday/eval", "monday/eval (2)"]
-    assert_refused(command("compareRuns", first, tmp_path), tmp_path, "-progress.tsv")
+    assert [run.label for run in read(tmp_path)] == ["friday/eval", "monday/eval"]
+    (tmp_path / "empty").mkdir()
+    assert_refused(command("compareRuns", first, tmp_path / "empty"), "empty", "-progress.tsv")
     assert_refused(command("compareRuns", first, tmp_path / "absent"), "absent", "No such file")
     for name in ("a", "b"):
         (tmp_path / f"{name}-progress.csv").write_text(f"positions,val_rmse\n{ord(name)},0.5\n")

@@ -1,0 +1,96 @@
+"""What programs and people see of a run: the Python API for experiments, the console and TensorBoard."""
+
+import struct
+
+import numpy as np
+import pytest
+
+import cudatrainer
+from cudatrainer import Settings, Trainer, TrainerError, load_net, read_run
+from cudatrainer.runs.console import Console
+from cudatrainer.runs.tables import PROGRESS_COLUMNS, TEST_FENS, TEST_LABELS
+from tests.support import ROOT, assert_refused, assert_same_state, command, eval_net, read_table, tiny, train
+
+
+def test_a_callback_gets_each_record_and_may_stop_the_run(tmp_path):
+    with Trainer(tiny(tmp_path / "run"), quiet=True) as trainer:
+        result = trainer.run(on_iteration=lambda record: record.positions == 3072 and trainer.stop())
+    assert result._fields == ("positions", "iterations", "val_rmse", "net", "checkpoint")
+    assert [record.positions for record in trainer.history] == [1024, 2048, result.positions]
+    assert f"{trainer.history[2].val_rmse:.8f}" == read_table(tmp_path / "run/run-progress.tsv")[0]["val_rmse"]
+
+
+def test_a_callback_that_fails_loses_nothing(tmp_path):
+    train(tmp_path / "whole", iterations=2)
+    with Trainer(tiny(tmp_path / "run"), quiet=True) as trainer, pytest.raises(ZeroDivisionError):
+        trainer.run(lambda record: 1 / (record.positions - 2048))
+    assert_same_state(tmp_path / "run/run.ckpt", tmp_path / "whole/whole.ckpt")
+
+
+def test_short_calls_fill_the_history_and_the_tables(tmp_path):
+    with Trainer(tiny(tmp_path / "run", iterations=2), quiet=True) as trainer:
+        results = [trainer.run() for _ in range(3)]
+    run = read_run(tmp_path / "run")
+    assert len(trainer.history) == 6 and run.progress["positions"].tolist() == [3072, 4096, 5120, 6144]
+    assert list(run.progress) == PROGRESS_COLUMNS and run.settings["LR"] == "0.001"
+    np.testing.assert_allclose(run.results["val_rmse"], [result.val_rmse for result in results], atol=1e-8)
+    assert run.weights["layer"].tolist() == ["FT", "L1", "L2", "L3"] * 3
+    assert all(len(set(map(len, table.values()))) == 1 for table in run[:4])
+    assert (
+        load_net(results[-1].net).evaluate(run.test_positions["fen"][-20:]) == run.test_positions["eval"][-20:].tolist()
+    )
+
+
+def test_a_loaded_net_evaluates_as_the_command_does(tmp_path):
+    train(tmp_path / "run", iterations=2, arch="bullet-simple", averageFrom=0)
+    for name in ("run.bin", "run.ckpt", "run-average.bin"):
+        rows = eval_net(tmp_path / "run" / name, "--arch", "bullet-simple")
+        assert load_net(tmp_path / "run" / name).evaluate(row["fen"] for row in rows) == [
+            int(row["eval"]) for row in rows
+        ]
+    net = load_net(str(tmp_path / "run/run.bin"), arch="bullet-simple")
+    assert net.evaluate([]) == []
+    for bad, fact in ((TEST_FENS[0], "list"), ([None], "string"), (["8/8 w"], "not a FEN")):
+        with pytest.raises(TrainerError, match=fact):
+            net.evaluate(bad)
+
+
+def test_settings_from_a_config():
+    settings = Settings.from_config(ROOT / "data/configs/small.yaml", lr=0.5, training_length="2M")
+    assert (settings.lr, settings.training_length, settings.batch_size) == (0.5, 0.002, 4096)
+    assert all(getattr(cudatrainer, name) for name in cudatrainer.__all__)
+
+
+def test_the_report_fits_a_terminal_and_labels_its_evals(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report = train("run", iterations=1).out.partition("Iteration 0")[2]
+    assert max(map(len, report.splitlines())) <= 80
+    evals = read_run("run").test_positions["eval"]
+    assert all(f"{label} {value:+}" in report for label, value in zip(TEST_LABELS, evals, strict=True))
+
+
+def test_the_bar_shows_the_loss():
+    console, texts = Console(), []
+    console._bar = lambda _, text: texts.append(text)
+    console.show_error(0.125)
+    console.advance(1)
+    assert "RMSE 0.12500" in texts[0]
+
+
+def test_mistyped_names_get_a_suggestion():
+    assert_refused(command("trainCudaNetwork", "--lr", "1e-3"), "did you mean --LR?")
+    assert_refused(command("trainCudaNetwork", "--batch_size=4"), "did you mean --batchSize?")
+    assert_refused(command("matchNet"), "did you mean matchNets?")
+
+
+def test_tensorboard_gets_the_progress_columns(tmp_path):
+    events = pytest.importorskip("tensorboardX.proto.event_pb2")
+    train(tmp_path / "run", iterations=3, tensorboard=True)
+    (file,) = (tmp_path / "run/tensorboard").iterdir()
+    content, last = file.read_bytes(), {}
+    while content:  # each record is a length, a checksum, an event and a checksum
+        (size,) = struct.unpack_from("<Q", content)
+        event, content = events.Event.FromString(content[12 : 12 + size]), content[16 + size :]
+        last |= {"positions": event.step} | {value.tag: value.simple_value for value in event.summary.value}
+    (row,) = read_table(tmp_path / "run/run-progress.tsv")
+    assert last == pytest.approx({name: float(cell) for name, cell in row.items()}, rel=1e-5, abs=1e-3)
