@@ -263,7 +263,8 @@ class Settings:
 
     def given(self) -> dict[str, Any]:
         """The settings that were passed, as opposed to defaults."""
-        return {name: getattr(self, name) for name in (*OPTIONS, STAGES) if name in vars(self)["_given"]}
+        given = {name: getattr(self, name) for name in OPTIONS if name in vars(self)["_given"]}
+        return given | ({STAGES: self.stages} if self.stages else {})
 
     def changed(self, **changes: Any) -> Self:
         """A change holds in every stage."""

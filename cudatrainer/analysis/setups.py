@@ -33,7 +33,7 @@ INCIDENTAL = {
     *("seed", "validationSeed", "pieceCountKeepProb"),
     *(option.flag for option in OPTIONS.values() if option.kind == Kind.PROCESS and option.flag != "stopAt"),
 }
-SEED_IN_NAME = re.compile(r"(?i)[,_ -]?seed[=_-]?[0-9]+")
+SEED_IN_NAME = re.compile(r"(?i)^seed[=_-]?[0-9]+[,_ -]?|[,_ -]?seed[=_-]?[0-9]+")
 TRUTHS = {"true": "true", "on": "true", "false": "false", "off": "false"}
 
 
@@ -98,7 +98,7 @@ def setting_rows(runs: Sequence[History]) -> list[SettingRow]:
 
 
 def _shared_label(labels: Sequence[str]) -> str:
-    bare = {SEED_IN_NAME.sub("", label).strip(",_ -") for label in labels}
+    bare = {SEED_IN_NAME.sub("", label) for label in labels}
     return bare.pop() if len(bare) == 1 and "" not in bare else labels[0] + " etc." * (len(labels) > 1)
 
 

@@ -16,7 +16,7 @@ LETTERS = "PNBRQK??pnbrqk"
 CASTLING = "KQkq"
 NO_EN_PASSANT = 15
 HEADING = re.compile(r"(?i)(?<![a-z])(fens?|positions?)(?![a-z])")
-EPD_OPERATIONS = re.compile(r"(?<=[-0-9]) +[a-z]\w{0,14}( [^;]{0,255})?;.*")
+EPD_OPERATIONS = re.compile(r"(?<=[-0-9]) +(?![a-h][36]\b)[a-z]\w{1,14}( [^;]{0,255})?;.*")
 
 
 def _parse_board(placement: str) -> dict[int, int]:

@@ -8,9 +8,6 @@ from cudatrainer.analysis.history import read_histories
 from cudatrainer.cli import main
 from cudatrainer.cli.signals import stopping_on_signals
 from cudatrainer.errors import TrainerError
-from cudatrainer.experiments.grid import read_sweep
-from cudatrainer.experiments.sweep import LOG, Sweeper
-from cudatrainer.runs.stages import stages_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +16,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from cudatrainer.experiments.grid import read_sweep
+    from cudatrainer.experiments.sweep import LOG, Sweeper
+    from cudatrainer.runs.stages import stages_of
+
     sweep = read_sweep(arguments.file)
     if arguments.list:
         print(*(settings.name for settings in sweep.runs), sep="\n")

@@ -39,7 +39,11 @@ def _by_flags(given: dict[str, object]) -> dict[str, object]:
             return _by_flags(value)
         return list(map(plain, value)) if isinstance(value, tuple) else value
 
-    return {OPTIONS[name].flag if name in OPTIONS else name: plain(value) for name, value in given.items()}
+    return {
+        OPTIONS[name].flag if name in OPTIONS else name: plain(value)
+        for name, value in given.items()
+        if value is not None
+    }
 
 
 def _mark_of(settings: Settings) -> str:

@@ -57,5 +57,7 @@ def flags_in(node: yaml.Node | None, path: Path, check: Check, has_stages: bool 
             continue
         with at_line_of(key, path):
             flags[flag] = setting_in(value)
+            if flags[flag] is None:
+                raise TrainerError(f"{flag} has no value")
             check({flag: flags[flag]})
     return flags

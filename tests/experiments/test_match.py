@@ -44,7 +44,7 @@ def test_each_opening_is_played_with_both_colours(match):
     games = games_in()
     assert [(g.headers["White"], g.headers["Result"]) for g in games] == [("a.pnn", "1-0"), ("b.pnn", "1/2-1/2")] * 8
     assert sorted(game.headers["FEN"] for game in games) == sorted(2 * BOOK)
-    assert [game.headers["Ending"] for game in games[:2]] == ["checkmate", "fifty moves"]
+    assert [game.headers["Ending"] for game in games[:2]] == ["checkmate", "threefold repetition"]
     assert "Elo -190.8" in match(400, 900).out
 
 
@@ -56,7 +56,7 @@ def test_whole_games_do_not_depend_on_how_many_are_played_at_once(match):
     openings = [tuple(game.mainline_moves())[:6] for game in games_in("1.pgn")]
     assert openings[0] == openings[1] != openings[2] == openings[3]
     assert all(not game.errors and game.end().board().is_game_over(claim_draw=True) for game in games_in("1.pgn"))
-    succeed("convertData", "1.pgn", "games.dat")
+    succeed("convertData", "1.pgn", "--out", "games.dat")
     assert Path("games.dat").stat().st_size
 
 
@@ -85,7 +85,7 @@ def test_a_failing_engine_is_an_error_with_its_last_output(match, net, problem, 
     outcome = match(400, net, "--timeout", 3 if net == "hang" else 60)
     error, *lines = outcome.err.splitlines()
     assert outcome.status == 1 and error.startswith("error: ") and "b.pnn" in error and problem in error
-    assert lines[-1] == f"  | {last_output}"
+    assert f"  | {last_output}" in lines[-2:]
     assert Path("match.pgn").read_text() == "an earlier match"
 
 

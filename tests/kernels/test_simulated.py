@@ -188,7 +188,10 @@ def test_schedule_rows(planned):
     is_due = has_gradient | (np.arange(TOPOLOGY.ft.rows) < 100)
     np.testing.assert_array_equal(schedule.due, is_due * (4 - taken) | has_gradient << plans.SLABS_SHIFT)
     np.testing.assert_array_equal(schedule.turns_taken, np.where(is_due, 4, taken))
-    assert schedule.steps[12:16].tolist() == [step.weights.rate, step.weights.unbias2, step.weights.decay, 0]
+    assert (
+        schedule.steps[12:16].tolist()
+        == np.float32([step.weights.rate, step.weights.unbias2, step.weights.decay, 0]).tolist()
+    )
 
 
 def test_sum_ft_gradient(case, planned, after_head):

@@ -155,8 +155,9 @@ def test_frozen_tensors_stay_and_clips_hold(tmp_path):
 
 
 def test_a_run_without_a_snapshot_writes_its_best_net(tmp_path):
-    """Lambda 0 at so high a rate soon makes the validation error worse."""
-    flags = {"LR": 0.03, "bestBy": "val_rmse", "iterations": 4}
+    """The rate warms up to one that wrecks the net."""
+    train(tmp_path / "good", config=ROOT / "data/configs/small-tuned.yaml", iterations=60, LR=0.01)
+    flags = {"net": tmp_path / "good/good.pnn", "LR": 0.3, "bestBy": "val_rmse", "iterations": 4}
     errors = [record.val_rmse for _ in range(2) for record in history(tmp_path / "run", **flags)][1:]
     errors.append(read_run(tmp_path / "run").results["val_rmse"][-1])
     assert min(errors) < errors[-1]

@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import pty
+import re
 import shutil
 import signal
 import time
@@ -156,7 +157,7 @@ def test_a_run_shows_a_bar_on_a_terminal_and_outlives_it(tmp_path, number):
     ) as process:
         os.close(terminal)
         shown = b""
-        while b"\x1b[" not in shown or b"positions, 0:" not in shown:
+        while b"\x1b[" not in shown or not re.search(rb"train RMSE 0\.\d+, 0:", shown):
             shown += os.read(screen, 4096)
         os.close(screen)
         process.send_signal(number)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from cudatrainer.formats.checkpoint import read_checkpoint, read_summary, write_checkpoint
-from cudatrainer.runs.catalogue import list_models
+from cudatrainer.runs.catalogue import describe
 from tests.support import SAMPLE, assert_refused, assert_warned, command, contents, same_bytes, train, train_arguments
 
 EACH = {"checkpointInterval": 1024}
@@ -106,6 +106,6 @@ def test_taking_over_a_folder_of_caissas(tmp_path):
 
 
 def test_a_net_that_is_newer_than_its_checkpoint_is_listed_without_its_facts(tmp_path):
-    assert list_models(tmp_path / "a")[-1][:2] == (tmp_path / "a/a.pnn", 6144)
+    assert describe(tmp_path / "a/a.pnn")[:2] == (tmp_path / "a/a.pnn", 6144)
     os.utime("a/a.pnn", (2**32, 2**32))
-    assert list_models(tmp_path / "a")[-1][1:] == (None, "")
+    assert describe(tmp_path / "a/a.pnn")[1:] == (None, "")

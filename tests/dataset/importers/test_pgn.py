@@ -119,6 +119,6 @@ def test_a_long_line_is_read_in_one_pass(tmp_path, line):
     """No clock is needed: in time that grows with the square of the line, each would take from minutes to hours."""
     tally = Tally(tmp_path, "game", is_quiet=True)
     text = "1. e4 {+0.31/12} e5 {-0.20/11} 1-0\n" + line + "\n"
-    games = list(pgn._split_games(Source(tmp_path, [text.encode()]), tally))
+    games = list(pgn.split_games(Source(tmp_path, [text.encode()]), tally))
     assert len(pgn._entries(games[0], [])) == 2 and all(game.ending for game in games)
     assert all(pgn.DECORATION.sub("", token) in ("", "e4", token) for token in games[1].tokens)
