@@ -67,7 +67,9 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
                 for _ in range(ROUNDS)
             ]
 
-        is_caissas = inputs.architecture.topology.has_byte_l1  # the C++ design has no other net
+        is_caissas = (
+            inputs.architecture.topology.has_byte_l1 and not inputs.architecture.more_inputs
+        )  # the C++ design has no other net
         rounds = {"PyTorch": in_turn()}
         if device.is_host:
             keep_freed_memory()

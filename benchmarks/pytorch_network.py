@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from cudatrainer.dataset.features import Examples
 from cudatrainer.nets.model import FloatTensors, Model
+from cudatrainer.nets.threats import threats_of
 from cudatrainer.optimizers import EPSILON
 from kernels.formulas import JUST_UNDER_HALF
 from kernels.spec import BUCKET_ROWS, Activation, Tensor, Topology
@@ -22,10 +23,11 @@ class TorchBatch:
 
     def __init__(self, examples: Examples, topology: Topology, device: str) -> None:
         order = np.argsort(examples.variants, kind="stable")
-        lists = examples.features[order].reshape(2 * len(order), -1)
-        present = lists != topology.ft.padding
-        self.indices = torch.tensor(lists[present].astype(np.int64), device=device)
-        self.offsets = torch.tensor(np.cumsum([0, *present.sum(1)[:-1]]), device=device)
+        features, self.bags = examples.features[order], []  # each table's indices and offsets
+        for table, rows in zip(topology.tables, (features, threats_of(features, topology)), strict=False):
+            present = rows != table.padding
+            bags = rows[present].astype(np.int64), np.cumsum([0, *present.sum(2).ravel()[:-1]])
+            self.bags.append([torch.tensor(each, device=device) for each in bags])
         self.targets = torch.tensor(examples.targets[order], device=device)
         self.counts = np.bincount(examples.variants, minlength=topology.variants).tolist()
 
@@ -62,8 +64,10 @@ class TorchNetwork:
         *decaying, self._bias = (self._tensors[tensor.name] for tensor in topology.table_layers[0].tensors)
         self._buckets, self._factorizer = decaying[0], decaying[1] if topology.ft.is_factorized else None
         self._table = torch.empty_like(self._buckets[0], requires_grad=True)
-        dense = [self._tensors[tensor.name] for layer in topology.dense_layers for tensor in layer.tensors]
-        groups = [{"params": decaying, "weight_decay": ft_decay}, {"params": [self._bias, *dense], "weight_decay": 0}]
+        self._threats = [self._tensors[layer.weights.name] for layer in topology.table_layers[1:]]
+        self._threat_tables = [torch.empty_like(each[0], requires_grad=True) for each in self._threats]
+        others = [self._tensors[tensor.name] for layer in topology.layers[1:] for tensor in layer.tensors]
+        groups = [{"params": decaying, "weight_decay": ft_decay}, {"params": [self._bias, *others], "weight_decay": 0}]
         self._optimizer = torch.optim.AdamW(groups, rate, eps=EPSILON, fused=True)
 
     def _seen(self, tensor: Tensor) -> torch.Tensor:
@@ -83,7 +87,14 @@ class TorchNetwork:
             if topology.is_rounded:
                 _round_away(self._table.mul_(one))
                 _round_away(bias)
-        sums = functional.embedding_bag(batch.indices, self._table, batch.offsets, mode="sum")
+            for weights, table in zip(self._threats, self._threat_tables, strict=True):
+                table.grad = None
+                torch.mul(weights[0], one, out=table)
+                if topology.is_rounded:
+                    _round_away(table)
+        tables = zip((self._table, *self._threat_tables), batch.bags, strict=True)
+        sums, *more = (functional.embedding_bag(rows, table, starts, mode="sum") for table, (rows, starts) in tables)
+        sums = sums.add_(more[0]) if more else sums
         inputs = _activated(sums.add_(bias.requires_grad_()), topology.activation, one).view(len(batch.targets), -1)
 
         layers, logits = [list(map(self._seen, layer.tensors)) for layer in topology.dense_layers], []
@@ -100,6 +111,8 @@ class TorchNetwork:
         loss.backward()
         table_gradient = self._table.grad.mul_(one) if topology.is_rounded else self._table.grad
         self._buckets.grad, self._bias.grad = table_gradient[None], bias.grad[None] * one
+        for weights, table in zip(self._threats, self._threat_tables, strict=True):
+            weights.grad = (table.grad.mul_(one) if topology.is_rounded else table.grad)[None]
         if self._factorizer is not None:
             self._factorizer.grad = table_gradient.view(by_bucket).sum(0, keepdim=True)
         return loss.detach()

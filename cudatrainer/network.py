@@ -1,7 +1,7 @@
 """The network on a device: its layers, three streams, and the order of a training step.
 
 main   forward, head, L1 gradient, FT gradient, updates
-aux    validation; then the next batch's plans and this step's row schedule, beside the forward pass
+aux    validation; then the next batch's threats and plans, and this step's row schedules
 copy   uploads, two batches ahead
 
 A step updates only those FT rows that its own batch or the next one uses, so it is enqueued once the next batch has
@@ -24,6 +24,7 @@ from cudatrainer.optimizers import OptimizerSettings
 from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, WeightsStorage, layer_layouts
 from kernels.buffers import MAX_TURNS, Buffer, FtStep, LayerBuffers, PlannedBatch, Room, Workspace
 from kernels.formulas import LayerStep
+from kernels.threat_index import INDEX_TABLES
 
 # Where a network holds only a slice of the pairs, this adds the other slices' shares to L1's sums.
 CompleteSums = Callable[[Stream, Buffer], None]
@@ -31,6 +32,11 @@ CompleteSums = Callable[[Stream, Buffer], None]
 
 def already_complete(stream: Stream, sums: Buffer) -> None:
     pass
+
+
+def threat_index_on(device: Device, stream: Stream) -> Buffer:
+    upload(stream, tables := device.allocate(INDEX_TABLES.size, np.int64), INDEX_TABLES)
+    return tables
 
 
 def _trained_ranges(variants: int, frozen: Collection[int]) -> list[range]:
@@ -68,16 +74,17 @@ class Network:
         self._layers = [
             WeightsStorage(device, layout, topology.is_rounded, optimizer, batch_size) for layout in layouts
         ]
-        self._ft, *self._dense = self._layers
-        ft, dense = self._ft.parameters, [storage.parameters for storage in self._dense]
-        self.quantized = LayerBuffers(ft.quantized, tuple(layer.quantized for layer in dense))
-        self.weights = LayerBuffers(ft.weights, tuple(layer.weights for layer in dense))
-        self._seen = LayerBuffers(ft.seen, tuple(layer.seen for layer in dense))
+        self._ft, self._dense = self._layers[0], self._layers[len(topology.tables) :]
+        self._ti = self._layers[1] if topology.has_threats else None
+        self.quantized = LayerBuffers.of(topology, (storage.parameters.quantized for storage in self._layers))
+        self.weights = LayerBuffers.of(topology, (storage.parameters.weights for storage in self._layers))
+        self._seen = LayerBuffers.of(topology, (storage.parameters.seen for storage in self._layers))
         room = launchers.ft_room(topology, batch_size) if optimizer.trains_ft else Room()
         self.work = Workspace(topology, batch_size, room, device.allocate)
         self._main, self._aux, self._copy = device.stream(), device.stream(), device.stream()
         self._forked, self._joined = device.event(), device.event()
         self._allocate_batches(batch_size)
+        self._threat_index = threat_index_on(device, self._main) if self._ti else None
         self._waiting: WaitingStep | None = None
         self._turn = 0
         self.averaged = 0  # iterations
@@ -115,7 +122,7 @@ class Network:
         packed = pack(Model(self.architecture, weights, {}, {}, {}))
         for buffer, storage in zip(self._packed_average, self._layers, strict=True):
             upload(self._main, buffer, storage.layout.stack_quantized(packed))
-        return LayerBuffers(self._packed_average[0], tuple(self._packed_average[1:]))
+        return LayerBuffers.of(self.architecture.topology, self._packed_average)
 
     def copy_to_host(self, extent: Extent = Extent.WHOLE_MODEL) -> HostCopy:
         return DownloadedCopy(self._main, self.architecture, self._layers, extent, self.averaged)
@@ -164,10 +171,20 @@ class Network:
         with self.device.in_use():
             self._upload(batch.memory, pinned.memory, pinned.uploaded)
             with self._timed(pinned.uploaded):
-                if self._optimizer.trains_ft:
-                    self.device.launchers.plans.prepare_ft_gradient(self._aux, batch)
+                self._prepare(batch)
                 self._take_waiting_step(following=batch)
         self._waiting = WaitingStep(batch, rate)
+
+    def _prepare(self, batch: PlannedBatch) -> None:
+        launchers = self.device.launchers
+        if self._threat_index is not None:
+            launchers.threats.list_threats(self._aux, batch, self._threat_index)
+            if self._waiting is None:  # or the step before this batch's would have waited for the lists
+                self._join()
+            if self._optimizer.trains_ft:
+                launchers.threats.count_threats(self._aux, batch)
+        if self._optimizer.trains_ft:
+            launchers.plans.prepare_ft_gradient(self._aux, batch)
 
     def _upload(self, target: Buffer, source: np.ndarray, uploaded: Event) -> None:
         if reader := self._timer.before_last:  # the last work that has read the target
@@ -192,18 +209,20 @@ class Network:
         (batch, rate), self._waiting = self._waiting, None
         _, backward, optimizer, *_ = self.device.launchers
         main, work, l1_seen = self._main, self.work, self._seen.dense[0]
-        ft_step = self._schedule_ft_step(batch, following, rate) if self._optimizer.trains_ft else None
+        ft_step, ti_step = self._schedule_tables(batch, following, rate) if self._optimizer.trains_ft else (None, None)
 
         self._forward_and_back_to_l1(main, batch)
         self._join()
         if ft_step:
             backward.sum_ft_gradient(main, batch, l1_seen, work)
             optimizer.update_ft(main, batch, self._ft.parameters, l1_seen, work, ft_step)
+        if self._ti and ti_step:
+            self.device.launchers.threats.update_threats(main, batch, self._ti.parameters, l1_seen, work, ti_step)
         self._update_dense(main, batch, [each.next_step(rate) for each in self._dense])
 
     def _forward_and_back_to_l1(self, stream: Stream, batch: PlannedBatch) -> None:
         (forward, backward, *_), work, seen = self.device.launchers, self.work, self._seen
-        forward.accumulate(stream, batch, seen.ft, work.accumulators)
+        forward.accumulate(stream, batch, seen, work.accumulators)
         forward.sum_l1(stream, batch, work.accumulators, seen.dense[0], work.l1_sums)
         self.complete_sums(stream, work.l1_sums)
         backward.backpropagate_head(stream, batch, seen, work, self._optimizer.loss)
@@ -215,13 +234,17 @@ class Network:
             for variants in self._trained_variants:
                 update(stream, batch, storage.layer, variants, storage.parameters, parts, step)
 
-    def _schedule_ft_step(self, batch: PlannedBatch, following: PlannedBatch | None, rate: float) -> FtStep:
+    def _schedule_tables(
+        self, batch: PlannedBatch, following: PlannedBatch | None, rate: float
+    ) -> tuple[FtStep, FtStep | None]:
         step = FtStep(self._ft.next_step(rate), self._turn)
         if step.turn == MAX_TURNS - 1:
             following = None  # the table of missed steps is full, so every row catches up
         self._turn = step.turn + 1 if following else 0
         self.device.launchers.plans.schedule_rows(self._aux, batch, following, self.work.schedule, step)
-        return step
+        if ti_step := self._ti and FtStep(self._ti.next_step(rate), step.turn):
+            self.device.launchers.threats.schedule_threat_rows(self._aux, batch, following, self.work, ti_step)
+        return step, ti_step
 
     def finish(self) -> StepTotals:
         """Takes the last step, in which every FT row catches up. Waits for the steps, and sums them up."""

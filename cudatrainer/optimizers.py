@@ -79,9 +79,9 @@ USUAL = OptimizerSettings()
 class LayerSteps:
     """Makes the constants of a layer's steps."""
 
-    def __init__(self, settings: OptimizerSettings, layer: Layer, is_table: bool, batch_size: int) -> None:
+    def __init__(self, settings: OptimizerSettings, layer: Layer, is_ft: bool, batch_size: int) -> None:
         def pace(tensor: Tensor) -> tuple[float, float, float]:
-            usual_decay = settings.ft_decay if is_table and tensor is not layer.biases else 0
+            usual_decay = settings.ft_decay if is_ft and tensor is not layer.biases else 0
             rate, decay = settings.rates.get(tensor.name, 1), settings.decays.get(tensor.name, usual_decay)
             usual_clip = tensor.quantization.clip
             return rate, decay, settings.clips.get(tensor.name, usual_clip) if rate else usual_clip

@@ -21,11 +21,13 @@ class LayerLayout:
 
     def __init__(self, topology: Topology, layer: Layer, ft_order: FtOrder | None) -> None:
         """`ft_order` is None for a dense layer."""
-        self.layer, self.is_table, self._topology, self._ft_order = layer, ft_order is not None, topology, ft_order
+        self.layer, self.is_ft, self._topology, self._ft_order = layer, layer is topology.layers[0], topology, ft_order
         self.float_size = math.prod(layer.shape)
         padding_row = layer.shape[2] if ft_order else 0
         self.quantized_size = sum(tensor.size for tensor in layer.packed_tensors) + padding_row
-        self.quantized_type = np.int16 if ft_order else np.float32 if topology.has_float_head else np.int32
+        self.quantized_type = np.dtype(
+            layer.weights.quantization.dtype if ft_order else "f4" if topology.has_float_head else "i4"
+        )
 
     def _places(self, stack: np.ndarray, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, np.ndarray]]:
         variants, _, outputs = self.layer.shape
@@ -69,7 +71,7 @@ class LayerLayout:
 
 
 def layer_layouts(topology: Topology, ft_order: FtOrder) -> list[LayerLayout]:
-    """FT's, and then those of the dense layers."""
+    """Those of the tables, and then those of the dense layers."""
     tables = topology.table_layers
     return [LayerLayout(topology, layer, ft_order if layer in tables else None) for layer in topology.layers]
 
@@ -79,7 +81,7 @@ class WeightsStorage:
         self, device: Device, layout: LayerLayout, is_rounded: bool, optimizer: OptimizerSettings, batch_size: int
     ) -> None:
         self.layer, self.layout = layout.layer, layout
-        self.has_folded_copy = layout.is_table and not is_rounded
+        self.has_folded_copy = layout.is_ft and not is_rounded
         weights, firsts, seconds = (device.allocate(layout.float_size, np.float32) for _ in range(3))
         quantized = device.allocate(layout.quantized_size, layout.quantized_type)
         seen = quantized if is_rounded else weights
@@ -89,7 +91,7 @@ class WeightsStorage:
         self.extras = {name: device.allocate(layout.float_size, np.float32) for name in kept}
         self.parameters = Parameters(weights, firsts, seconds, quantized, seen, self.extras.get(SLOW, weights))
         self._stepped = self.parameters.stepped if SLOW in self.extras else self.parameters.floats
-        self._constants = LayerSteps(optimizer, layout.layer, layout.is_table, batch_size)
+        self._constants = LayerSteps(optimizer, layout.layer, layout.is_ft, batch_size)
         self.steps = self._backup_steps = 0
         self._device = device
         self._backup: list[Buffer] = []

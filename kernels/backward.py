@@ -68,6 +68,7 @@ from kernels.plans import (
     ranked_row,
 )
 from kernels.spec import BUCKET_ROWS, BYTE_ONE, Hidden, Topology, ceil_div
+from kernels.threat_passes import SPAN_WORDS, KeptDeltas, keep_deltas
 from kernels.units import MAX_SHORT, PRODUCT_UNIT, TINY, Units, trains_on_floats, units_of
 
 # The head keeps a line of these values for each position, and sums them over the group.
@@ -525,11 +526,11 @@ def _store_hot_rows(slab: LaneColumns, hot: NDArray[np.float32], rankings: Words
 
 
 @kernel_factory
-def _ft_gradient_kernel(has_byte_l1: bool) -> Kernel:
+def _ft_gradient_kernel(has_byte_l1: bool, has_threats: bool = False) -> Kernel:
     """Without a byte L1, `accumulators` holds their deltas, and L1's weights and deltas are not read."""
     segment_unit: Any = device_function(lambda largest: UNITS_IN_ONE * largest) if has_byte_l1 else deltas_unit
 
-    @kernel(GRADIENT_THREADS, resident=2)
+    @kernel(GRADIENT_THREADS, resident=2, suffix="_with_threats" * has_threats)
     def _sum_ft_gradient(
         segments: U32s,
         chunks: U32s,
@@ -542,6 +543,8 @@ def _ft_gradient_kernel(has_byte_l1: bool) -> Kernel:
         slot_units: F32s,
         l1: I32s,
         slabs: F32s,
+        kept_deltas: U32s,
+        kept_scales: F32s,
         width: U32,
         slot_count: U32,
         slot_bytes: U32,  # 4 * DELTA_STRIDE. From sm_90 on, ptxas would reload a constant in the innermost loop
@@ -553,7 +556,8 @@ def _ft_gradient_kernel(has_byte_l1: bool) -> Kernel:
 
         A block owns 64 columns of one segment's slab, and takes the segment's chunks in order. For each chunk:
 
-        1. Two threads compute each slot's deltas into shared memory, so a batch's deltas never reach global memory.
+        1. Two threads compute each slot's deltas into shared memory, so FT never reads them from global memory.
+           A net with threats copies them there, for `threats.py` to gather.
         2. Each team owns one row at a time, with eight columns to a lane, and adds up the slots on that row's list.
 
         Shared memory's bandwidth bounds the second part, so the deltas are float16; unlike int16, that loses no more
@@ -610,6 +614,9 @@ def _ft_gradient_kernel(has_byte_l1: bool) -> Kernel:
                 _copy_deltas(deltas, current, perspectives, accumulators, by_slot, column, width, thread)
             cuda.syncthreads()
 
+            if has_threats:
+                kept = KeptDeltas(kept_deltas, kept_scales, u32(column // SPAN * slot_count))
+                keep_deltas(kept, deltas, DELTA_STRIDE, current, float16_unit, thread, TEAMS)
             chunk = u32(chunk + 1)
             if chunk < end:
                 current = load2(chunks, 4 * chunk)
@@ -628,12 +635,23 @@ def sum_ft_gradient(stream: LaunchStream, batch: PlannedBatch, l1_seen: Buffer, 
     lists = batch.segments, batch.chunks, batch.perspectives, batch.matrices, batch.rankings, batch.plans
     source = work.accumulators if work.accumulator_deltas is None else work.accumulator_deltas
     values = source.view(u32), work.slot_deltas.view(u32), work.slot_units, l1_seen.view(i32), work.gradients.ft
-    chosen, blocks = _ft_gradient_kernel(batch.topology.has_byte_l1), counts.segments * ceil_div(width, SPAN)
-    stream.launch(chosen, blocks, *lists, *values, width, 2 * counts.positions, 4 * DELTA_STRIDE)
+    kept = (work.threats.deltas, work.threats.scales) if work.threats else (batch.slots, batch.targets)  # or unused
+    chosen = _ft_gradient_kernel(batch.topology.has_byte_l1, batch.topology.has_threats)
+    stream.launch(
+        chosen,
+        counts.segments * ceil_div(width, SPAN),
+        *lists,
+        *values,
+        *kept,
+        width,
+        2 * counts.positions,
+        4 * DELTA_STRIDE,
+    )
 
 
 def ft_room(topology: Topology, positions: int) -> Room:
     if topology.is_flat:
         return Room(flat.segments(topology, positions) * math.prod(topology.table_layers[0].shape))
     deltas = 0 if topology.has_byte_l1 else positions * topology.width
-    return Room(max_slabs(topology) * BUCKET_ROWS * topology.width, deltas)
+    kept = ceil_div(topology.width, SPAN) * 2 * positions * SPAN_WORDS if topology.has_threats else 0
+    return Room(max_slabs(topology) * BUCKET_ROWS * topology.width, deltas, kept)

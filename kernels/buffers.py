@@ -12,6 +12,7 @@ slot       a perspective's place when the batch is sorted by king bucket, and th
 chunk      up to CHUNK consecutive slots of one bucket, whose accumulator deltas fit in the fastest memory
 segment    consecutive chunks of one bucket; popular buckets have several, so that no owner has much more to do
 slab       768 rows of the FT gradient. Slab b is bucket b's; further segments of a bucket use spill slabs
+crowded    a row of TI with so many entries that CUDA gives it a whole block
 plan       a chunk transposed: for each FT row, the list of the slots that use it. Each of those is an entry
 turn       a step's number, counted from the last time that every FT row was up to date
 
@@ -22,7 +23,7 @@ Perspectives are numbered 2 * position + side.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -31,7 +32,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from kernels.formulas import AdamStep, LayerStep
 from kernels.limits import WIDTH_MULTIPLE
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, Layer, Topology, ceil_div
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, MAX_THREATS, THREAT_ROWS, Layer, Topology, ceil_div
+from kernels.threat_index import LIST_WORDS
 from kernels.units import L1Pass
 
 GROUP = 128
@@ -108,6 +110,18 @@ def lay_out(parts: Mapping[str, tuple[DTypeLike, int]]) -> tuple[dict[str, slice
     return spans, end
 
 
+class ThreatLists(NamedTuple):
+    """Each slot's rows of TI, which the device finds by itself. A list is filled up to a multiple of four."""
+
+    words: Buffer  # two entries each. There is room for the longest lists, and only the used part is ever touched
+    starts: Buffer  # [slot] its first word
+    lengths: Buffer  # [slot] its entries
+
+    @classmethod
+    def allocated(cls, positions: int, allocate: Allocate) -> Self:
+        return cls(*(allocate(2 * positions * each, np.uint32) for each in (LIST_WORDS, 1, 1)))
+
+
 class Batch(Generic[B]):
     """Typed views of one block of bytes, so that a batch is uploaded in one copy."""
 
@@ -146,6 +160,7 @@ class Batch(Generic[B]):
         self.topology = topology
         self.capacity = capacity
         self.counts = Counts(0, 0, 0, 0, 0)
+        self.threats: ThreatLists | None = None  # on a device
 
 
 class PlannedBatch(Batch[Buffer]):
@@ -159,6 +174,9 @@ class PlannedBatch(Batch[Buffer]):
         )  # [slab][row] how many slots use the row
         self.rankings = allocate(max_slabs(topology) * BUCKET_ROWS, np.uint32)  # [slab][rank] the rows, most used first
         self.usage = self.bucket_spills, self.row_entries  # all that it takes to tell whether a row is used
+        if topology.has_threats:
+            self.threats = ThreatLists.allocated(capacity, allocate)
+            self.threat_entries = allocate(THREAT_ROWS, np.uint32)  # [row of TI] how many slots use it
 
 
 class LayerBuffers(NamedTuple):
@@ -166,13 +184,21 @@ class LayerBuffers(NamedTuple):
 
     ft: Buffer
     dense: tuple[Buffer, ...]
+    ti: Buffer | None = None
+
+    @classmethod
+    def of(cls, topology: Topology, buffers: Iterable[Buffer]) -> Self:
+        """From those of `topology.layers`."""
+        ft, *others = buffers
+        return cls(ft, tuple(others[1:]), others[0]) if topology.has_threats else cls(ft, tuple(others))
 
 
 class Parameters(NamedTuple):
     """A layer on the device. FT's quantized copy is int16: its weights, its biases, and the row of the padding.
 
-    That of a dense layer is shaped like its float weights. It is int32, or float32 in a net with a float head.
-    In a net that is not rounded, FT is seen as floats in the shape of its quantized copy, with the factorizer added in.
+    That of TI is int8, and has no biases. That of a dense layer is shaped like its float weights. It is int32, or
+    float32 in a net with a float head. In a net that is not rounded, FT is seen as floats in the shape of its quantized
+    copy, with the factorizer added in, and the other layers as their own weights.
     """
 
     weights: Buffer
@@ -197,7 +223,7 @@ class Parameters(NamedTuple):
 
 
 class RowSchedule(NamedTuple):
-    """Which bucket rows of FT a step updates.
+    """Which bucket rows of FT a step updates. TI has one too.
 
     AdamW moves every weight in every step, but most rows can wait. A row is due if this batch has a gradient for it,
     or if the next batch reads its quantized copy, which is stale because the factorizer in it has moved. A due row
@@ -209,9 +235,8 @@ class RowSchedule(NamedTuple):
     steps: Buffer  # [turn] (rate, unbias2, decay, looks_ahead): the part of the weights' AdamStep that changes
 
     @classmethod
-    def allocated(cls, topology: Topology, allocate: Allocate) -> Self:
-        rows = (allocate(topology.ft.rows, np.uint32) for _ in range(2))
-        return cls(next(rows), next(rows), allocate(4 * MAX_TURNS, np.float32))
+    def allocated(cls, rows: int, allocate: Allocate) -> Self:
+        return cls(allocate(rows, np.uint32), allocate(rows, np.uint32), allocate(4 * MAX_TURNS, np.float32))
 
 
 class FtStep(NamedTuple):
@@ -220,10 +245,28 @@ class FtStep(NamedTuple):
 
 
 class Room(NamedTuple):
-    """What a device needs for FT's gradient."""
+    """What a device needs for the tables' gradients."""
 
     slabs: int = 0  # floats
     accumulator_deltas: int = 0  # words
+    threat_deltas: int = 0  # words
+    threat_gradients: int = 0  # floats
+
+
+class ThreatWork:
+    """What TI's update needs. CUDA gathers each row's gradient from kept deltas, and the CPU scatters to the rows."""
+
+    def __init__(self, positions: int, room: Room, allocate: Allocate) -> None:
+        self.schedule = RowSchedule.allocated(THREAT_ROWS, allocate)
+        if room.threat_gradients:
+            self.gradients = allocate(room.threat_gradients, np.float32)  # [thread][row][column in tile]
+        if room.threat_deltas:
+            self.deltas = allocate(room.threat_deltas, np.uint32)  # [span][slot][pair in span] two float16
+            self.scales = allocate(room.threat_deltas // 16, np.float32)  # [span][slot] (their unit, their largest)
+            self.sorted_slots = allocate(2 * positions * MAX_THREATS, np.uint32)  # the entries, row by row
+            self.row_ends = allocate(THREAT_ROWS, np.uint32)  # [row] among those
+            self.crowded = allocate(THREAT_ROWS, np.uint32)  # the rows
+            self.taken = allocate(2, np.uint32)  # how much of `sorted_slots` and of `crowded`
 
 
 class Workspace:
@@ -238,7 +281,8 @@ class Workspace:
         self.slot_units = allocate(2 * positions, np.float32)  # what 1 is worth in a slot's accumulator deltas
         self.accumulator_deltas = allocate(room.accumulator_deltas, np.uint32) if room.accumulator_deltas else None
         self.losses = allocate(groups, np.float32)  # squared error by group, summed over steps
-        self.schedule = RowSchedule.allocated(topology, allocate)
+        self.schedule = RowSchedule.allocated(topology.ft.rows, allocate)
+        self.threats = ThreatWork(positions, room, allocate) if room.threat_deltas or room.threat_gradients else None
         # FT's gradient is held by slab. The others are held by group, and the optimizer adds them in order.
         self.gradients = LayerBuffers(
             allocate(max(room.slabs, 1), np.float32),

@@ -41,8 +41,10 @@ class Parameter(NamedTuple):
 
 
 U8s: TypeAlias = Annotated[Words, Parameter(np.uint8, is_pointer=True)]
+U16s: TypeAlias = Annotated[Words, Parameter(np.uint16, is_pointer=True)]
 U32s: TypeAlias = Annotated[Words, Parameter(np.uint32, is_pointer=True)]
 I32s: TypeAlias = Annotated[Words, Parameter(np.int32, is_pointer=True)]
+I64s: TypeAlias = Annotated[Words, Parameter(np.int64, is_pointer=True)]
 F32s: TypeAlias = Annotated[Floats, Parameter(np.float32, is_pointer=True)]
 U32: TypeAlias = Annotated[int, Parameter(np.uint32)]
 F32: TypeAlias = Annotated[float, Parameter(np.float32)]

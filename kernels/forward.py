@@ -33,6 +33,7 @@ from kernels.intrinsics import add_high_half, dot4_unsigned, load4, store
 from kernels.launchers import LaunchStream
 from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
 from kernels.spec import BUCKET_ROWS, BYTE_ONE, MAX_PIECES, Hidden, ceil_div
+from kernels.threat_passes import add_float_threat_rows, add_threat_rows, threat_inputs
 from kernels.units import L1Pass
 
 FEATURE_WORDS = MAX_PIECES // 2
@@ -77,8 +78,18 @@ def _add_rows(
     return _add_pairs(words, highs, first, second)
 
 
+@device_function
+def _span_and_run(spans: int, has_threats: bool) -> tuple[int, int]:
+    """A block's columns and slots. All runs share TI's rows, so one span of them is finished while it is in L2."""
+    block = u32(cuda.blockIdx.x)
+    if has_threats:
+        runs = u32(u32(cuda.gridDim.x) // spans)
+        return u32(block // runs), u32(block % runs)
+    return u32(block % spans), u32(block // spans)
+
+
 @kernel_factory
-def _accumulate_kernel(one: int) -> Kernel:
+def _accumulate_kernel(one: int, has_threats: bool) -> Kernel:
     @device_function
     def clamped(total: int) -> int:
         return min(max(i32(np.int16(total)), i32(0)), i32(one))
@@ -97,9 +108,18 @@ def _accumulate_kernel(one: int) -> Kernel:
 
     keep = keep_bytes if one <= BYTE_ONE else keep_shorts
 
-    @kernel(ACCUMULATE_THREADS, resident=2)
+    @kernel(ACCUMULATE_THREADS, resident=2, suffix="_with_threats" * has_threats)
     def _accumulate(
-        features: U32s, perspectives: U32s, quantized: U32s, out: U32s, slots: U32, pairs: U32, pad: U32
+        features: U32s,
+        perspectives: U32s,
+        quantized: U32s,
+        threats: U32s,
+        lengths: U32s,
+        ti: U32s,
+        out: U32s,
+        slots: U32,
+        pairs: U32,
+        pad: U32,
     ) -> None:
         """Sums the rows of each perspective's features. This reads more bytes than the rest of a step together.
 
@@ -107,8 +127,11 @@ def _accumulate_kernel(one: int) -> Kernel:
         so the team reads a row's share as one whole line. Slots are sorted by king bucket, so the run lies in one
         bucket or two. The block therefore keeps reading the same few hundred lines, and finds them in the SM's cache.
         """
-        thread, block, spans = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32((pairs + SPAN_PAIRS - 1) // SPAN_PAIRS)
-        pair, first = u32(block % spans) * SPAN_PAIRS + thread % TEAM * 4, u32(block // spans) * BLOCK_SLOTS
+        thread, (span, run) = (
+            u32(cuda.threadIdx.x),
+            _span_and_run(u32((pairs + SPAN_PAIRS - 1) // SPAN_PAIRS), has_threats),
+        )
+        pair, first = span * SPAN_PAIRS + thread % TEAM * 4, run * BLOCK_SLOTS
         if pair >= pairs:
             return
         biases = load4(quantized, (pad - 1) * pairs + pair)
@@ -131,17 +154,25 @@ def _accumulate_kernel(one: int) -> Kernel:
                 words, highs = _add_rows(words, highs, quantized, c, pairs, pair)
                 words, highs = _add_rows(words, highs, quantized, d, pairs, pair)
                 word = u32(word + 4)
+            if has_threats:
+                words, highs = add_threat_rows(words, highs, threats, lengths[slot], slot, ti, pairs, pair)
             keep(out, perspective, pairs, pair, words, highs)
             slot = u32(slot + ACCUMULATE_THREADS // TEAM)
 
     return _accumulate
 
 
-def accumulate_as_engine(stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer) -> None:
+def accumulate_as_engine(stream: LaunchStream, batch: Batch, quantized: LayerBuffers, accumulators: Buffer) -> None:
     ft, slots, pairs = batch.topology.ft, 2 * batch.counts.positions, batch.topology.width // 2
     blocks = ceil_div(slots, BLOCK_SLOTS) * ceil_div(pairs, SPAN_PAIRS)
-    buffers = batch.features.view(u32), batch.perspectives, ft_quantized.view(u32), accumulators.view(u32)
-    stream.launch(_accumulate_kernel(round(ft.weights.scale)), blocks, *buffers, slots, pairs, ft.padding)
+    inputs = (
+        batch.features.view(u32),
+        batch.perspectives,
+        quantized.ft.view(u32),
+        *threat_inputs(batch, quantized.ti, np.uint32),
+    )
+    chosen = _accumulate_kernel(round(ft.weights.scale), batch.topology.has_threats)
+    stream.launch(chosen, blocks, *inputs, accumulators.view(u32), slots, pairs, ft.padding)
 
 
 FLOAT_BLOCK_SLOTS = 256
@@ -195,14 +226,17 @@ def _add_weight_rows(sums: Four[float], table: FloatTable, features: Words, slot
 
 
 @kernel_factory
-def _accumulate_floats_kernel(is_seen: bool) -> Kernel:
+def _accumulate_floats_kernel(is_seen: bool, has_threats: bool) -> Kernel:
     add_rows = _add_seen_rows if is_seen else _add_weight_rows
 
-    @kernel(ACCUMULATE_THREADS, resident=2, suffix="" if is_seen else "_of_weights")
+    @kernel(ACCUMULATE_THREADS, resident=2, suffix="_of_weights" * (not is_seen) + "_with_threats" * has_threats)
     def _accumulate_floats(
         features: U32s,
         perspectives: U32s,
         rows: F32s,
+        threats: U32s,
+        lengths: U32s,
+        ti: F32s,
         out: U32s,
         slots: U32,
         width: U32,
@@ -211,14 +245,17 @@ def _accumulate_floats_kernel(is_seen: bool) -> Kernel:
         is_factorized: U32,
     ) -> None:
         """As `_accumulate`, with 32 float32 columns to a line. Keeping the sums in 16 bits halves later reads."""
-        thread, block, spans = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), u32(width // SPAN_FLOATS)
-        column = u32(u32(block % spans) * SPAN_FLOATS + thread % TEAM * 4)
-        first, table = u32(block // spans) * FLOAT_BLOCK_SLOTS, FloatTable(rows, width, column, inputs, is_factorized)
+        thread, (span, run) = u32(cuda.threadIdx.x), _span_and_run(u32(width // SPAN_FLOATS), has_threats)
+        column = u32(span * SPAN_FLOATS + thread % TEAM * 4)
+        first, table = run * FLOAT_BLOCK_SLOTS, FloatTable(rows, width, column, inputs, is_factorized)
         biases = load4(rows, bias_row * width + column)
         slot, end = u32(first + thread // TEAM), min(u32(first + FLOAT_BLOCK_SLOTS), slots)
         while slot < end:
             at = u32(perspectives[slot] * (width >> 1) + (column >> 1))
-            a, b, c, d = add_rows(biases, table, features, slot)
+            sums = add_rows(biases, table, features, slot)
+            if has_threats:
+                sums = add_float_threat_rows(sums, threats, lengths[slot], slot, ti, width, column)
+            a, b, c, d = sums
             front = pack_shorts(i32(in_16_bits(a)), i32(in_16_bits(b)))
             store(out, at, (front, pack_shorts(i32(in_16_bits(c)), i32(in_16_bits(d)))))
             slot = u32(slot + ACCUMULATE_THREADS // TEAM)
@@ -226,20 +263,28 @@ def _accumulate_floats_kernel(is_seen: bool) -> Kernel:
     return _accumulate_floats
 
 
-def _launch_accumulate_floats(stream: LaunchStream, batch: Batch, rows: Buffer, out: Buffer, is_seen: bool) -> None:
+def _launch_accumulate_floats(
+    stream: LaunchStream, batch: Batch, rows: LayerBuffers, out: Buffer, is_seen: bool
+) -> None:
     topology, slots = batch.topology, 2 * batch.counts.positions
     ft, blocks = topology.ft, ceil_div(slots, FLOAT_BLOCK_SLOTS) * topology.width // SPAN_FLOATS
     bias_row = ft.rows if is_seen else topology.table_layers[0].shape[1] - 1
-    buffers = batch.features.view(u32), batch.perspectives, rows, out.view(u32)
+    buffers = (
+        batch.features.view(u32),
+        batch.perspectives,
+        rows.ft,
+        *threat_inputs(batch, rows.ti, np.float32),
+        out.view(u32),
+    )
     sizes = slots, topology.width, ft.rows, bias_row, ft.is_factorized
-    stream.launch(_accumulate_floats_kernel(is_seen), blocks, *buffers, *sizes)
+    stream.launch(_accumulate_floats_kernel(is_seen, topology.has_threats), blocks, *buffers, *sizes)
 
 
-def accumulate(stream: LaunchStream, batch: Batch, ft_seen: Buffer, accumulators: Buffer) -> None:
+def accumulate(stream: LaunchStream, batch: Batch, seen: LayerBuffers, accumulators: Buffer) -> None:
     if batch.topology.is_rounded:
-        accumulate_as_engine(stream, batch, ft_seen, accumulators)
+        accumulate_as_engine(stream, batch, seen, accumulators)
     else:
-        _launch_accumulate_floats(stream, batch, ft_seen, accumulators, is_seen=True)
+        _launch_accumulate_floats(stream, batch, seen, accumulators, is_seen=True)
 
 
 TEAM_POSITIONS = 4
@@ -421,25 +466,22 @@ FLOAT_SHARES = FLOAT_THREADS * SHARE_STRIDE
 crelu = device_formula(formulas.crelu)
 
 
-@device_function
-def _float_products(table: FloatTable, bias_row: int, features: Words, slot: int) -> tuple[float, float]:
-    """Two pairs' products, from the float weights."""
-    sums = _add_weight_rows(load4(table.rows, bias_row * table.width + table.column), table, features, slot)
-    return crelu(sums[0]) * crelu(sums[1]), crelu(sums[2]) * crelu(sums[3])
-
-
 @kernel(FLOAT_THREADS, resident=4)
 def _sum_l1_float(
     features: U32s,
     slots: U32s,
     matrices: U8s,
     ft: F32s,
+    threats: U32s,
+    lengths: U32s,
+    ti: F32s,
     l1: F32s,
     out: F32s,
     width: U32,
     inputs: U32,
     bias_row: U32,
     is_factorized: U32,
+    has_threats: U32,
 ) -> None:
     """A block takes a position. Each thread sums a share of L1's inputs; then a thread an output adds the shares."""
     shares = cuda.shared.array(FLOAT_SHARES, f32)
@@ -451,7 +493,13 @@ def _sum_l1_float(
     for side in range(2):
         slot, column = slots[2 * position + side], u32(4 * thread)
         while column < width:
-            x = _float_products(FloatTable(ft, width, column, inputs, is_factorized), bias_row, features, slot)
+            table, length = (
+                FloatTable(ft, width, column, inputs, is_factorized),
+                lengths[slot] if has_threats else u32(0),
+            )
+            four = _add_weight_rows(load4(ft, bias_row * width + column), table, features, slot)
+            four = add_float_threat_rows(four, threats, length, slot, ti, width, column)
+            x = crelu(four[0]) * crelu(four[1]), crelu(four[2]) * crelu(four[3])
             at = (variant * (width + 1) + ((side * width + column) >> 1)) * L1_OUTPUTS
             for output in range(0, L1_OUTPUTS, 4):
                 a, b = load4(l1, at + output), load4(l1, at + L1_OUTPUTS + output)
@@ -472,7 +520,8 @@ def _sum_l1_float(
 def sum_l1_float(stream: LaunchStream, batch: Batch, weights: LayerBuffers, accumulators: Buffer, sums: Buffer) -> None:
     topology, lists = batch.topology, (batch.features.view(u32), batch.slots, batch.matrices)
     if not topology.has_byte_l1:
-        _launch_accumulate_floats(stream, batch, weights.ft, accumulators, is_seen=False)
+        _launch_accumulate_floats(stream, batch, weights, accumulators, is_seen=False)
         return general_l1.sum_l1(stream, batch, L1Pass.on_floats(topology), accumulators, weights.dense[0], sums)
     sizes = topology.width, topology.ft.rows, topology.table_layers[0].shape[1] - 1, topology.ft.is_factorized
-    stream.launch(_sum_l1_float, batch.counts.positions, *lists, weights.ft, weights.dense[0], sums, *sizes)
+    layers = weights.ft, *threat_inputs(batch, weights.ti, np.float32), weights.dense[0]
+    stream.launch(_sum_l1_float, batch.counts.positions, *lists, *layers, sums, *sizes, topology.has_threats)

@@ -29,13 +29,15 @@ class LaunchStream(Protocol):
     def launch(self, kernel: Any, blocks: int, *arguments: object) -> None:
         """The kernel is of the device's own kind. A block is a task on the CPU."""
 
+    def zero(self, buffer: Any) -> None: ...
+
 
 class ForwardLaunchers(Protocol):
-    def accumulate(self, stream: LaunchStream, batch: Batch, ft_seen: Buffer, accumulators: Buffer) -> None:
-        """Sums each perspective's FT rows, and keeps the sums clamped. A rounded net's are the engine's own."""
+    def accumulate(self, stream: LaunchStream, batch: Batch, seen: LayerBuffers, accumulators: Buffer) -> None:
+        """Sums each perspective's rows of the tables, and keeps the sums clamped. A rounded net's are the engine's."""
 
     def accumulate_as_engine(
-        self, stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer
+        self, stream: LaunchStream, batch: Batch, quantized: LayerBuffers, accumulators: Buffer
     ) -> None:
         """The same in wrapping int16."""
 
@@ -148,11 +150,38 @@ class FlatLaunchers(Protocol):
         """Steps all of FT, and rewrites it as it is seen."""
 
 
+class ThreatLaunchers(Protocol):
+    """For a net with threats. All but the last need no weights, so they run beside the forward pass."""
+
+    def list_threats(self, stream: LaunchStream, batch: Batch, index_tables: Buffer) -> None:
+        """Fills `batch.threats` from the features."""
+
+    def count_threats(self, stream: LaunchStream, batch: PlannedBatch) -> None:
+        """Counts the entries of each row."""
+
+    def schedule_threat_rows(
+        self, stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, work: Workspace, step: FtStep
+    ) -> None:
+        """As `schedule_rows`. A device may also sort the batch's entries by row."""
+
+    def update_threats(
+        self,
+        stream: LaunchStream,
+        batch: PlannedBatch,
+        parameters: Parameters,
+        l1_seen: Buffer,
+        work: Workspace,
+        step: FtStep,
+    ) -> None:
+        """Sums the gradient of TI's due rows, steps them, and rewrites their quantized copy. It follows FT's update."""
+
+
 class Launchers(NamedTuple):
     forward: ForwardLaunchers
     backward: BackwardLaunchers
     optimizer: OptimizerLaunchers
     plans: PlanLaunchers
     flat: FlatLaunchers
+    threats: ThreatLaunchers
     ft_order: FtOrder
     ft_room: Callable[[Topology, int], Room]  # for a batch of so many positions

@@ -87,7 +87,7 @@ def step4(state: State, gradient: Four[float], step: AdamStep, slow: Floats, at:
 
 
 @device_function
-def _catch_up(state: State, steps: Floats, turn: int, end: int, step: AdamStep, slow: Floats, at: int) -> State:
+def catch_up(state: State, steps: Floats, turn: int, end: int, step: AdamStep, slow: Floats, at: int) -> State:
     """Takes the steps from `turn` to before `end`, in which the row had no gradient."""
     beta1, beta2, gain1, gain2, _, _, _, _, epsilon, clip = step
     while turn != end:
@@ -215,7 +215,7 @@ def _update_ft_kernel(form: FtForm) -> Kernel:
                 at = u32(bucket * slab_size + offset)
                 state = load_state(layer, at)
                 gradient = _row_gradient(slabs, orders[k] >> SLABS_SHIFT, bucket, spills, slab_size, offset)
-                state = _catch_up(state, steps, u32(turn + 1 - turns), turn, step, slow, at)
+                state = catch_up(state, steps, u32(turn + 1 - turns), turn, step, slow, at)
                 state = step4(state, gradient, step, slow, at)
                 store_state(layer, at, state)
                 updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3] = state[0]

@@ -4,12 +4,13 @@ These are frozen values, and every other file learns the network from them. The 
 
 table        weights with a row for each input feature. A position's accumulator is the sum of its features' rows
 FT           the feature transformer: the table with a row for each piece on each square, in each king bucket
+TI           the threat inputs: a second table, with a row for each way in which one piece can attack another
 factorizer   one more bucket's worth of rows, which training adds to those of every bucket
 perspective  a position as one side sees it. Each of the two has its own accumulator
 neuron       one output of an activation. After PAIRWISE it is a pair: accumulator columns k and k + width/2
 variant      one of the copies of the dense layers, chosen by the material; the field's "output bucket"
 L1, L2, L3   the dense layers (never a cache). A net has all three, or only L1, with one output
-flat         a net with one king bucket and one dense layer
+flat         a net with one king bucket, one dense layer and no threats
 """
 
 import itertools
@@ -22,6 +23,8 @@ from typing import NamedTuple
 BUCKET_ROWS = 768  # 12 piece kinds on 64 squares
 OWN_KING_ROWS = 5 * 64  # where they begin within a bucket
 MAX_PIECES = 32
+THREAT_ROWS = 60144
+MAX_THREATS = 8 * (MAX_PIECES - 2)  # of one perspective: no piece attacks more than eight, and kings do not count
 BYTE_ONE = 255  # the highest accumulator of 1 that fits a byte
 FLOAT_HEAD_SCALE = 1 << 20  # makes a whole number of a float output, and keeps all the digits that it has
 
@@ -76,8 +79,8 @@ class Table:
 
     @property
     def padding(self) -> int:
-        """The feature that fills a list up to `max_active`. On a device it is a row of zeros after the biases."""
-        return self.rows + 1
+        """The feature that fills up a list. On a device it is a row of zeros after all the others."""
+        return self.rows + (self.biases is not None)
 
     @property
     def is_factorized(self) -> bool:
@@ -157,12 +160,17 @@ class Topology:
         return self.tables[0]
 
     @property
+    def has_threats(self) -> bool:
+        """Then the second table is TI."""
+        return len(self.tables) > 1
+
+    @property
     def is_paired(self) -> bool:
         return self.activation is Activation.PAIRWISE
 
     @property
     def is_flat(self) -> bool:
-        return self.ft.buckets == 1 and len(self.dense) == 1
+        return self.ft.buckets == 1 and len(self.dense) == 1 and not self.has_threats
 
     @property
     def has_float_head(self) -> bool:

@@ -11,7 +11,7 @@ from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.evals import score_of
 from cudatrainer.nets.initialization import dead_neurons, hidden_layers
 from cudatrainer.nets.model import PackedNet, Stored
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, Tensor
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, MAX_THREATS, Tensor
 
 INT16 = np.iinfo(np.int16)
 SQUARES = 64
@@ -47,11 +47,17 @@ def dead_section(net: PackedNet) -> Section:
 
 
 def accumulator_bounds(net: PackedNet) -> tuple[int, int]:
-    """No position goes beyond these: the bias, and the most extreme piece on each of the 32 most extreme squares."""
+    """No position goes beyond these: the bias, and the most extreme piece on each of the 32 most extreme squares.
+
+    With threats, the most extreme rows of as many as a position can have come on top.
+    """
     weights, biases = net.of_layer(net.architecture.topology.table_layers[0])
     boards, bounds = weights.reshape(-1, BUCKET_ROWS // SQUARES, SQUARES, weights.shape[2]), []
     for sign, by_square in ((-1, boards.min(axis=1)), (1, boards.max(axis=1))):
         sizes = np.sort((sign * by_square.astype(np.int32)).clip(0), axis=1)[:, -MAX_PIECES:].sum(axis=1)
+        for layer in net.architecture.topology.table_layers[1:]:
+            rows = np.sort(net[layer.weights.name][0], axis=0, kind="stable")[::sign][-MAX_THREATS:]
+            sizes += (sign * rows.astype(np.int32)).clip(0).sum(axis=0)
         bounds.append(sign * int((sizes + sign * biases[0].astype(np.int32)).max()))
     return bounds[0], bounds[1]
 

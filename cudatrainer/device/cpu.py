@@ -20,7 +20,7 @@ from cudatrainer.device.base import Device
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.compile_cache import enable_cache
 from kernels.buffers import FtOrder
-from kernels.cpu import backward, flat, forward, optimizer, plans
+from kernels.cpu import backward, flat, forward, optimizer, plans, threats
 from kernels.launchers import Launchers
 
 CACHE_LINE = 64
@@ -111,7 +111,7 @@ def _processor_name() -> str:
 
 class CpuDevice(Device):
     label, is_host = "cpu", True
-    launchers = Launchers(forward, backward, optimizer, plans, flat, FtOrder.BY_TILE, optimizer.ft_room)
+    launchers = Launchers(forward, backward, optimizer, plans, flat, threats, FtOrder.BY_TILE, optimizer.ft_room)
 
     def __init__(self, threads: int) -> None:
         self.description = f"{_processor_name()}, {threads} thread{'s' * (threads > 1)}"

@@ -22,7 +22,7 @@ from cudatrainer.device.base import Device, Launches, Stream
 from cudatrainer.device.driver import driver_version
 from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, extra_for, find_toolkit
 from cudatrainer.errors import TrainerError
-from kernels import backward, flat, forward, optimizer, plans
+from kernels import backward, flat, forward, optimizer, plans, threats
 from kernels.buffers import FtOrder
 from kernels.definition import Kernel
 from kernels.launchers import Launchers
@@ -202,7 +202,7 @@ def _free_pinned(context: driver.CUcontext, address: int) -> None:
 
 class CudaDevice(Device):
     is_host = False
-    launchers = Launchers(forward, backward, optimizer, plans, flat, FtOrder.BY_ROW, backward.ft_room)
+    launchers = Launchers(forward, backward, optimizer, plans, flat, threats, FtOrder.BY_ROW, backward.ft_room)
 
     def __init__(self, ordinal: int, threads: int) -> None:
         if ordinal >= (count := device_count()):

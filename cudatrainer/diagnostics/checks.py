@@ -32,8 +32,8 @@ UNUSUAL = OptimizerSettings(
     rule=RULES["ranger"],
     loss=Loss(f32(2.5), f32(0.6), f32(0.8)),
     betas=(0.95, 0.9),
-    rates={"FT weights": 0.5, "factorizer": 2, "L1 biases": 0, "L2 weights": 3},
-    decays={"FT biases": 0.5, "factorizer": 1, "L1 weights": 2},
+    rates={"FT weights": 0.5, "factorizer": 2, "L1 biases": 0, "L2 weights": 3, "TI weights": 0.7},
+    decays={"FT biases": 0.5, "factorizer": 1, "L1 weights": 2, "TI weights": 0.2},
     clips={"FT weights": 0.2, "L3 weights": 0.3},
     averages=True,
 )
@@ -53,7 +53,12 @@ class Check(NamedTuple):
 def _gradient_kernels(topology: Topology) -> list[str]:
     """By layer."""
     of_ft = "sum_flat_gradient" if topology.is_flat else "sum_ft_gradient"
-    return [of_ft, "sum_l1_gradient", *("backpropagate_head" for _ in topology.dense[1:])]
+    return [
+        of_ft,
+        *["update_threats"] * topology.has_threats,
+        "sum_l1_gradient",
+        *("backpropagate_head" for _ in topology.dense[1:]),
+    ]
 
 
 def _differing(found: Array, expected: Array) -> int:
@@ -130,7 +135,7 @@ def _check_optimizer(harness: Harness, model: Model, gradients: FloatTensors, ba
     packed = pack(after)
     for layer in topology.layers:
         of_table = "update_flat" if topology.is_flat else "update_ft"
-        kernel = of_table if layer in topology.table_layers else "update_dense"
+        kernel = "update_dense" if layer in topology.dense_layers else of_table if layer.biases else "update_threats"
         expected = [stacked(each, layer) for each in reference.step(before, layer, gradients, RATE, recipe, batch_size)]
         found, old_weights = [stacked(arrays, layer) for arrays in after.floats], stacked(before.weights, layer)
         error = worst(map(relative_error, found[1:], expected[1:]))

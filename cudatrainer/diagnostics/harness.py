@@ -80,6 +80,9 @@ def lively_model(architecture: Architecture, seed: int = 1) -> Model:
     _, *others = (model.weights[tensor.name] for tensor in architecture.topology.table_layers[0].tensors)
     for values, mean in zip(others, (0.01, 0.21) if architecture.pieces.factorizer else (0.31,), strict=True):
         values += random.normal(mean, 0.04, values.shape)
+    for layer in architecture.topology.table_layers[1:]:
+        values, clip = model.weights[layer.weights.name], layer.weights.quantization.clip
+        (10 * values).clip(-clip, clip, out=values)
     for layer in architecture.topology.dense_layers:
         deviation = model.weights[layer.weights.name].std()
         for tensor in layer.tensors:
@@ -108,7 +111,7 @@ def _random_records(count: int, random: np.random.Generator) -> Records:
 def random_examples(architecture: Architecture, count: int, seed: int = 1) -> Examples:
     """Lists of every length. As in real games, a few buckets, variants and rows take most of the entries."""
     random, topology = np.random.default_rng(seed), architecture.topology
-    if topology.is_flat:  # its device decodes boards
+    if topology.is_flat or topology.has_threats:  # its device needs real boards
         return make_examples(_random_records(count, random), architecture, Labelling(symmetries=True, key=seed))
 
     def skewed(choices: int, size: int | tuple[int, ...]) -> np.ndarray:

@@ -12,10 +12,12 @@ from cudatrainer.dataset.features import Examples
 from cudatrainer.device.base import Device, Event, PinnedBatch, Stream
 from cudatrainer.diagnostics.harness import Harness
 from cudatrainer.nets.model import Model
+from cudatrainer.nets.threats import threats_of
 from kernels.buffers import MAX_TURNS
 from kernels.bursts import BOARD_WORDS
 from kernels.launchers import Launchers
-from kernels.spec import BUCKET_ROWS, MAX_PIECES
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, THREAT_ROWS
+from kernels.threat_index import NO_THREAT
 from kernels.units import L1Pass
 
 
@@ -87,11 +89,33 @@ def least_traffic(batch: PinnedBatch, following: PinnedBatch, keeps_slabs: bool)
             "sum_flat_gradient": gradient if keeps_slabs else batch.features.nbytes + plans,
             "update_flat": ft_rows + (0 if keeps_slabs else ft_gradient),
         }
-    return traffic | {
+    traffic |= {
         "prepare_ft_gradient": batch.features.nbytes + plans,
         "schedule_rows": 4 * 5 * topology.ft.rows,
         "sum_ft_gradient": ft_gradient + slabs if keeps_slabs else 0,
         "update_ft": ft_rows + (slabs if keeps_slabs else ft_gradient),
+    }
+    if topology.has_threats:
+        for name, size in _threat_traffic(batch, following, accumulators + deltas, keeps_slabs).items():
+            traffic[name] = traffic.get(name, 0) + size
+    return traffic
+
+
+def _threat_traffic(batch: PinnedBatch, following: PinnedBatch, delta_inputs: int, gathers: bool) -> dict[str, int]:
+    """What threats add. CUDA keeps the deltas with their scales, and sorts the entries. The CPU does neither."""
+    topology = batch.topology
+    own, next_ones = (threats_of(each.features.reshape(-1, 2, MAX_PIECES), topology) for each in (batch, following))
+    entries, used = int(np.count_nonzero(own != NO_THREAT)), len(np.unique(own))
+    due, lists = len(np.union1d(own, next_ones)), 2 * entries + 16 * len(own)
+    due += (THREAT_ROWS - due) // MAX_TURNS
+    kept, by_row = (2 * len(own) * topology.width * 17 // 8, 4 * entries) if gathers else (0, 0)
+    return {
+        "list_threats": batch.features.nbytes + lists,
+        "count_threats": lists + 4 * THREAT_ROWS,
+        "schedule_threat_rows": 4 * 6 * THREAT_ROWS + gathers * lists + by_row,
+        "accumulate": lists + used * topology.width * (1 if topology.is_rounded else 4),
+        "sum_ft_gradient": kept,
+        "update_threats": 25 * due * topology.width + (kept + by_row if gathers else delta_inputs + lists),
     }
 
 
@@ -99,8 +123,8 @@ def profile_step(device: Device, model: Model, batches: list[Examples], steps: i
     """Medians over `steps`. All the work goes to one stream here, so that no launcher is timed beside another."""
     spans: list[tuple[str, Event, Event]] = []
     serial, stream = copy.copy(device), device.stream()
-    forward, backward, optimizer, plans, flat = (_Timed(module, device, spans) for module in device.launchers[:5])
-    launchers = Launchers(forward, backward, optimizer, plans, flat, *device.launchers[5:])
+    forward, backward, optimizer, plans, flat, threats = (_Timed(each, device, spans) for each in device.launchers[:6])
+    launchers = Launchers(forward, backward, optimizer, plans, flat, threats, *device.launchers[6:])
     vars(serial).update(stream=lambda: stream, launchers=launchers, recorded=lambda launches: launches)
     harness = Harness(serial, model, batches)
     harness.train(2)  # compiles, and touches every page

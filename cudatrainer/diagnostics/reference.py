@@ -1,14 +1,15 @@
 """The network in plain float64 NumPy. It reads the architecture, and shares no arithmetic with the kernels."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from cudatrainer.dataset.features import Examples
+from cudatrainer.diagnostics.reference_threats import threats
 from cudatrainer.nets.model import SLOW, Model, PackedNet
 from cudatrainer.optimizers import USUAL, OptimizerSettings
-from kernels.spec import Activation, Layer, Topology
+from kernels.spec import Activation, Layer, Tensor, Topology
 
 Array: TypeAlias = np.ndarray
 Tensors: TypeAlias = Mapping[str, Array]
@@ -79,10 +80,19 @@ def _of_layer(tensors: Tensors, layer: Layer) -> list[Array]:
     return [tensors[tensor.name] for tensor in layer.packed_tensors]
 
 
-def accumulate(weights: Array, biases: Array, features: Array) -> Array:
+def _lists(topology: Topology, examples: Examples) -> Iterator[tuple[Tensor, list[Array]]]:
+    """Each table's weights, and the rows that each perspective has in them."""
+    for layer in topology.table_layers:
+        lists = examples.features if layer.biases else threats(topology, examples.features)
+        yield layer.weights, [rows[rows < layer.weights.shape[1]] for rows in np.concatenate(lists)]
+
+
+def accumulate(topology: Topology, tensors: Tensors, examples: Examples) -> Array:
     """[position][side][column]"""
-    table = weights[0]
-    return np.array([[table[row[row < len(table)]].sum(0) + biases[0, 0] for row in pair] for pair in features])
+    sums = _of_layer(tensors, topology.table_layers[0])[1][0]
+    for weights, lists in _lists(topology, examples):
+        sums = sums + np.array([tensors[weights.name][0, rows].sum(0) for rows in lists])
+    return sums.reshape(-1, 2, topology.width)
 
 
 def weighted_sums(inputs: Array, weights: Array, variants: Array) -> Array:
@@ -112,16 +122,13 @@ class Forward(NamedTuple):
 def forward(model: Model, examples: Examples, quantized: bool = True) -> Forward:
     """As in training, or without `quantized` on the float weights in any case."""
     topology = model.architecture.topology
-    ft = topology.table_layers[0]
     if quantized and topology.is_rounded:
         whole = integers(model)
         tensors = {t.name: whole[t.name] / t.quantization.scale for t in topology.packed_tensors}
-        weights, biases = _of_layer(whole, ft)  # whole sums keep the gates exact
-        accumulators = accumulate(weights, biases, examples.features) / topology.ft.weights.scale
+        accumulators = accumulate(topology, whole, examples) / topology.ft.weights.scale  # whole sums keep gates exact
     else:
         tensors = folded(topology, {name: array.astype(np.float64) for name, array in model.weights.items()})
-        weights, biases = _of_layer(tensors, ft)
-        accumulators = accumulate(weights, biases, examples.features)
+        accumulators = accumulate(topology, tensors, examples)
     values, inputs, sums = activated(topology, accumulators), [], []
     for dense, layer in zip(topology.dense, topology.dense_layers, strict=True):
         weights, biases = _of_layer(tensors, layer)
@@ -163,8 +170,9 @@ def backward(passed: Forward, examples: Examples, kind: Loss = USUAL.loss) -> Ba
     at_columns = _at_accumulators(topology, passed.accumulators, at_outputs)
     ft = topology.table_layers[0]
     weight_gradient, bias_gradient = _of_layer(gradients, ft)
-    for features, columns in zip(np.concatenate(examples.features), np.concatenate(at_columns), strict=True):
-        weight_gradient[0, features[features < topology.ft.rows]] += columns
+    for table, lists in _lists(topology, examples):
+        for rows, columns in zip(lists, np.concatenate(at_columns), strict=True):
+            gradients[table.name][0, rows] += columns
     bias_gradient[:] = at_columns.sum((0, 1))
     if ft.factorizer and topology.ft.is_factorized:
         gradients[ft.factorizer.name][0] = weight_gradient.reshape(topology.ft.buckets, -1, topology.width).sum(0)
@@ -194,7 +202,7 @@ def step(
     t, after = model.steps[layer.name] + 1, list[dict[str, Array]]([{}, {}, {}])
     count = 1 if rule == "adamw" else batch_size  # bullet's rules see the mean loss, and the moments are of the sum
     for tensor in layer.tensors:
-        name, decays = tensor.name, layer in topology.table_layers and tensor is not layer.biases
+        name, decays = tensor.name, layer is topology.layers[0] and tensor is not layer.biases
         weights, first, second = (arrays[name].astype(np.float64) for arrays in model.floats)
         if tensor is not layer.factorizer or topology.ft.is_factorized:
             first = beta1 * first + (1 - beta1) * gradients[name]
@@ -232,8 +240,7 @@ def engine(net: PackedNet, examples: Examples) -> Array:
     """The engine's raw outputs."""
     topology, variants = net.architecture.topology, examples.variants
     tensors = {name: array.astype(np.int64) for name, array in net.tensors.items() if array.dtype.kind == "i"}
-    weights, biases = _of_layer(tensors, topology.table_layers[0])
-    accumulators = accumulate(weights, biases, examples.features).astype(np.int16).astype(np.int64)
+    accumulators = accumulate(topology, tensors, examples).astype(np.int16).astype(np.int64)
     values = activated(topology, accumulators, round(topology.ft.weights.scale))
     if topology.has_float_head or len(topology.dense) == 1:
         l1 = topology.dense_layers[0]

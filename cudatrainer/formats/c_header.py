@@ -2,7 +2,7 @@
 
 import bisect
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from string import Template
 
@@ -13,6 +13,7 @@ from cudatrainer.nets.architecture import Architecture, EvalRule
 from cudatrainer.nets.evals import MAX_EVAL, is_certain
 from cudatrainer.nets.layout import Part
 from kernels.spec import FLOAT_HEAD_SCALE, Activation, Tensor, Topology
+from kernels.threat_index import BETWEEN, FIRST_ROWS, INDEX_TABLES, NO_THREAT, PAIRS_BEFORE
 from kernels.units import MAX_LOGIT
 
 C_TYPES = {"int8": "int8_t", "int16": "int16_t", "int32": "int32_t", "float32": "float"}
@@ -22,6 +23,7 @@ L1_INPUTS = {
     Activation.SCRELU: "nnue_clamp(a[i], NNUE_ONE) * nnue_clamp(a[i], NNUE_ONE)",
     Activation.PAIRWISE: "nnue_clamp(a[i], NNUE_ONE) * nnue_clamp(a[i + NNUE_NEURONS], NNUE_ONE)",
 }
+WITH_THREATS = "int16_t a[NNUE_WIDTH];\n        nnue_with_threats(net, state, side, a);"
 # A hidden layer's output from its clamped sum `h`, where {one} stands for 1.
 HIDDEN_OUTPUTS = {Activation.CRELU: "h", Activation.SCRELU: "h * h / {one}"}
 
@@ -138,6 +140,20 @@ def _table(numbers: list[int], columns: int) -> Iterator[str]:
         yield " ".join(f"{number:2}," for number in numbers[first : first + columns])
 
 
+def _filled_in(name: str, blocks: Mapping[str, Iterable[str]], **values: object) -> str:
+    indented = {key: textwrap.indent("\n".join(lines), "    ") for key, lines in blocks.items()}
+    return Template(Path(__file__).with_name(name).read_text()).substitute(indented, **values)
+
+
+def _threat_functions() -> str:
+    first_rows = INDEX_TABLES[FIRST_ROWS:].reshape(12, -1, 2)[:, :12].ravel().tolist()
+    blocks = {
+        "pairs_before": _table(INDEX_TABLES[PAIRS_BEFORE:BETWEEN].tolist(), 16),
+        "first_rows": _table(first_rows, 12),
+    }
+    return _filled_in("threats.h.in", blocks, rows=NO_THREAT)
+
+
 def c_header(architecture: Architecture) -> str:
     topology, king_map = architecture.topology, architecture.pieces.king_map
     parts = list(architecture.layout.parts(topology))
@@ -153,8 +169,11 @@ def c_header(architecture: Architecture) -> str:
         ),
     }
     l1_input = L1_INPUTS[topology.activation]
-    return Template(Path(__file__).with_name("inference.h.in").read_text()).substitute(
-        {name: textwrap.indent("\n".join(lines), "    ") for name, lines in blocks.items()},
+    return _filled_in(
+        "inference.h.in",
+        blocks,
+        threats=_threat_functions() if topology.has_threats else "",
+        accumulators=WITH_THREATS if topology.has_threats else "const int16_t *a = state->accumulators[side];",
         network=architecture,
         width=topology.width,
         neurons=topology.neurons,

@@ -96,7 +96,12 @@ def candidates(path: Path, width: int, run: Trailer | None) -> list[Architecture
 def _sizes(layer: Layer) -> tuple[int, int, int]:
     """As a layer's header has them. Its last row, the biases, does not count as an input."""
     variants, rows, outputs = layer.shape
-    return rows - 1, outputs, variants
+    return rows - (layer.biases is not None), outputs, variants
+
+
+def _unused_biases(layer: Layer) -> list[FloatArray]:
+    """In the file every layer has that row."""
+    return [] if layer.biases else [np.zeros(layer.shape[2], np.float32)]
 
 
 def _stretches(model: Model, layer: Layer) -> Iterator[FloatArray]:
@@ -104,11 +109,13 @@ def _stretches(model: Model, layer: Layer) -> Iterator[FloatArray]:
     for arrays in model.floats:
         for variant in range(layer.shape[0]):
             yield from (arrays[tensor.name][variant] for tensor in layer.tensors)
+            yield from _unused_biases(layer)
 
 
 def _extra_stretches(model: Model) -> Iterator[FloatArray]:
     for _, arrays in sorted(model.extras.items()):
-        yield from (arrays[tensor.name] for tensor in model.architecture.topology.tensors)
+        for layer in model.architecture.topology.layers:
+            yield from (*(arrays[tensor.name] for tensor in layer.tensors), *_unused_biases(layer))
 
 
 def _pieces(checkpoint: Checkpoint) -> Iterator[bytes | memoryview]:

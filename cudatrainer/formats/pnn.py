@@ -17,7 +17,7 @@ from kernels.limits import MAX_WIDTH, WIDTH_MULTIPLE
 MAGIC = b"NNSC"
 HEADERLESS_HINT = "a net without a header, such as bullet's, needs its --arch"
 HEADER = struct.Struct("<4sI4I4I24x")  # magic, version, and in format 12 each layer's inputs and then its variants
-FORMAT_12 = 12
+FORMAT_12, FORMAT_18 = 12, 18
 FORMAT_14 = 14  # format 15 at one width
 FORMAT_14_ARCHITECTURE = CAISSA_15.with_width(1024)
 BY_VERSION = {preset.layout.version: preset for preset in PRESETS.values() if preset.layout.version}
@@ -93,6 +93,11 @@ def _architecture(path: Path, header: bytes, size: int, asked: Architecture | No
         raise TrainerError(f"{path}: the net is truncated or damaged: format {version} has no net of {size} bytes")
     elif version in BY_VERSION:
         found = _at_the_files_width(path, BY_VERSION[version], size)
+    elif version == FORMAT_18:
+        raise TrainerError(
+            f"{path}: it is in Caissa's format 18, and where that keeps its threat table is not confirmed, so reading "
+            "it could give a wrong net. An --arch file with `header: 18` can state the order"
+        )
     else:
         known = ", ".join(map(str, sorted([FORMAT_14, *BY_VERSION])))
         raise TrainerError(

@@ -79,5 +79,5 @@ class Architecture:
     def __str__(self) -> str:
         topology = self.topology
         outputs = "".join(f" -> {dense.outputs}" for dense in self.dense)
-        shape = f"({topology.ft.buckets}x{BUCKET_ROWS} -> {self.width})x2{outputs}"
+        shape = f"({topology.ft.buckets}x{BUCKET_ROWS}{' + threats' * topology.has_threats} -> {self.width})x2{outputs}"
         return f"{self.name}, {shape}, {topology.variants} variant{'s' * (topology.variants > 1)}"

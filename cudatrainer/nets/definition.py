@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 
 from cudatrainer.nets.architecture import FEWEST_PIECES, Architecture, EvalRule, VariantTable, by_material
-from cudatrainer.nets.inputs import PieceSquares
+from cudatrainer.nets.inputs import PieceSquares, Threats
 from cudatrainer.nets.layout import Field, Layout
 from cudatrainer.nets.rules import broken_rules
 from cudatrainer.support import values
@@ -15,7 +15,7 @@ from kernels.spec import MAX_PIECES, Activation, Dense, Factorizer, Quantization
 
 KEYS = (
     *("kingMap", "width", "activation", "outputBuckets", "splitByQueen", "bucketsStartEqual", "rounded"),
-    *("evalScale", "evalRule", "FT", "L1", "L2", "L3", "file"),
+    *("evalScale", "evalRule", "FT", "TI", "L1", "L2", "L3", "file"),
 )
 DENSE_NAMES = "L1", "L2", "L3"
 ACTIVATION_NAMES = {"CReLU": Activation.CRELU, "SCReLU": Activation.SCRELU, "pairwise": Activation.PAIRWISE}
@@ -88,6 +88,14 @@ class _Layers:
             factorizer = Factorizer(ft.section("factorizer", ("clip",)).value("clip", CLIP))
         return PieceSquares("FT", tuple(king_map), *self._tensors("FT", ft), factorizer)
 
+    def threats(self) -> tuple[Threats, ...]:
+        if not self._root.has("TI"):
+            return ()
+        weights = self._root.section("TI", ("weights",)).section("weights", ("type", "scale", "clip", "init"))
+        self.deviations.append(weights.value("init", DEVIATION, None))
+        self.fields["TI weights"] = Field("TI weights")
+        return (Threats("TI", self._quantization(weights)),)
+
     def dense(self, name: str) -> Dense:
         layer = self._root.section(name, ("outputs", "activation", "weights", "biases"))
         activation = layer.value("activation", values.or_none(values.word_of(ACTIVATION_NAMES)), None)
@@ -100,8 +108,8 @@ def _layout(root: Section, fields: dict[str, Field]) -> Layout:
     shared, per_variant = file.value("tensors", _names), file.value("perBucket", _names, [])
     if not shared or sorted(shared + per_variant) != sorted(fields):
         raise file.error("tensors", f"it and perBucket must name each of these once: {', '.join(fields)}")
-    if any(name.startswith("FT") for name in per_variant):
-        raise file.error("perBucket", "the buckets share FT, so list that under tensors")
+    if any(name.startswith(("FT", "TI")) for name in per_variant):
+        raise file.error("perBucket", "the buckets share FT and TI, so list those under tensors")
     return Layout(
         version=file.value("header", values.or_none(values.integer(1, 2**32 - 1)), None),
         shared=tuple(map(fields.__getitem__, shared)),
@@ -118,6 +126,7 @@ def parse_definition(text: str, source: object) -> Architecture:
     unnamed = Architecture(
         name="",
         pieces=layers.pieces(),
+        more_inputs=layers.threats(),
         width=root.value("width", values.integer(WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)),
         activation=ACTIVATION_NAMES[root.value("activation", values.word_of(ACTIVATION_NAMES))],
         dense=tuple(map(layers.dense, dense_names)),

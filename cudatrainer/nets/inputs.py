@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, Factorizer, Quantization, Table
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, MAX_THREATS, THREAT_ROWS, Factorizer, Quantization, Table
 
 
 class Input(Protocol):
@@ -39,3 +39,15 @@ class PieceSquares:
         rows = len(buckets) * BUCKET_ROWS
         tensors = self.weights, self.biases, self.factorizer
         return Table(self.name, rows, MAX_PIECES, *tensors, king_squares, self.is_mirrored)
+
+
+@dataclass(frozen=True)
+class Threats:
+    """A feature for each piece that attacks another, on the board as `PieceSquares` turns it for that side."""
+
+    name: str
+    weights: Quantization
+
+    @property
+    def table(self) -> Table:
+        return Table(self.name, THREAT_ROWS, MAX_THREATS, self.weights)

@@ -50,15 +50,16 @@ class Model:
         return self.weights, self.first_moments, self.second_moments
 
     def changed(self, architecture: Architecture, change: TensorChange) -> Self:
-        """A model of another architecture, made by changing each tensor and its moments alike."""
-        tensors = self.architecture.topology.tensors
+        """A model of another architecture, made by changing each tensor and its moments alike. A new one is zeros."""
+        tensors, steps = self.architecture.topology.tensors, {layer.name: 0 for layer in architecture.topology.layers}
 
         def each_changed(arrays: FloatTensors) -> FloatTensors:
-            return {tensor.name: change(tensor, arrays[tensor.name]) for tensor in tensors}
+            changed = {tensor.name: change(tensor, arrays[tensor.name]) for tensor in tensors}
+            return self.untrained(architecture, changed).weights
 
         weights, firsts, seconds = map(each_changed, self.floats)
         extras = {name: each_changed(arrays) for name, arrays in self.extras.items()}
-        return type(self)(architecture, weights, firsts, seconds, self.steps, extras, self.averaged)
+        return type(self)(architecture, weights, firsts, seconds, steps | self.steps, extras, self.averaged)
 
     def without(self, *extras: str) -> Self:
         kept = {name: arrays for name, arrays in self.extras.items() if name not in extras}
@@ -96,7 +97,8 @@ class PackedNet:
 
     def changed(self, architecture: Architecture, change: TensorChange) -> Self:
         tensors = self.architecture.topology.packed_tensors
-        return type(self)(architecture, {tensor.name: change(tensor, self[tensor.name]) for tensor in tensors})
+        changed = {tensor.name: change(tensor, self[tensor.name]) for tensor in tensors}
+        return type(self)(architecture, self.zeros(architecture).tensors | changed)
 
 
 def quantize(values: FloatArray, scale: float) -> NDArray[np.int32]:

@@ -1,6 +1,7 @@
-"""One net from another: with some of its neurons, with them in another order, or with more variants."""
+"""One net from another: with some of its neurons, with them in another order, with more variants, or with threats."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -53,22 +54,25 @@ def variant_sources(old: Architecture, new: Architecture) -> list[int]:
 
 
 def _function_of(architecture: Architecture) -> tuple[object, ...]:
-    """What decides the evals of given floats, but for the variants."""
-    shapes = [(tensor.name, tensor.shape[1:]) for tensor in architecture.topology.tensors]
+    """What decides the evals of given floats, but for the variants and the threats."""
+    shapes = [(tensor.name, tensor.shape[1:]) for tensor in replace(architecture, more_inputs=()).topology.tensors]
     activations = [architecture.activation, *(dense.activation for dense in architecture.dense)]
     return architecture.pieces.king_map, shapes, activations, architecture.eval_scale
 
 
 def _packing_of(architecture: Architecture) -> list[tuple[str, float]]:
-    return [(tensor.quantization.dtype, tensor.quantization.scale) for tensor in architecture.topology.packed_tensors]
+    tensors = replace(architecture, more_inputs=()).topology.packed_tensors  # TI's follows from FT's
+    return [(tensor.quantization.dtype, tensor.quantization.scale) for tensor in tensors]
 
 
 def upgraded(net: Net, preset: Architecture) -> Net:
-    """The same net in an architecture that may split its variants, or store it otherwise. Else ValueError."""
+    """The same net in an architecture that splits its variants, adds threats or stores it otherwise; or ValueError."""
     old = net.architecture
     new = preset.with_width(old.width).with_factorizer(old.topology.ft.is_factorized)
     if _function_of(old) != _function_of(new):
         raise ValueError("their layers differ")
+    if old.topology.has_threats and not new.topology.has_threats:
+        raise ValueError("it would lose its threats")
     if isinstance(net, PackedNet) and _packing_of(old) != _packing_of(new):
         raise ValueError("their types or scales differ, which takes the checkpoint and not the packed net")
     sources = variant_sources(old, new)

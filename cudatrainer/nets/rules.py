@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from kernels.formulas import ACCUMULATOR_ACTIVATIONS, ACTIVATIONS
 from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, MAX_BUCKETS, MAX_FT_SCALE, MAX_VARIANTS, MAX_WIDTH, WIDTH_MULTIPLE
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, Activation, Topology
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, THREAT_ROWS, Activation, Topology
 
 BrokenRules: TypeAlias = Iterator[tuple[str, str]]
 
@@ -24,8 +24,9 @@ def _is_power_of_two(value: float) -> bool:
 def _of_the_shape(topology: Topology) -> BrokenRules:
     ft, dense = topology.ft, topology.dense
     # A plan numbers a bucket's rows in 10 bits, and a feature list is one 64-byte line.
-    if len(topology.tables) > 1 or ft.rows != ft.buckets * BUCKET_ROWS or ft.max_active != MAX_PIECES:
-        yield "FT", f"the kernels take one table, with {BUCKET_ROWS} rows a king bucket"
+    others = [table.rows for table in topology.tables[1:]]
+    if others not in ([], [THREAT_ROWS]) or ft.rows != ft.buckets * BUCKET_ROWS or ft.max_active != MAX_PIECES:
+        yield "FT", f"the kernels take one table with {BUCKET_ROWS} rows a king bucket, and one of threats"
     if ft.buckets > MAX_BUCKETS:
         yield "kingMap", f"it has {ft.buckets} buckets; up to {MAX_BUCKETS} would work"
     if () in ft.king_squares:
@@ -61,6 +62,11 @@ def _of_the_types(topology: Topology) -> BrokenRules:
         yield "FT.weights.scale", f"a whole number from 2 to {MAX_FT_SCALE} would work"
     if ft.biases.scale != ft.weights.scale:
         yield "FT.biases.scale", f"they are added to the weights, so only their scale would work: {ft.weights.scale:g}"
+    for ti in topology.tables[1:]:
+        if ti.weights.dtype != "int8":
+            yield "TI.weights.type", "only int8 would work"
+        if ti.weights.scale != ft.weights.scale:
+            yield "TI.weights.scale", f"they are added to FT's, so only that scale would work: {ft.weights.scale:g}"
     if l1.weights.dtype not in ("int8", "int16"):
         yield "L1.weights.type", "L1's sums are int32, so int8 or int16 would work"
     later = {f"{each.name}.{part}": getattr(each, part) for each in topology.dense for part in ("weights", "biases")}

@@ -35,6 +35,7 @@ class LayerSummary(NamedTuple):
 def summarise(topology: Topology, weights: FloatTensors) -> list[LayerSummary]:
     summaries = []
     for layer in topology.layers:
-        *others, biases = (weights[tensor.name] for tensor in layer.tensors)
-        summaries.append(LayerSummary(layer.name, WeightSummary.of(others), WeightSummary.of([biases])))
+        others = WeightSummary.of([weights[tensor.name] for tensor in layer.tensors if tensor is not layer.biases])
+        biases = WeightSummary.of([weights[layer.biases.name]]) if layer.biases else WeightSummary(0, 0, 0, 0)
+        summaries.append(LayerSummary(layer.name, others, biases))
     return summaries

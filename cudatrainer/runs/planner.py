@@ -27,6 +27,7 @@ from cudatrainer.runs.replacing import RunIdRule, going_back, other_runs_files
 from cudatrainer.runs.settings_file import departures
 from cudatrainer.runs.start import Fresh, Resume, Start
 from cudatrainer.runs.state import RunState
+from cudatrainer.runs.upgrade import with_any_threats
 from cudatrainer.settings import OPTIONS, Kind, Settings, architecture_of, asked_architecture, for_random_weights
 from cudatrainer.support.log import log
 from cudatrainer.support.values import paths
@@ -151,7 +152,7 @@ class Planner:
     ) -> tuple[Fresh, Model]:
         source, restarted = Path(settings.net) if settings.net else None, None
         if source:
-            net = read_net(source, asked_architecture(settings))
+            net = with_any_threats(read_net(source, asked_architecture(settings)), asked_architecture(settings), source)
             model = unpack(replace(net, architecture=net.architecture.with_factorizer(settings.factorizer)))
         elif settings.resume:
             source, checkpoint = self._read_source(settings)

@@ -8,7 +8,7 @@ import numpy as np
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import Model
+from cudatrainer.nets.model import Model, PackedNet
 from cudatrainer.nets.presets import PRESETS, spelling_of
 from cudatrainer.nets.reshaping import Net, upgraded, variant_sources
 from cudatrainer.runs.identity import digest
@@ -21,6 +21,12 @@ def upgrade_net(net: Net, preset: Architecture, source: Path) -> Net:
         return upgraded(net, preset)
     except ValueError as error:
         raise TrainerError(f"{source}: {net.architecture.name} cannot become {preset.name}: {error}") from None
+
+
+def with_any_threats(net: PackedNet, asked: Architecture | None, source: Path) -> PackedNet:
+    """A net that is to learn threats gets a table of zeros, and so keeps its evals."""
+    lacks_them = asked and asked.topology.has_threats and not net.architecture.topology.has_threats
+    return upgrade_net(net, asked, source) if asked and lacks_them else net
 
 
 def adopted(model: Model, positions: int, **recipe: object) -> Checkpoint:

@@ -51,7 +51,8 @@ def optimizer_of(settings: Settings) -> OptimizerSettings:
                 "that; printArch gives a file in which to raise it"
             )
     ft = topology.table_layers[0]
-    ft_tensors = ft.tensors if topology.ft.is_factorized else ft.packed_tensors
+    idle = None if topology.ft.is_factorized else ft.factorizer
+    of_tables = (tensor for layer in topology.table_layers for tensor in layer.tensors if tensor is not idle)
     return OptimizerSettings(
         rule=RULES[settings.optimizer],
         loss=loss_of(settings),
@@ -60,7 +61,7 @@ def optimizer_of(settings: Settings) -> OptimizerSettings:
         rates=rates,
         decays=_by_tensor(settings, "tensor_decays"),
         clips=clips,
-        trains_ft=not settings.freeze_feature_transformer and any(rates.get(each.name, 1) for each in ft_tensors),
+        trains_ft=not settings.freeze_feature_transformer and any(rates.get(each.name, 1) for each in of_tables),
         frozen_variants=frozen_variants_of(settings),
         averages=settings.average_from is not None,
     )

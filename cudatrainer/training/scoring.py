@@ -13,9 +13,9 @@ from cudatrainer.device.base import Device, Stream, download, upload
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.evals import eval_of
 from cudatrainer.nets.model import PackedNet
-from cudatrainer.network import CompleteSums, Network, already_complete
+from cudatrainer.network import CompleteSums, Network, already_complete, threat_index_on
 from cudatrainer.weights_storage import layer_layouts
-from kernels.buffers import Batch, Buffer, LayerBuffers
+from kernels.buffers import Batch, Buffer, LayerBuffers, ThreatLists
 
 BATCH_SIZE = 32768
 
@@ -46,6 +46,11 @@ class ResidentPositions:
             upload(stream, batch.memory, host.memory)
             self._batches.append(batch)
         largest = max(batch.capacity for batch in self._batches)
+        self._threats, self._threat_index = device.launchers.threats, None
+        if topology.has_threats:  # they are listed anew each time, since the room for one batch's is large
+            self._threat_index, lists = threat_index_on(device, stream), ThreatLists.allocated(largest, device.allocate)
+            for batch in self._batches:
+                batch.threats = lists
         accumulator_type = np.uint8 if topology.has_byte_l1 else np.uint16  # the widest that any pass keeps
         self._accumulators = device.allocate(2 * largest * topology.width, accumulator_type)
         self._l1_outputs = topology.dense[0].outputs
@@ -56,25 +61,29 @@ class ResidentPositions:
     def beside(cls, network: Network, examples: Examples, cuts: Sequence[int] = ()) -> Self:
         return cls(network.device, network.fork(), network.architecture, examples, cuts, network.complete_sums)
 
-    def _spans(self) -> Iterator[tuple[Batch, slice, Buffer]]:
+    def _spans(self, stream: Stream, count: int) -> Iterator[tuple[Batch, slice, Buffer]]:
+        """The batches of the first `count` examples, each ready for its launches."""
         for batch, first, end in zip(self._batches, self._starts, self._starts[1:], strict=False):
+            if end > count:
+                return
+            if self._threat_index is not None:
+                self._threats.list_threats(stream, batch, self._threat_index)
             yield batch, slice(first, end), self._sums[: batch.capacity * self._l1_outputs]
 
     def score_packed(self, stream: Stream, quantized: LayerBuffers) -> None:
-        for batch, span, sums in self._spans():
-            self._forward.accumulate_as_engine(stream, batch, quantized.ft, self._accumulators)
+        for batch, span, sums in self._spans(stream, self.count):
+            self._forward.accumulate_as_engine(stream, batch, quantized, self._accumulators)
             self._forward.sum_l1_as_engine(stream, batch, self._accumulators, quantized.dense[0], sums)
             self._complete_sums(stream, sums)
             self._forward.score_as_engine(stream, batch, sums, quantized, self.raw[span])
 
     def score_float(self, stream: Stream, weights: LayerBuffers, logits: Buffer) -> None:
         """Scores as many examples as `logits` has room for; that must be a cut."""
-        for batch, span, room in self._spans():
-            if span.stop <= logits.size:
-                sums = room.view(np.float32)
-                self._forward.sum_l1_float(stream, batch, weights, self._accumulators, sums)
-                self._complete_sums(stream, sums)
-                self._forward.score_float(stream, batch, sums, weights, logits[span])
+        for batch, span, room in self._spans(stream, logits.size):
+            sums = room.view(np.float32)
+            self._forward.sum_l1_float(stream, batch, weights, self._accumulators, sums)
+            self._complete_sums(stream, sums)
+            self._forward.score_float(stream, batch, sums, weights, logits[span])
 
     def evaluate(self, stream: Stream, quantized: LayerBuffers) -> NDArray[np.int32]:
         """The raw outputs, in the examples' order. Waits for them."""
@@ -92,7 +101,7 @@ class Evaluator:
         for layout in layer_layouts(net.architecture.topology, device.launchers.ft_order):
             buffers.append(device.allocate(layout.quantized_size, layout.quantized_type))
             upload(self._stream, buffers[-1], layout.stack_quantized(net))
-        self._quantized = LayerBuffers(buffers[0], tuple(buffers[1:]))
+        self._quantized = LayerBuffers.of(net.architecture.topology, buffers)
 
     def raw_outputs(self, examples: Examples) -> NDArray[np.int32]:
         if not len(examples.targets):

@@ -41,6 +41,7 @@ from kernels.cpu.simd import (
     zeros,
 )
 from kernels.cpu.tasks import claimed, kernel, kernel_factory
+from kernels.cpu.threat_lists import ThreatInputs, add_float_threat_rows, add_threat_rows, threat_inputs
 from kernels.formulas import ACTIVATIONS
 from kernels.launchers import LaunchStream
 from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
@@ -87,9 +88,10 @@ in_16_bits = vector_formula(formulas.in_16_bits)
 
 
 @kernel_factory
-def _accumulate_kernel(one: int | None, is_seen: bool) -> Dispatcher:
+def _accumulate_kernel(one: int | None, is_seen: bool, has_threats: bool) -> Dispatcher:
     """`one` is the scale of a table of int16, and None for floats."""
     sum_rows, row_lines = _sum_seen_rows if is_seen else _sum_weight_rows, 1 if one else 2
+    add_threats = add_threat_rows if one else add_float_threat_rows
     clamped = inline(lambda sums: clamp(sums, 0, one) if one else convert(in_16_bits(sums), np.int32))
 
     @inline
@@ -112,6 +114,8 @@ def _accumulate_kernel(one: int | None, is_seen: bool) -> Dispatcher:
         chunks: Memory,
         features: Memory,
         tables: Memory,
+        threats: ThreatInputs,
+        ti: Memory,
         out: Memory,
         slots: int,
         tiles: int,
@@ -123,10 +127,15 @@ def _accumulate_kernel(one: int | None, is_seen: bool) -> Dispatcher:
         A task is one segment in a few tiles. One bucket's rows of one tile are 48 KB, or twice that as floats, so they
         stay in the cache while all the segment's slots gather from them. Meanwhile the task prefetches the same rows
         of its next tile.
+
+        All segments share TI's rows. With threats, a task is therefore one tile, and the segments take it in turn.
         """
         rows = tables.size // (tiles * TILE)
         for task in claimed(tasks):
             segment, first_tile, end_tile = tile_span(task, tiles)
+            if has_threats:
+                first_tile, segment = divmod(task, tasks[1] // tiles)
+                end_tile = first_tile + 1
             _, first_chunk, chunk_count = read_entry(segments, segment)
             if chunk_count == 0:
                 continue
@@ -145,29 +154,33 @@ def _accumulate_kernel(one: int | None, is_seen: bool) -> Dispatcher:
                             prefetch_row(next_table, first_row + row)
                             row += 1
                     sums = sum_rows(table, own_features, pad, rows, is_factorized)
+                    if has_threats:
+                        sums = add_threats(sums, advance(ti, tile * (ti.size // tiles)), threats, slot)
                     store_past_cache(out, (tile * slots + slot) * TILE, convert(clamped(sums), out))
 
     return _accumulate
 
 
-def _launch_accumulate(stream: LaunchStream, batch: Batch, chosen: Dispatcher, table: Buffer, out: Buffer) -> None:
-    ft, tiles, lists = batch.topology.ft, batch.topology.width // TILE, (batch.segments, batch.chunks, batch.features)
-    tasks, sizes = batch.counts.segments * ceil_div(tiles, TILE_SPAN), (2 * batch.counts.positions, tiles, ft.padding)
-    stream.launch(chosen, tasks, *lists, table, out, *sizes, ft.is_factorized)
+def _launch_accumulate(
+    stream: LaunchStream, batch: Batch, one: int | None, is_seen: bool, tables: LayerBuffers, out: Buffer
+) -> None:
+    topology, lists = batch.topology, (batch.segments, batch.chunks, batch.features)
+    ft, tiles, chosen = topology.ft, topology.width // TILE, _accumulate_kernel(one, is_seen, topology.has_threats)
+    tasks = batch.counts.segments * (tiles if topology.has_threats else ceil_div(tiles, TILE_SPAN))
+    buffers = tables.ft, *threat_inputs(batch, tables.ti, tables.ft), out
+    stream.launch(chosen, tasks, *lists, *buffers, 2 * batch.counts.positions, tiles, ft.padding, ft.is_factorized)
 
 
-def accumulate_as_engine(stream: LaunchStream, batch: Batch, ft_quantized: Buffer, accumulators: Buffer) -> None:
+def accumulate_as_engine(stream: LaunchStream, batch: Batch, quantized: LayerBuffers, accumulators: Buffer) -> None:
     l1 = L1Pass.in_the_engine(batch.topology)
-    _launch_accumulate(
-        stream, batch, _accumulate_kernel(l1.one, True), ft_quantized, accumulators.view(l1.accumulator_type)
-    )
+    _launch_accumulate(stream, batch, l1.one, True, quantized, accumulators.view(l1.accumulator_type))
 
 
-def accumulate(stream: LaunchStream, batch: Batch, ft_seen: Buffer, accumulators: Buffer) -> None:
+def accumulate(stream: LaunchStream, batch: Batch, seen: LayerBuffers, accumulators: Buffer) -> None:
     if batch.topology.is_rounded:
-        accumulate_as_engine(stream, batch, ft_seen, accumulators)
+        accumulate_as_engine(stream, batch, seen, accumulators)
     else:
-        _launch_accumulate(stream, batch, _accumulate_kernel(None, True), ft_seen, accumulators)
+        _launch_accumulate(stream, batch, None, True, seen, accumulators)
 
 
 @inline
@@ -357,11 +370,14 @@ def _sum_l1_float(
     slots: Memory,
     features: Memory,
     ft: Memory,
+    threats: ThreatInputs,
+    ti: Memory,
     l1: Memory,
     out: Memory,
     width: int,
     pad: int,
     is_factorized: bool,
+    has_threats: bool,
 ) -> None:
     rows = ft.size // width
     products, sums = scratch(np.float32, GROUP_INPUTS), scratch(np.float32, GROUP_SUMS)
@@ -372,8 +388,11 @@ def _sum_l1_float(
         for tile in range(width // TILE):
             table = advance(ft, tile * rows * TILE)
             for k in range(2 * count):
-                own_features = advance(features, peek(slots, 2 * first + k) * MAX_PIECES)
-                active = clamp(_sum_weight_rows(table, own_features, pad, rows, is_factorized), 0, 1)
+                slot = peek(slots, 2 * first + k)
+                active = _sum_weight_rows(table, advance(features, slot * MAX_PIECES), pad, rows, is_factorized)
+                if has_threats:
+                    active = add_float_threat_rows(active, advance(ti, tile * TILE * (ti.size // width)), threats, slot)
+                active = clamp(active, 0, 1)
                 store(products, k * TILE_PAIRS, part(active, 0, TILE_PAIRS) * part(active, TILE_PAIRS, TILE_PAIRS))
             _add_float_tile(sums, products, count, l1, variant, tile, width)
         for k in range(count):
@@ -383,7 +402,8 @@ def _sum_l1_float(
 def sum_l1_float(stream: LaunchStream, batch: Batch, weights: LayerBuffers, accumulators: Buffer, sums: Buffer) -> None:
     topology, lists = batch.topology, (batch.groups, batch.slots, batch.features)
     if not topology.has_byte_l1:
-        _launch_accumulate(stream, batch, _accumulate_kernel(None, False), weights.ft, accumulators.view(np.uint16))
+        _launch_accumulate(stream, batch, None, False, weights, accumulators.view(np.uint16))
         return general_l1.sum_l1(stream, batch, L1Pass.on_floats(topology), accumulators, weights.dense[0], sums)
-    sizes = topology.width, topology.ft.padding, topology.ft.is_factorized
-    stream.launch(_sum_l1_float, batch.counts.groups, *lists, weights.ft, weights.dense[0], sums, *sizes)
+    sizes = topology.width, topology.ft.padding, topology.ft.is_factorized, topology.has_threats
+    layers = weights.ft, *threat_inputs(batch, weights.ti, weights.ft), weights.dense[0]
+    stream.launch(_sum_l1_float, batch.counts.groups, *lists, *layers, sums, *sizes)

@@ -28,7 +28,7 @@ from kernels.cpu.simd import (
 from kernels.cpu.tasks import claimed, count_arrival, kernel, kernel_factory
 from kernels.formulas import AdamStep, LayerStep
 from kernels.launchers import LaunchStream
-from kernels.spec import BUCKET_ROWS, OWN_KING_ROWS, Layer, Topology, ceil_div
+from kernels.spec import BUCKET_ROWS, OWN_KING_ROWS, THREAT_ROWS, Layer, Topology, ceil_div
 from kernels.units import FtForm, L1Pass, dense_scales
 
 SHARES = 4  # tasks a tile, each with a share of the buckets
@@ -83,7 +83,7 @@ def as_seen(form: FtForm) -> Callable[[Vec], Vec]:
 
 
 @inline
-def _catch_up(state: State, steps: Memory, first_turn: int, end: int, step: AdamStep, slow: Memory, at: int) -> State:
+def catch_up(state: State, steps: Memory, first_turn: int, end: int, step: AdamStep, slow: Memory, at: int) -> State:
     """Takes the steps from `first_turn` to before `end`, in which the row had no gradient."""
     beta1, beta2, gain1, gain2, _, _, _, _, epsilon, clip = step
     for turn in range(first_turn, end):
@@ -102,7 +102,7 @@ def _due_row(due: Memory, rank: int) -> tuple[int, int, int]:
 
 
 @inline
-def _prefetch_row(array: Memory, at: int) -> None:
+def prefetch_row(array: Memory, at: int) -> None:
     prefetch(array, at)
     prefetch(array, at + TILE // 2)
 
@@ -117,13 +117,13 @@ def _step_bucket(
         if turns == 0:
             break
         for array in layer[:3]:
-            _prefetch_row(array, later)
+            prefetch_row(array, later)
         if step.looks_ahead:
-            _prefetch_row(layer[3], later)
+            prefetch_row(layer[3], later)
         gradient = load(slab, at, TILE)
         store(slab, at, zeros(np.float32, TILE))
         store(share, at, load(share, at, TILE) + gradient)
-        state = _catch_up(load_state(layer, at), steps, turn + 1 - turns, turn, step, layer[3], at)
+        state = catch_up(load_state(layer, at), steps, turn + 1 - turns, turn, step, layer[3], at)
         store_state(layer, at, take_step(state, gradient, step, layer[3], at))
 
 
@@ -171,7 +171,7 @@ def _update_ft_kernel(form: FtForm, l1_pass: L1Pass | None) -> Dispatcher:
             at, turns, later = _due_row(due, rank)
             if turns == 0:
                 break
-            _prefetch_row(weights, later)
+            prefetch_row(weights, later)
             weight = load(weights, at, TILE)
             if is_factorized:
                 weight += load(factorizer, at, TILE)
@@ -256,7 +256,9 @@ def update_ft(
 
 
 def ft_room(topology: Topology, positions: int) -> Room:
-    return Room(SHARES * BUCKET_ROWS * topology.width)
+    """There is room for a thread on each tile of TI. That of threads that do not exist is never touched."""
+    threats = (THREAT_ROWS + 1) * topology.width if topology.has_threats else 0
+    return Room(SHARES * BUCKET_ROWS * topology.width, threat_gradients=threats)
 
 
 @kernel

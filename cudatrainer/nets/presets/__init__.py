@@ -17,7 +17,7 @@ from cudatrainer.support import values
 from cudatrainer.support.text import read_text
 
 # Where two presets fit a file that does not say which it is, the first counts.
-PRESET_NAMES = "caissa-15", "caissa-17", "caissa-12", "bullet-simple", "bullet-buckets", "bullet-multilayer"
+PRESET_NAMES = "caissa-15", "caissa-17", "caissa-12", "bullet-simple", "bullet-buckets", "bullet-multilayer", "threats"
 MAX_DEFINITION_BYTES = 1 << 16
 ADDED_FACTORIZER, ADDED_CLIP = "+factorizer", 0.99
 

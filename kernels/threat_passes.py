@@ -1,0 +1,95 @@
+"""What threats add to CUDA's passes: TI's rows on the way forward, and on the way back a copy of the deltas."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kernels.buffers import CHUNK, Batch, Buffer
+from kernels.cuda_types import Floats, Four, Words, i32, u32
+from kernels.definition import TEAM, add4, device_function
+from kernels.formulas import ZERO
+from kernels.intrinsics import high_float16, load2, load4, low_float16, pick_bytes, shuffle_xor, store
+from kernels.threat_index import LIST_WORDS
+
+SPAN_WORDS = 4 * TEAM  # a slot's deltas in one span of 64 columns: one line
+SIGN_BITS = 0x80808080
+
+
+def threat_inputs(batch: Batch, ti: Buffer | None, dtype: type[np.generic]) -> tuple[Buffer, Buffer, Buffer]:
+    """A kernel's lists, their lengths and the table. One that is compiled without threats reads none of them."""
+    if batch.threats is None or ti is None:
+        return batch.slots, batch.slots, batch.slots.view(dtype)
+    return batch.threats.words, batch.threats.lengths, ti.view(dtype)
+
+
+@device_function
+def _add_bytes(sums: Four[int], table: Words, at: int) -> Four[int]:
+    """Adds eight int8, each made 128 larger. Each word is summed whole, and its odd bytes again as two uint16."""
+    front, back = load2(table, at)
+    front, back = u32(front ^ SIGN_BITS), u32(back ^ SIGN_BITS)
+    odd_front, odd_back = pick_bytes(front, 0, 0x4341), pick_bytes(back, 0, 0x4341)
+    return u32(sums[0] + front), u32(sums[1] + back), u32(sums[2] + odd_front), u32(sums[3] + odd_back)
+
+
+@device_function
+def _plus_halves(totals: Four[int], front: int, back: int, excess: int) -> Four[int]:
+    """Only the low 16 bits of a total count."""
+    first, second = u32(totals[0] + front - excess), u32(totals[1] + (front >> 16) - excess)
+    return first, second, u32(totals[2] + back - excess), u32(totals[3] + (back >> 16) - excess)
+
+
+@device_function
+def add_threat_rows(
+    firsts: Four[int], seconds: Four[int], words: Words, length: int, slot: int, table: Words, pairs: int, pair: int
+) -> tuple[Four[int], Four[int]]:
+    """Adds a slot's int8 rows to the two columns of four pairs. 240 bytes add up to less than 2**16."""
+    sums, row_words, lane_at = (u32(0), u32(0), u32(0), u32(0)), u32(pairs >> 1), u32(pair >> 1)
+    filled = u32(length + 3 & ~3)
+    at, end = u32(slot * LIST_WORDS), u32(slot * LIST_WORDS + (filled >> 1))
+    while at != end:
+        for both in load2(words, at):
+            sums = _add_bytes(sums, table, (both & 0xFFFF) * row_words + lane_at)
+            sums = _add_bytes(sums, table, (both >> 16) * row_words + lane_at)
+        at = u32(at + 2)
+    even_front, even_back, excess = u32(sums[0] - (sums[2] << 8)), u32(sums[1] - (sums[3] << 8)), u32(128 * filled)
+    return _plus_halves(firsts, even_front, even_back, excess), _plus_halves(seconds, sums[2], sums[3], excess)
+
+
+@device_function
+def add_float_threat_rows(
+    sums: Four[float], words: Words, length: int, slot: int, table: Floats, width: int, column: int
+) -> Four[float]:
+    """The float weights have no row for the filling."""
+    entry = u32(0)
+    while entry < length:
+        row = u32(words[u32(slot * LIST_WORDS + (entry >> 1))] >> 16 * (entry & 1) & 0xFFFF)
+        sums, entry = add4(sums, load4(table, row * width + column)), u32(entry + 1)
+    return sums
+
+
+class KeptDeltas(NamedTuple):
+    """One span of `ThreatWork`'s deltas and scales."""
+
+    words: Words
+    scales: Floats
+    first: int  # the place of its slot 0
+
+
+@device_function
+def keep_deltas(
+    kept: KeptDeltas, deltas: Words, stride: int, chunk: tuple[int, int], unit: float, thread: int, teams: int
+) -> None:
+    """Copies a chunk's deltas out of shared memory, a slot to a team. Whole warps must call it."""
+    (first, count), lane, index = chunk, u32(thread % TEAM), u32(thread // TEAM)
+    while index < CHUNK:
+        four, largest = load4(deltas, min(index, u32(count - 1)) * stride + 4 * lane), ZERO
+        for word in four:
+            largest = max(largest, abs(low_float16(word)), abs(high_float16(word)))
+        for step in range(3):
+            largest = max(largest, shuffle_xor(largest, i32(1 << step)))
+        place = u32(kept.first + first + index)
+        if index < count:
+            store(kept.words, place * SPAN_WORDS + 4 * lane, four)
+            if lane == 0:
+                store(kept.scales, 2 * place, (unit, unit * largest))
+        index = u32(index + teams)

@@ -1,0 +1,278 @@
+"""Threats in CUDA: the lists, their sorting by row, and TI's gradient and update.
+
+FT's plans would not pay here, since a chunk uses a row of TI only about twice. So `sum_ft_gradient` leaves the batch's
+accumulator deltas in global memory, the whole batch's entries are sorted by row, and each row's owner gathers.
+
+Integer atomics sort the entries, so their order within a row differs from run to run. The sum does not: each term is
+rounded to a whole number of the row's own unit, and integers add up alike in any order.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from kernels.buffers import Batch, Buffer, FtStep, Parameters, PlannedBatch, Workspace
+from kernels.cuda_types import F32, U32, F32s, Floats, Four, I64s, Step, U16s, U32s, Words, i32, u32
+from kernels.definition import TEAM, WARP, device_function, fold_across_lanes, kernel, pack_bytes, quantize
+from kernels.formulas import ZERO, AdamStep, f32
+from kernels.intrinsics import float_bits, high_float16, load4, low_float16, multiply_add, shuffle_xor, store
+from kernels.launchers import LaunchStream
+from kernels.optimizer import Arrays, State, catch_up, load_state, step4, store_state
+from kernels.spec import MAX_PIECES, THREAT_ROWS, ceil_div
+from kernels.threat_index import LIST_WORDS, i64, threat_lister
+from kernels.threat_passes import SPAN_WORDS
+from kernels.units import TINY
+
+SLOT_THREADS = 128
+THREADS = 256
+WARPS = THREADS // WARP
+SPAN = 2 * SPAN_WORDS  # columns
+CROWD = 256  # entries; a row with more is crowded
+CROWDED_BLOCKS, ROW_BLOCKS = 256, THREAT_ROWS // WARPS  # of each span
+WARP_SUMS = WARPS * SPAN
+
+# Adding this to a float of magnitude below 2**22 leaves the nearest integer in the low bits.
+ROUNDER, ROUNDER_BITS = f32(1.5 * 2**23), 0x4B400000
+LARGEST_TERM, LARGEST_SUM = f32(4e6), f32(2e9)
+
+write_list = threat_lister(device_function, device_function(lambda word: cuda.popc(word)))
+
+
+@kernel(SLOT_THREADS, resident=4)
+def _list_threats(features: U16s, tables: I64s, words: U32s, starts: U32s, lengths: U32s, slots: U32, pad: U32) -> None:
+    """A thread takes a slot. Neighbouring slots have about as many pieces, so a warp's lanes end together."""
+    slot = i64(cuda.grid(1))
+    if slot < slots:
+        starts[slot] = slot * LIST_WORDS
+        lengths[slot] = write_list(features, slot * MAX_PIECES, pad, tables, words, slot * LIST_WORDS)
+
+
+def list_threats(stream: LaunchStream, batch: Batch, index_tables: Buffer) -> None:
+    assert batch.threats
+    slots, buffers = 2 * batch.counts.positions, (batch.features, index_tables, *batch.threats)
+    stream.launch(_list_threats, ceil_div(slots, SLOT_THREADS), *buffers, slots, batch.topology.ft.padding)
+
+
+@kernel(THREADS, resident=4)
+def _tally_threats(entries: U16s, lengths: U32s, counters: U32s, sorted_slots: U32s, slots: U32, sorts: U32) -> None:
+    """A team takes a slot, and raises the counter of each of its rows. If those began at the rows' starts, it sorts."""
+    slot, entry = u32(u32(cuda.grid(1)) // TEAM), u32(u32(cuda.threadIdx.x) % TEAM)
+    length = lengths[slot] if slot < slots else u32(0)
+    while entry < length:
+        place = cuda.atomic.add(counters, entries[u32(2 * LIST_WORDS * slot + entry)], 1)
+        if sorts:
+            sorted_slots[place] = slot
+        entry = u32(entry + TEAM)
+
+
+def _tally(stream: LaunchStream, batch: Batch, counters: Buffer, sorted_slots: Buffer | None) -> None:
+    assert batch.threats
+    slots, lists = 2 * batch.counts.positions, (batch.threats.words.view(np.uint16), batch.threats.lengths)
+    targets = counters, counters if sorted_slots is None else sorted_slots
+    stream.launch(_tally_threats, ceil_div(slots * TEAM, THREADS), *lists, *targets, slots, sorted_slots is not None)
+
+
+def count_threats(stream: LaunchStream, batch: PlannedBatch) -> None:
+    stream.zero(batch.threat_entries)
+    _tally(stream, batch, batch.threat_entries, None)
+
+
+@kernel(THREADS, resident=4)
+def _schedule_threat_rows(
+    entries: U32s,
+    next_entries: U32s,
+    turns_taken: U32s,
+    due: U32s,
+    steps: F32s,
+    row_starts: U32s,
+    crowded: U32s,
+    taken: U32s,
+    step: Step,
+    turn: U32,
+    is_last: U32,
+) -> None:
+    """A thread takes a row. It also claims a place for the row's entries; any will do, so no scan is needed."""
+    row = u32(cuda.grid(1))
+    if row == 0:
+        store(steps, 4 * turn, (step.rate, step.unbias2, step.decay, step.looks_ahead))
+    if row < THREAT_ROWS:
+        count, before = entries[row], turns_taken[row] if turn else u32(0)
+        turns = u32(turn + 1 - before if count | is_last | next_entries[row] else 0)
+        due[row], turns_taken[row] = turns, before + turns
+        row_starts[row] = cuda.atomic.add(taken, 0, count) if count else u32(0)
+        if count > CROWD:
+            crowded[cuda.atomic.add(taken, 1, 1)] = row
+
+
+def schedule_threat_rows(
+    stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, work: Workspace, step: FtStep
+) -> None:
+    own = work.threats
+    assert own
+    usage, timing = (batch.threat_entries, (following or batch).threat_entries), (step.turn, following is None)
+    stream.zero(own.taken)
+    buffers = *usage, *own.schedule, own.row_ends, own.crowded, own.taken
+    stream.launch(_schedule_threat_rows, ceil_div(THREAT_ROWS, THREADS), *buffers, step.constants.weights, *timing)
+    _tally(stream, batch, own.row_ends, own.sorted_slots)
+
+
+class Row(NamedTuple):
+    """One span of one row's gradient: the sum of these slots' deltas."""
+
+    sorted_slots: Words
+    end: int
+    entries: int
+    deltas: Words
+    scales: Floats
+    first_place: int  # of the span, in those two
+
+
+class Update(NamedTuple):
+    layer: Arrays
+    quantized: Words
+    steps: Floats
+    step: AdamStep
+    turn: int
+    scale: float
+
+
+@device_function
+def _largest_delta(row: Row, thread: int, threads: int) -> float:
+    """Among the entries that this warp has, if `threads` share them."""
+    largest, entry = TINY, u32(row.end - row.entries + thread)
+    while entry < row.end:
+        largest = max(largest, row.scales[u32(2 * (row.first_place + row.sorted_slots[entry]) + 1)])
+        entry = u32(entry + threads)
+    for step in range(5):
+        largest = max(largest, shuffle_xor(largest, i32(1 << step)))
+    return largest
+
+
+@device_function
+def _row_unit(row: Row, largest: float) -> float:
+    """A term keeps 22 bits of the row's largest delta, or fewer if the sum of over 500 could overflow."""
+    return largest / min(LARGEST_TERM, LARGEST_SUM / f32(max(row.entries, u32(1))))
+
+
+@device_function
+def _whole(value: float, factor: float) -> int:
+    return i32(float_bits(multiply_add(value, factor, ROUNDER)) - ROUNDER_BITS)
+
+
+@device_function
+def _sum_entries(row: Row, unit: float, thread: int, threads: int) -> Four[int]:
+    """The sums of this warp's entries. Each team reads a slot's line at a time; lane k < 16 ends with four columns."""
+    sums, lane, per_unit = cuda.local.array(8, i32), u32(thread % WARP), f32(1) / unit
+    for k in range(8):
+        sums[k] = 0
+    entry, teams = u32(row.end - row.entries + thread // TEAM), u32(threads // TEAM)
+    while entry < row.end:
+        for later in range(2):  # two lines are under way at once. One beyond the end counts as zeros
+            own = u32(entry + later * teams)
+            place = u32(row.first_place + row.sorted_slots[min(own, u32(row.end - 1))])
+            factor = row.scales[u32(2 * place)] * (per_unit if own < row.end else ZERO)
+            four = load4(row.deltas, place * SPAN_WORDS + lane % TEAM * 4)
+            for k in range(4):
+                sums[2 * k] += _whole(low_float16(four[k]), factor)
+                sums[2 * k + 1] += _whole(high_float16(four[k]), factor)
+        entry = u32(entry + 2 * teams)
+    fold_across_lanes(sums, 4, lane, TEAM)
+    for k in range(4):
+        sums[k] += shuffle_xor(sums[k], 2 * TEAM)
+    return sums[0], sums[1], sums[2], sums[3]
+
+
+@device_function
+def _step_columns(update: Update, state: State, at: int, sums: Four[int], unit: float, turns: int) -> None:
+    layer, quantized, steps, step, turn, scale = update
+    gradient = f32(sums[0]) * unit, f32(sums[1]) * unit, f32(sums[2]) * unit, f32(sums[3]) * unit
+    state = catch_up(state, steps, u32(turn + 1 - turns), turn, step, layer[3], at)
+    state = step4(state, gradient, step, layer[3], at)
+    store_state(layer, at, state)
+    a, b, c, d = state[0]
+    quantized[u32(at >> 2)] = pack_bytes(quantize(a, scale), quantize(b, scale), quantize(c, scale), quantize(d, scale))
+
+
+@kernel(THREADS, resident=4)
+def _update_threats(
+    entries: U32s,
+    row_ends: U32s,
+    sorted_slots: U32s,
+    crowded: U32s,
+    taken: U32s,
+    deltas: U32s,
+    scales: F32s,
+    weights: F32s,
+    firsts: F32s,
+    seconds: F32s,
+    slow: F32s,
+    quantized: U32s,
+    due: U32s,
+    steps: F32s,
+    step: Step,
+    turn: U32,
+    scale: F32,
+    width: U32,
+    slots: U32,
+) -> None:
+    """Gathers the gradient of each due row and steps the row at once, so the gradient never reaches memory.
+
+    The blocks go through the columns a span at a time, whose deltas then stay in L2. A span's first blocks share its
+    crowded rows. In the others each warp owns one row, which mostly has a handful of entries.
+    """
+    largests = cuda.shared.array(WARPS, f32)
+    warp_sums = cuda.shared.array(WARP_SUMS, i32, alignment=16)
+    thread, block = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x)
+    span, number = u32(block // (CROWDED_BLOCKS + ROW_BLOCKS)), u32(block % (CROWDED_BLOCKS + ROW_BLOCKS))
+    warp, lane, first_place = u32(thread // WARP), u32(thread % WARP), u32(span * slots)
+    column = u32(span * SPAN + 4 * lane)
+    has_columns = (lane < 2 * TEAM) & (column < width)  # a width that is an odd multiple of 32 ends in half a span
+    column, layer = column if has_columns else u32(span * SPAN), (weights, firsts, seconds, slow)
+    update = Update(layer, quantized, steps, step, turn, scale)
+
+    if number >= CROWDED_BLOCKS:
+        own = u32((number - CROWDED_BLOCKS) * WARPS + warp)
+        row, turns = Row(sorted_slots, row_ends[own], entries[own], deltas, scales, first_place), due[own]
+        if turns and row.entries <= CROWD:
+            state = load_state(layer, own * width + column)  # asked for now, so that the gathering hides the wait
+            unit = _row_unit(row, _largest_delta(row, lane, WARP))
+            sums = _sum_entries(row, unit, lane, WARP)
+            if has_columns:
+                _step_columns(update, state, u32(own * width + column), sums, unit, turns)
+        return
+
+    while number < taken[1]:
+        own = crowded[number]
+        row = Row(sorted_slots, row_ends[own], entries[own], deltas, scales, first_place)
+        largest = _largest_delta(row, thread, THREADS)
+        if lane == 0:
+            largests[warp] = largest
+        cuda.syncthreads()
+        for other in range(WARPS):
+            largest = max(largest, largests[other])
+        unit = _row_unit(row, largest)
+        sums = _sum_entries(row, unit, thread, THREADS)
+        if lane < 2 * TEAM:
+            store(warp_sums, warp * SPAN + 4 * lane, sums)
+        cuda.syncthreads()
+        if warp == 0 and has_columns:
+            for other in range(1, WARPS):
+                a, b, c, d = load4(warp_sums, other * SPAN + 4 * lane)
+                sums = i32(sums[0] + a), i32(sums[1] + b), i32(sums[2] + c), i32(sums[3] + d)
+            at = u32(own * width + column)
+            _step_columns(update, load_state(layer, at), at, sums, unit, due[own])
+        number = u32(number + CROWDED_BLOCKS)
+
+
+def update_threats(
+    stream: LaunchStream, batch: PlannedBatch, parameters: Parameters, l1_seen: Buffer, work: Workspace, step: FtStep
+) -> None:
+    own = work.threats
+    assert own
+    topology, lists = batch.topology, (batch.threat_entries, own.row_ends, own.sorted_slots, own.crowded, own.taken)
+    values = own.deltas, own.scales, *parameters.stepped, parameters.quantized.view(u32)
+    timing = own.schedule.due, own.schedule.steps, step.constants.weights, step.turn
+    blocks = ceil_div(topology.width, SPAN) * (CROWDED_BLOCKS + ROW_BLOCKS)
+    sizes = topology.ft.weights.scale, topology.width, 2 * batch.counts.positions
+    stream.launch(_update_threats, blocks, *lists, *values, *timing, *sizes)
