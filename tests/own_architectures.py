@@ -51,6 +51,12 @@ OWN_TEXTS = {
         file__header=99,
         file__alignment=16,
     ),
+    "simple-with-threats": edited(
+        "bullet-simple",
+        width=32,
+        TI={"weights": {"type": "int8", "scale": 255, "clip": 0.4, "init": 0.005}},
+        file__tensors=["TI weights", "FT weights", "FT biases", "L1 weights", "L1 biases"],
+    ),
 }
 OWN = {name: parse_definition(text, name) for name, text in OWN_TEXTS.items()}
 

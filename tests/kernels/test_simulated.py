@@ -102,7 +102,7 @@ def planned(case):
 
 def test_accumulate(case):
     accumulators = poisoned(case.accumulators.size, np.uint8)
-    forward.accumulate(STREAM, case.batch, case.quantized.ft, accumulators)
+    forward.accumulate(STREAM, case.batch, case.quantized, accumulators)
     assert {0, 255} < set(case.accumulators)
     np.testing.assert_array_equal(accumulators, case.accumulators)
 
@@ -181,7 +181,7 @@ def test_plan_chunks(planned):
 def test_schedule_rows(planned):
     following = PlannedBatch(TOPOLOGY, POSITIONS, np.zeros)
     following.bucket_spills[:], following.row_entries[:100] = TOPOLOGY.ft.buckets, 1
-    schedule, step = RowSchedule.allocated(TOPOLOGY, poisoned), fifth_step(FT_LAYOUT)
+    schedule, step = RowSchedule.allocated(TOPOLOGY.ft.rows, poisoned), fifth_step(FT_LAYOUT)
     schedule.turns_taken[:] = taken = np.arange(TOPOLOGY.ft.rows) % 4
     plans.schedule_rows(STREAM, planned, following, schedule, FtStep(step, turn=3))
     has_gradient = planned.row_entries[: TOPOLOGY.ft.rows] > 0

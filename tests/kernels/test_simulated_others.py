@@ -46,7 +46,7 @@ class Case:
 
         self.work = work = Workspace(topology, POSITIONS, backward.ft_room(topology, POSITIONS), poisoned)
         work.losses[:] = 0
-        forward.accumulate(STREAM, self.batch, seen.ft, work.accumulators)
+        forward.accumulate(STREAM, self.batch, seen, work.accumulators)
         forward.sum_l1(STREAM, self.batch, work.accumulators, seen.dense[0], work.l1_sums)
         backward.backpropagate_head(STREAM, self.batch, seen, work, Loss())
         backward.sum_l1_gradient(STREAM, self.batch, seen.dense[0], work)
@@ -91,7 +91,7 @@ def test_sum_ft_gradient_from_stored_deltas(case):
 
 def test_the_engines_pass(case):
     accumulators, sums = case.work.accumulators.copy(), poisoned(case.work.l1_sums.size, np.int32)
-    forward.accumulate_as_engine(STREAM, case.batch, case.quantized.ft, accumulators)
+    forward.accumulate_as_engine(STREAM, case.batch, case.quantized, accumulators)
     forward.sum_l1_as_engine(STREAM, case.batch, accumulators, case.quantized.dense[0], sums)
     forward.score_as_engine(STREAM, case.batch, sums, case.quantized, raw := poisoned(POSITIONS, np.int32))
     np.testing.assert_array_equal(raw, reference.engine(case.net, case.examples))

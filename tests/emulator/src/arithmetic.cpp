@@ -254,6 +254,16 @@ Handler bit_fields(const Opcode& opcode) {
         return lanewise<u32, u32, u32, u32>([](u64 a, uint8_t first, uint8_t count) {
             return a >> std::min<int>(first, 32) & ((1ull << std::min<int>(count, 32)) - 1);
         });
+    if (opcode.parts == Parts{"bfi", "b64"})
+        return lanewise<u64, u64, u64, u32, u32>([](u64 field, u64 into, uint8_t start, uint8_t length) {
+            __uint128_t ones = (__uint128_t(1) << std::min<int>(length, 64)) - 1;
+            int shift = std::min<int>(start, 64);
+            return u64((into & ~(ones << shift)) | (field & ones) << shift);
+        });
+    if (opcode.parts == Parts{"bfe", "u64"})
+        return lanewise<u64, u64, u32, u32>([](__uint128_t a, uint8_t first, uint8_t count) {
+            return u64(a >> std::min<int>(first, 64) & ((__uint128_t(1) << std::min<int>(count, 64)) - 1));
+        });
     if (opcode.parts == Parts{"shf", "l", "wrap", "b32"})
         return lanewise<u32, u32, u32, u32>([](u32 low, u64 high, u32 n) { return (high << 32 | low) << n % 32 >> 32; });
     if (opcode.parts == Parts{"shf", "r", "wrap", "b32"})
