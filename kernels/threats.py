@@ -16,7 +16,16 @@ from kernels.buffers import Batch, Buffer, FtStep, Parameters, PlannedBatch, Wor
 from kernels.cuda_types import F32, U32, F32s, Floats, Four, I64s, Step, U16s, U32s, Words, i32, u32
 from kernels.definition import TEAM, WARP, device_function, fold_across_lanes, kernel, pack_bytes, quantize
 from kernels.formulas import ZERO, AdamStep, f32
-from kernels.intrinsics import float_bits, high_float16, load4, low_float16, multiply_add, shuffle_xor, store
+from kernels.intrinsics import (
+    fetch_and_add,
+    float_bits,
+    high_float16,
+    load4,
+    low_float16,
+    multiply_add,
+    shuffle_xor,
+    store,
+)
 from kernels.launchers import LaunchStream
 from kernels.optimizer import Arrays, State, catch_up, load_state, step4, store_state
 from kernels.spec import MAX_PIECES, THREAT_ROWS, ceil_div
@@ -60,7 +69,7 @@ def _tally_threats(entries: U16s, lengths: U32s, counters: U32s, sorted_slots: U
     slot, entry = u32(u32(cuda.grid(1)) // TEAM), u32(u32(cuda.threadIdx.x) % TEAM)
     length = lengths[slot] if slot < slots else u32(0)
     while entry < length:
-        place = cuda.atomic.add(counters, entries[u32(2 * LIST_WORDS * slot + entry)], 1)
+        place = fetch_and_add(counters, entries[u32(2 * LIST_WORDS * slot + entry)], 1)
         if sorts:
             sorted_slots[place] = slot
         entry = u32(entry + TEAM)
@@ -100,9 +109,9 @@ def _schedule_threat_rows(
         count, before = entries[row], turns_taken[row] if turn else u32(0)
         turns = u32(turn + 1 - before if count | is_last | next_entries[row] else 0)
         due[row], turns_taken[row] = turns, before + turns
-        row_starts[row] = cuda.atomic.add(taken, 0, count) if count else u32(0)
+        row_starts[row] = fetch_and_add(taken, 0, count) if count else u32(0)
         if count > CROWD:
-            crowded[cuda.atomic.add(taken, 1, 1)] = row
+            crowded[fetch_and_add(taken, 1, 1)] = row
 
 
 def schedule_threat_rows(
