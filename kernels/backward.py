@@ -1,6 +1,7 @@
 """The backward pass in CUDA. There are no float atomics: every sum has one owner and a fixed order."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -68,7 +69,6 @@ from kernels.plans import (
     ranked_row,
 )
 from kernels.spec import BUCKET_ROWS, BYTE_ONE, Hidden, Topology, ceil_div
-from kernels.threat_passes import SPAN_WORDS, KeptDeltas, keep_deltas
 from kernels.units import MAX_SHORT, PRODUCT_UNIT, TINY, Units, trains_on_floats, units_of
 
 # The head keeps a line of these values for each position, and sums them over the group.
@@ -349,7 +349,7 @@ FrontAndBack: TypeAlias = tuple[Four[T], Four[T]]
 
 
 @device_function
-def _largest_unit(slot_units: Floats, first: int, end: int, room: Words, thread: int) -> float:
+def largest_unit(slot_units: Floats, first: int, end: int, room: Words, thread: int) -> float:
     """Of the slots `first` to `end`. The whole block must call it, and `room` is in use until the next barrier."""
     largest, slot = ZERO, u32(first + thread)
     while slot < end:
@@ -365,7 +365,7 @@ def _largest_unit(slot_units: Floats, first: int, end: int, room: Words, thread:
 
 
 @device_function
-def _stage_weights(
+def stage_weights(
     weights: Words, l1: Words, matrices: Words, chunk: tuple[int, int], pair: int, width: int, thread: int
 ) -> None:
     """Packs the span's L1 weights as bytes, for the matrices that a chunk has.
@@ -384,7 +384,7 @@ def _stage_weights(
 
 
 @device_function
-def _fetch_pairs(accumulators: Words, perspective: int, column: int, width: int, has_back: bool) -> FrontAndBack[int]:
+def fetch_pairs(accumulators: Words, perspective: int, column: int, width: int, has_back: bool) -> FrontAndBack[int]:
     """Eight pairs from `column` on, and the eight that lie half a span further."""
     at = perspective * (width >> 2) + (column >> 2)
     return load4(accumulators, at), load4(accumulators, at + (SPAN // 8 if has_back else 0))
@@ -418,7 +418,7 @@ def _lane_deltas(l1_deltas: L1Deltas, weights: Words, at: int, front: int, back:
 
 
 @device_function
-def _write_deltas(
+def write_deltas(
     deltas: Words, first: int, index: int, part: int, pairs: FrontAndBack[int], by_slot: SlotInputs, weights: Words
 ) -> None:
     """One of the two parts of a slot's deltas: what four lanes will read. NVVM would leave a loop this long rolled."""
@@ -439,7 +439,7 @@ def _scaled(word: int, factor: float) -> int:
 
 
 @device_function
-def _copy_deltas(
+def copy_deltas(
     deltas: Words,
     chunk: tuple[int, int],
     perspectives: Words,
@@ -525,12 +525,17 @@ def _store_hot_rows(slab: LaneColumns, hot: NDArray[np.float32], rankings: Words
             _store_sums(slabs, lane_at + row * width, hot[number], float16_unit, (NOTHING, NOTHING), has_back)
 
 
-@kernel_factory
-def _ft_gradient_kernel(has_byte_l1: bool, has_threats: bool = False) -> Kernel:
-    """Without a byte L1, `accumulators` holds their deltas, and L1's weights and deltas are not read."""
-    segment_unit: Any = device_function(lambda largest: UNITS_IN_ONE * largest) if has_byte_l1 else deltas_unit
+def float16_unit_rule(has_byte_l1: bool) -> Callable[[float], float]:
+    """From the largest unit of some slots to what 1 is worth in their deltas."""
+    return device_function(lambda largest: UNITS_IN_ONE * largest) if has_byte_l1 else deltas_unit
 
-    @kernel(GRADIENT_THREADS, resident=2, suffix="_with_threats" * has_threats)
+
+@kernel_factory
+def _ft_gradient_kernel(has_byte_l1: bool) -> Kernel:
+    """Without a byte L1, `accumulators` holds their deltas, and L1's weights and deltas are not read."""
+    segment_unit = float16_unit_rule(has_byte_l1)
+
+    @kernel(GRADIENT_THREADS, resident=2)
     def _sum_ft_gradient(
         segments: U32s,
         chunks: U32s,
@@ -543,8 +548,6 @@ def _ft_gradient_kernel(has_byte_l1: bool, has_threats: bool = False) -> Kernel:
         slot_units: F32s,
         l1: I32s,
         slabs: F32s,
-        kept_deltas: U32s,
-        kept_scales: F32s,
         width: U32,
         slot_count: U32,
         slot_bytes: U32,  # 4 * DELTA_STRIDE. From sm_90 on, ptxas would reload a constant in the innermost loop
@@ -556,8 +559,7 @@ def _ft_gradient_kernel(has_byte_l1: bool, has_threats: bool = False) -> Kernel:
 
         A block owns 64 columns of one segment's slab, and takes the segment's chunks in order. For each chunk:
 
-        1. Two threads compute each slot's deltas into shared memory, so FT never reads them from global memory.
-           A net with threats copies them there, for `threats.py` to gather.
+        1. Two threads compute each slot's deltas into shared memory, so a batch's deltas never reach global memory.
         2. Each team owns one row at a time, with eight columns to a lane, and adds up the slots on that row's list.
 
         Shared memory's bandwidth bounds the second part, so the deltas are float16; unlike int16, that loses no more
@@ -577,8 +579,8 @@ def _ft_gradient_kernel(has_byte_l1: bool, has_threats: bool = False) -> Kernel:
         end = u32(chunk + chunk_count)
         current, last = load2(chunks, 4 * chunk), load2(chunks, 4 * (end - 1))
         if has_byte_l1:
-            _stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
-        float16_unit = segment_unit(_largest_unit(slot_units, current[0], u32(last[0] + last[1]), plan, thread))
+            stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
+        float16_unit = segment_unit(largest_unit(slot_units, current[0], u32(last[0] + last[1]), plan, thread))
         lane_at = u32(slab_number * BUCKET_ROWS * width + column + thread % TEAM * 4)
         slab = LaneColumns(slabs, lane_at, width, float16_unit, has_back)
         by_slot = SlotInputs(matrices, slot_shorts, slot_units, slot_count, float16_unit)
@@ -597,8 +599,8 @@ def _ft_gradient_kernel(has_byte_l1: bool, has_threats: bool = False) -> Kernel:
             if has_byte_l1:  # asked for before the barrier, which hides the wait
                 early_perspective = perspectives[u32(first + min(early, u32(count - 1)))]
                 late_perspective = perspectives[u32(first + min(late, u32(count - 1)))]
-                early_pairs = _fetch_pairs(accumulators, early_perspective, column + 16 * part, width, has_back)
-                late_pairs = _fetch_pairs(accumulators, late_perspective, column + 16 * part, width, has_back)
+                early_pairs = fetch_pairs(accumulators, early_perspective, column + 16 * part, width, has_back)
+                late_pairs = fetch_pairs(accumulators, late_perspective, column + 16 * part, width, has_back)
             cuda.syncthreads()
 
             word = u32(4 * thread)
@@ -607,21 +609,18 @@ def _ft_gradient_kernel(has_byte_l1: bool, has_threats: bool = False) -> Kernel:
                 word = u32(word + 4 * GRADIENT_THREADS)
             if has_byte_l1:
                 if early < count:
-                    _write_deltas(deltas, first, early, part, early_pairs, by_slot, weights)
+                    write_deltas(deltas, first, early, part, early_pairs, by_slot, weights)
                 if late < count:
-                    _write_deltas(deltas, first, late, part, late_pairs, by_slot, weights)
+                    write_deltas(deltas, first, late, part, late_pairs, by_slot, weights)
             else:
-                _copy_deltas(deltas, current, perspectives, accumulators, by_slot, column, width, thread)
+                copy_deltas(deltas, current, perspectives, accumulators, by_slot, column, width, thread)
             cuda.syncthreads()
 
-            if has_threats:
-                kept = KeptDeltas(kept_deltas, kept_scales, u32(column // SPAN * slot_count))
-                keep_deltas(kept, deltas, DELTA_STRIDE, current, float16_unit, thread, TEAMS)
             chunk = u32(chunk + 1)
             if chunk < end:
                 current = load2(chunks, 4 * chunk)
                 if has_byte_l1:
-                    _stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
+                    stage_weights(weights, l1, matrices, current, column >> 1, width, thread)
             for number in range(ROUNDS):
                 _add_list(hot[number], plan, plan[HOT_LISTS + number * TEAMS + thread // TEAM], source)
             _add_cold_rows(slab, plan, source, thread)
@@ -635,23 +634,13 @@ def sum_ft_gradient(stream: LaunchStream, batch: PlannedBatch, l1_seen: Buffer, 
     lists = batch.segments, batch.chunks, batch.perspectives, batch.matrices, batch.rankings, batch.plans
     source = work.accumulators if work.accumulator_deltas is None else work.accumulator_deltas
     values = source.view(u32), work.slot_deltas.view(u32), work.slot_units, l1_seen.view(i32), work.gradients.ft
-    kept = (work.threats.deltas, work.threats.scales) if work.threats else (batch.slots, batch.targets)  # or unused
-    chosen = _ft_gradient_kernel(batch.topology.has_byte_l1, batch.topology.has_threats)
-    stream.launch(
-        chosen,
-        counts.segments * ceil_div(width, SPAN),
-        *lists,
-        *values,
-        *kept,
-        width,
-        2 * counts.positions,
-        4 * DELTA_STRIDE,
-    )
+    chosen, blocks = _ft_gradient_kernel(batch.topology.has_byte_l1), counts.segments * ceil_div(width, SPAN)
+    stream.launch(chosen, blocks, *lists, *values, width, 2 * counts.positions, 4 * DELTA_STRIDE)
 
 
 def ft_room(topology: Topology, positions: int) -> Room:
     if topology.is_flat:
         return Room(flat.segments(topology, positions) * math.prod(topology.table_layers[0].shape))
     deltas = 0 if topology.has_byte_l1 else positions * topology.width
-    kept = ceil_div(topology.width, SPAN) * 2 * positions * SPAN_WORDS if topology.has_threats else 0
+    kept = ceil_div(topology.width, SPAN) * 2 * positions * SPAN_PAIRS if topology.has_threats else 0
     return Room(max_slabs(topology) * BUCKET_ROWS * topology.width, deltas, kept)

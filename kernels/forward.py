@@ -33,7 +33,7 @@ from kernels.intrinsics import add_high_half, dot4_unsigned, load4, store
 from kernels.launchers import LaunchStream
 from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
 from kernels.spec import BUCKET_ROWS, BYTE_ONE, MAX_PIECES, Hidden, ceil_div
-from kernels.threat_passes import add_float_threat_rows, add_threat_rows, threat_inputs
+from kernels.threat_sums import add_float_threat_rows, add_threat_rows, threat_inputs
 from kernels.units import L1Pass
 
 FEATURE_WORDS = MAX_PIECES // 2

@@ -173,7 +173,7 @@ class ThreatLaunchers(Protocol):
         work: Workspace,
         step: FtStep,
     ) -> None:
-        """Sums the gradient of TI's due rows, steps them, and rewrites their quantized copy. It follows FT's update."""
+        """Sums the gradient of TI's due rows, steps them, and rewrites their quantized copy."""
 
 
 class Launchers(NamedTuple):

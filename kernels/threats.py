@@ -1,7 +1,7 @@
 """Threats in CUDA: the lists, their sorting by row, and TI's gradient and update.
 
-FT's plans would not pay here, since a chunk uses a row of TI only about twice. So `sum_ft_gradient` leaves the batch's
-accumulator deltas in global memory, the whole batch's entries are sorted by row, and each row's owner gathers.
+FT's plans would not pay here, since a chunk uses a row of TI only about twice. So the batch's accumulator deltas
+are kept in global memory, all its entries are sorted by row, and each row's owner gathers.
 
 Integer atomics sort the entries, so their order within a row differs from run to run. The sum does not: each term is
 rounded to a whole number of the row's own unit, and integers add up alike in any order.
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import cuda
 
+from kernels.backward import SPAN, SPAN_PAIRS
 from kernels.buffers import Batch, Buffer, FtStep, Parameters, PlannedBatch, Workspace
 from kernels.cuda_types import F32, U32, F32s, Floats, Four, I64s, Step, U16s, U32s, Words, i32, u32
 from kernels.definition import TEAM, WARP, device_function, fold_across_lanes, kernel, pack_bytes, quantize
@@ -29,14 +30,13 @@ from kernels.intrinsics import (
 from kernels.launchers import LaunchStream
 from kernels.optimizer import Arrays, State, catch_up, load_state, step4, store_state
 from kernels.spec import MAX_PIECES, THREAT_ROWS, ceil_div
+from kernels.threat_deltas import keep_deltas
 from kernels.threat_index import LIST_WORDS, i64, threat_lister
-from kernels.threat_passes import SPAN_WORDS
 from kernels.units import TINY
 
 SLOT_THREADS = 128
 THREADS = 256
 WARPS = THREADS // WARP
-SPAN = 2 * SPAN_WORDS  # columns
 CROWD = 256  # entries; a row with more is crowded
 CROWDED_BLOCKS, ROW_BLOCKS = 256, THREAT_ROWS // WARPS  # of each span
 WARP_SUMS = WARPS * SPAN
@@ -181,7 +181,7 @@ def _sum_entries(row: Row, unit: float, thread: int, threads: int) -> Four[int]:
             own = u32(entry + later * teams)
             place = u32(row.first_place + row.sorted_slots[min(own, u32(row.end - 1))])
             factor = row.scales[u32(2 * place)] * (per_unit if own < row.end else ZERO)
-            four = load4(row.deltas, place * SPAN_WORDS + lane % TEAM * 4)
+            four = load4(row.deltas, place * SPAN_PAIRS + lane % TEAM * 4)
             for k in range(4):
                 sums[2 * k] += _whole(low_float16(four[k]), factor)
                 sums[2 * k + 1] += _whole(high_float16(four[k]), factor)
@@ -279,6 +279,7 @@ def update_threats(
 ) -> None:
     own = work.threats
     assert own
+    keep_deltas(stream, batch, l1_seen, work)
     topology, lists = batch.topology, (batch.threat_entries, own.row_ends, own.sorted_slots, own.crowded, own.taken)
     values = own.deltas, own.scales, *parameters.stepped, parameters.quantized.view(u32)
     timing = own.schedule.due, own.schedule.steps, step.constants.weights, step.turn

@@ -114,8 +114,7 @@ def _threat_traffic(batch: PinnedBatch, following: PinnedBatch, delta_inputs: in
         "count_threats": lists + 4 * THREAT_ROWS,
         "schedule_threat_rows": 4 * 6 * THREAT_ROWS + gathers * lists + by_row,
         "accumulate": lists + used * topology.width * (1 if topology.is_rounded else 4),
-        "sum_ft_gradient": kept,
-        "update_threats": 25 * due * topology.width + (kept + by_row if gathers else delta_inputs + lists),
+        "update_threats": 25 * due * topology.width + delta_inputs + (2 * kept + by_row if gathers else lists),
     }
 
 

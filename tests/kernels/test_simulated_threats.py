@@ -13,7 +13,7 @@ from cudatrainer.nets.model import pack, quantize
 from cudatrainer.nets.presets import PRESETS
 from cudatrainer.optimizers import USUAL, LayerSteps
 from cudatrainer.weights_storage import layer_layouts
-from kernels import backward, forward, plans, threats
+from kernels import backward, forward, threats
 from kernels.buffers import FtOrder, FtStep, LayerBuffers, Parameters, PlannedBatch, Workspace
 from kernels.threat_index import INDEX_TABLES
 from tests.kernels.simulator import SimulatedStream, poisoned
@@ -34,11 +34,9 @@ def test_a_step_of_the_first_rows():
     work = Workspace(topology, POSITIONS, backward.ft_room(topology, POSITIONS), poisoned)
     threats.list_threats(STREAM, batch, INDEX_TABLES)
     threats.count_threats(STREAM, batch)
-    plans.prepare_ft_gradient(STREAM, batch)
     forward.accumulate(STREAM, batch, seen, work.accumulators)
     forward.sum_l1(STREAM, batch, work.accumulators, seen.dense[0], work.l1_sums)
     backward.backpropagate_head(STREAM, batch, seen, work, USUAL.loss)
-    backward.sum_ft_gradient(STREAM, batch, seen.dense[0], work)
 
     ti, rows = layouts[1], 256
     expected = ti.stack_floats(reference.backward(reference.forward(model, examples), examples).gradients)

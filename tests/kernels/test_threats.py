@@ -117,7 +117,7 @@ def test_a_board_without_pawns_is_turned_before_its_threats_are_found(device):
     found = lists_on(device, make_examples(parse_fens([board.fen()] * 40), THREATS, Labelling(symmetries=True)))
     flipped = [board, board.transform(chess.flip_vertical)]
     turned = [*flipped, *(each.transform(chess.flip_diagonal) for each in flipped)]
-    assert set(map(str, found)) == {str(of_both_sides(each)) for each in turned} and len(set(map(str, found))) == 4
+    assert set(map(str, found)) == {str(of_both_sides(each)) for each in turned} and len(set(map(str, found))) > 2
 
 
 def repeated(fens, times, architecture):

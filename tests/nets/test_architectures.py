@@ -1,18 +1,9 @@
 """Architecture files: the presets, one's own, and those that are refused."""
 
-from dataclasses import replace
-from types import SimpleNamespace
-
 import pytest
 
-from cudatrainer.device.cpu import CpuDevice
-from cudatrainer.errors import TrainerError
 from cudatrainer.formats.pnn import file_size
-from cudatrainer.nets.layout import Field
 from cudatrainer.nets.presets import CAISSA_15, PRESETS, architecture_spelled, preset_text, spelling
-from cudatrainer.network import Network
-from cudatrainer.optimizers import OptimizerSettings
-from kernels.spec import Quantization, Table
 from tests.own_architectures import OWN, OWN_TEXTS, edited
 from tests.support import ROOT, assert_refused, command, succeed, train_arguments
 
@@ -23,21 +14,9 @@ def read(text, folder, encoding="utf-8"):
 
 
 def test_the_presets_have_their_published_sizes():
-    sizes = [file_size(preset if "caissa" in name else preset.with_width(32)) for name, preset in PRESETS.items()]
-    assert sizes == [75_703_872, 75_907_136, 50_367_040, 49_408, 492_672, 514_688]
+    sizes = [file_size(preset.with_width(32) if "bullet" in name else preset) for name, preset in PRESETS.items()]
+    assert sizes == [75_703_872, 75_907_136, 50_367_040, 49_408, 492_672, 514_688, 84_150_848]
     assert len({*PRESETS.values(), CAISSA_15.with_width(1536)}) == len(PRESETS)  # they are values
-
-
-def test_the_types_can_describe_threat_inputs_which_have_no_kernels():
-    like = PRESETS["caissa-17"]
-    threats = replace(
-        like.with_width(768),
-        more_inputs=(SimpleNamespace(table=Table("T", 60144, 240, Quantization("int8", 255, 127 / 255))),),
-        layout=replace(like.layout, shared=(*like.layout.shared, Field("T weights"))),
-    )
-    assert file_size(threats) == 84_150_848
-    with CpuDevice(1) as device, pytest.raises(TrainerError, match="one table"):
-        Network(device, threats, 1, OptimizerSettings())
 
 
 @pytest.mark.parametrize("name", PRESETS)

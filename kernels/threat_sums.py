@@ -1,17 +1,13 @@
-"""What threats add to CUDA's passes: TI's rows on the way forward, and on the way back a copy of the deltas."""
-
-from typing import NamedTuple
+"""What threats add to CUDA's forward pass: the sums of TI's rows."""
 
 import numpy as np
 
-from kernels.buffers import CHUNK, Batch, Buffer
-from kernels.cuda_types import Floats, Four, Words, i32, u32
-from kernels.definition import TEAM, add4, device_function
-from kernels.formulas import ZERO
-from kernels.intrinsics import high_float16, load2, load4, low_float16, pick_bytes, shuffle_xor, store
+from kernels.buffers import Batch, Buffer
+from kernels.cuda_types import Floats, Four, Words, u32
+from kernels.definition import add4, device_function
+from kernels.intrinsics import load2, load4, pick_bytes
 from kernels.threat_index import LIST_WORDS
 
-SPAN_WORDS = 4 * TEAM  # a slot's deltas in one span of 64 columns: one line
 SIGN_BITS = 0x80808080
 
 
@@ -65,31 +61,3 @@ def add_float_threat_rows(
         row = u32(words[u32(slot * LIST_WORDS + (entry >> 1))] >> 16 * (entry & 1) & 0xFFFF)
         sums, entry = add4(sums, load4(table, row * width + column)), u32(entry + 1)
     return sums
-
-
-class KeptDeltas(NamedTuple):
-    """One span of `ThreatWork`'s deltas and scales."""
-
-    words: Words
-    scales: Floats
-    first: int  # the place of its slot 0
-
-
-@device_function
-def keep_deltas(
-    kept: KeptDeltas, deltas: Words, stride: int, chunk: tuple[int, int], unit: float, thread: int, teams: int
-) -> None:
-    """Copies a chunk's deltas out of shared memory, a slot to a team. Whole warps must call it."""
-    (first, count), lane, index = chunk, u32(thread % TEAM), u32(thread // TEAM)
-    while index < CHUNK:
-        four, largest = load4(deltas, min(index, u32(count - 1)) * stride + 4 * lane), ZERO
-        for word in four:
-            largest = max(largest, abs(low_float16(word)), abs(high_float16(word)))
-        for step in range(3):
-            largest = max(largest, shuffle_xor(largest, i32(1 << step)))
-        place = u32(kept.first + first + index)
-        if index < count:
-            store(kept.words, place * SPAN_WORDS + 4 * lane, four)
-            if lane == 0:
-                store(kept.scales, 2 * place, (unit, unit * largest))
-        index = u32(index + teams)
