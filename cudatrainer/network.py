@@ -242,7 +242,8 @@ class Network:
             following = None  # the table of missed steps is full, so every row catches up
         self._turn = step.turn + 1 if following else 0
         self.device.launchers.plans.schedule_rows(self._aux, batch, following, self.work.schedule, step)
-        if ti_step := self._ti and FtStep(self._ti.next_step(rate), step.turn):
+        ti_step = FtStep(self._ti.next_step(rate), step.turn) if self._ti else None
+        if ti_step:
             self.device.launchers.threats.schedule_threat_rows(self._aux, batch, following, self.work, ti_step)
         return step, ti_step
 

@@ -40,7 +40,7 @@ def add_threat_rows(
 ) -> tuple[Four[int], Four[int]]:
     """Adds a slot's int8 rows to the two columns of four pairs. 240 bytes add up to less than 2**16."""
     sums, row_words, lane_at = (u32(0), u32(0), u32(0), u32(0)), u32(pairs >> 1), u32(pair >> 1)
-    filled = u32(length + 3 & ~3)
+    filled = u32((length + 3) >> 2 << 2)
     at, end = u32(slot * LIST_WORDS), u32(slot * LIST_WORDS + (filled >> 1))
     while at != end:
         for both in load2(words, at):

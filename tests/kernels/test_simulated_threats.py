@@ -5,7 +5,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from cudatrainer.board.fen import parse_fens
 from cudatrainer.dataset.batches import arrange
+from cudatrainer.dataset.features import make_examples
 from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.checks import GRADIENT_LIMIT
 from cudatrainer.diagnostics.harness import lively_model, small_architecture
@@ -17,17 +19,16 @@ from kernels import backward, forward, threats
 from kernels.buffers import FtOrder, FtStep, LayerBuffers, Parameters, PlannedBatch, Workspace
 from kernels.threat_index import INDEX_TABLES
 from tests.kernels.simulator import SimulatedStream, poisoned
-from tests.support import sample_examples
 
 pytestmark = [pytest.mark.simulator, pytest.mark.filterwarnings("ignore:overflow encountered")]
 
 SMALL, POSITIONS, STREAM = small_architecture(32, 1, 1, PRESETS["threats"]), 3, SimulatedStream()
+FEN = "k7/8/8/r3q3/8/1P2N3/P7/1K6 w"  # a pawn that defends a pawn has one of the first rows
 
 
 def test_a_step_of_the_first_rows():
     """A thread a row would take minutes, so the kernels see only the first 256 rows, and two entries make a crowd."""
-    topology, model, examples = SMALL.topology, lively_model(SMALL), sample_examples(1, architecture=SMALL)
-    examples = examples.part(np.zeros(POSITIONS, int))
+    topology, model, examples = SMALL.topology, lively_model(SMALL), make_examples(parse_fens([FEN] * POSITIONS), SMALL)
     batch, layouts = PlannedBatch(topology, POSITIONS, poisoned), layer_layouts(topology, FtOrder.BY_ROW)
     arrange(examples, SMALL, batch)
     seen = LayerBuffers.of(topology, (layout.stack_quantized(pack(model)) for layout in layouts))

@@ -132,7 +132,7 @@ def repeated(fens, times, architecture):
         (96, lambda net: random_examples(net, 300)),
         (32, lambda net: repeated(FULL_OF_QUEENS[:1] * 30 + FULL_OF_QUEENS, 20, net)),  # many crowded rows
     ],
-    ids=["one position", "a span and a half", "queens"],
+    ids=["one position without threats", "a span and a half", "queens"],
 )
 def test_kernels_match_the_reference(device, width, examples):
     model = lively_model(SMALL.with_width(width))

@@ -94,6 +94,7 @@ def assert_close(run, expected_run):
         (2, "cpu", "caissa-12"),
         (2, "cpu", "bullet-simple"),
         (2, "cpu", "bullet-multilayer"),
+        (2, "cpu", "threats"),
         pytest.param(2, "cuda", "caissa-17", marks=pytest.mark.cuda),
         pytest.param(2, "cuda", "bullet-simple", marks=pytest.mark.cuda),
     ],
