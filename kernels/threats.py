@@ -78,7 +78,7 @@ def _tally_threats(entries: U16s, lengths: U32s, counters: U32s, sorted_slots: U
 def _tally(stream: LaunchStream, batch: Batch, counters: Buffer, sorted_slots: Buffer | None) -> None:
     assert batch.threats
     slots, lists = 2 * batch.counts.positions, (batch.threats.words.view(np.uint16), batch.threats.lengths)
-    targets = counters, counters if sorted_slots is None else sorted_slots
+    targets = counters, batch.threats.starts if sorted_slots is None else sorted_slots  # counting leaves it alone
     stream.launch(_tally_threats, ceil_div(slots * TEAM, THREADS), *lists, *targets, slots, sorted_slots is not None)
 
 
