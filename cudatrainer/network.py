@@ -179,7 +179,7 @@ class Network:
         launchers = self.device.launchers
         if self._threat_index is not None:
             launchers.threats.list_threats(self._aux, batch, self._threat_index)
-            if self._waiting is None:  # or the step before this batch's would have waited for the lists
+            if self._waiting is None:  # otherwise the waiting step's join covers these lists too
                 self._join()
             if self._optimizer.trains_ft:
                 launchers.threats.count_threats(self._aux, batch)

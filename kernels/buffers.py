@@ -6,14 +6,16 @@ delta      the gradient of one position's loss at a sum, before that sum's activ
 head       all that follows L1's sums: their activation, L2, L3 and the loss
 owner      the one CUDA thread, team or block, or the one CPU task, that writes a sum
 tile       32 columns of the accumulators; if they are paired, 16 pairs
+span       64 columns, in CUDA's gradients of FT and TI. One slot's deltas in a span are a line, of 128 bytes
 group      up to GROUP consecutive positions of one variant; a batch's positions are sorted by variant
 matrix     the L1 weights that a perspective meets, numbered 2 * variant + side (side 0 is to move)
 slot       a perspective's place when the batch is sorted by king bucket, and then by matrix
 chunk      up to CHUNK consecutive slots of one bucket, whose accumulator deltas fit in the fastest memory
 segment    consecutive chunks of one bucket; popular buckets have several, so that no owner has much more to do
 slab       768 rows of the FT gradient. Slab b is bucket b's; further segments of a bucket use spill slabs
+entry      one slot's use of one row, of FT or of the threats' table TI
+plan       a chunk transposed: for each FT row, the list of its entries
 crowded    a row of TI with so many entries that CUDA gives it a whole block
-plan       a chunk transposed: for each FT row, the list of the slots that use it. Each of those is an entry
 turn       a step's number, counted from the last time that every FT row was up to date
 
 burst      several batches of a flat net, which are uploaded and trained in one go
@@ -114,7 +116,7 @@ class ThreatLists(NamedTuple):
     """Each slot's rows of TI, which the device finds by itself. A list is filled up to a multiple of four."""
 
     words: Buffer  # two entries each. There is room for the longest lists, and only the used part is ever touched
-    starts: Buffer  # [slot] its first word
+    starts: Buffer  # [slot] its first word. The CPU puts the lists end to end, and CUDA LIST_WORDS apart
     lengths: Buffer  # [slot] its entries
 
     @classmethod

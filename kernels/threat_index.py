@@ -74,7 +74,7 @@ INDEX_TABLES = _index_tables()
 
 
 def threat_lister(jit: Callable[[Any], Any], popcount: Callable[[int], int]) -> Callable[..., int]:
-    """Gives the function for a device that compiles with `jit`. Bitboards are int64, as is all else here."""
+    """Gives the function for a device that compiles with `jit`. A bitboard, an int64, has a bit for each square."""
 
     @jit
     def put(words: Any, at: int, count: int, word: int, row: int) -> int:
@@ -87,7 +87,8 @@ def threat_lister(jit: Callable[[Any], Any], popcount: Callable[[int], int]) -> 
     def list_threats(features: Any, first: int, pad: int, tables: Any, words: Any, at: int) -> int:
         """From the features at `first`, into the words from `at` on. Returns the list's length without its filling."""
         bucket_row = i64(features[first]) // BUCKET_ROWS * BUCKET_ROWS
-        pieces = occupied = ones = twos = fours = eights = i64(0)  # the last four are the bits of each square's kind
+        # The last four are a bitboard for each bit of the squares' kinds, so that a thread needs no array.
+        pieces = occupied = ones = twos = fours = eights = i64(0)
         while pieces < MAX_PIECES and features[first + pieces] != pad:
             piece = i64(features[first + pieces]) - bucket_row
             square, pieces = piece & 63, pieces + 1
@@ -109,8 +110,8 @@ def threat_lister(jit: Callable[[Any], Any], popcount: Callable[[int], int]) -> 
                 row = first_row + tables[PAIRS_BEFORE + piece] + i64(popcount(reach & below))
                 # Every candidate is written, and one that does not count is overwritten. That spares a branch.
                 word = put(words, at, count, word, row)
-                count += (first_row != NO_THREAT) & (tables[BETWEEN + 64 * square + target] & occupied == 0)
-        for filling in range(count, count + 3 & ~3):
+                count += (first_row != NO_THREAT) & ((tables[BETWEEN + 64 * square + target] & occupied) == 0)
+        for filling in range(count, (count + 3) & ~3):
             word = put(words, at, filling, word, i64(NO_THREAT))
         return count
 

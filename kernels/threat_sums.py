@@ -9,6 +9,7 @@ from kernels.intrinsics import load2, load4, pick_bytes
 from kernels.threat_index import LIST_WORDS
 
 SIGN_BITS = 0x80808080
+ODD_BYTES = 0x4341  # picks the bytes 1 and 3 of a word, each as a uint16
 
 
 def threat_inputs(batch: Batch, ti: Buffer | None, dtype: type[np.generic]) -> tuple[Buffer, Buffer, Buffer]:
@@ -21,24 +22,24 @@ def threat_inputs(batch: Batch, ti: Buffer | None, dtype: type[np.generic]) -> t
 @device_function
 def _add_bytes(sums: Four[int], table: Words, at: int) -> Four[int]:
     """Adds eight int8, each made 128 larger. Each word is summed whole, and its odd bytes again as two uint16."""
-    front, back = load2(table, at)
-    front, back = u32(front ^ SIGN_BITS), u32(back ^ SIGN_BITS)
-    odd_front, odd_back = pick_bytes(front, 0, 0x4341), pick_bytes(back, 0, 0x4341)
-    return u32(sums[0] + front), u32(sums[1] + back), u32(sums[2] + odd_front), u32(sums[3] + odd_back)
+    low, high = load2(table, at)
+    low, high = u32(low ^ SIGN_BITS), u32(high ^ SIGN_BITS)
+    odd_low, odd_high = pick_bytes(low, 0, ODD_BYTES), pick_bytes(high, 0, ODD_BYTES)
+    return u32(sums[0] + low), u32(sums[1] + high), u32(sums[2] + odd_low), u32(sums[3] + odd_high)
 
 
 @device_function
-def _plus_halves(totals: Four[int], front: int, back: int, excess: int) -> Four[int]:
+def _plus_halves(totals: Four[int], low: int, high: int, excess: int) -> Four[int]:
     """Only the low 16 bits of a total count."""
-    first, second = u32(totals[0] + front - excess), u32(totals[1] + (front >> 16) - excess)
-    return first, second, u32(totals[2] + back - excess), u32(totals[3] + (back >> 16) - excess)
+    first, second = u32(totals[0] + low - excess), u32(totals[1] + (low >> 16) - excess)
+    return first, second, u32(totals[2] + high - excess), u32(totals[3] + (high >> 16) - excess)
 
 
 @device_function
 def add_threat_rows(
     firsts: Four[int], seconds: Four[int], words: Words, length: int, slot: int, table: Words, pairs: int, pair: int
 ) -> tuple[Four[int], Four[int]]:
-    """Adds a slot's int8 rows to the two columns of four pairs. 240 bytes add up to less than 2**16."""
+    """Adds a slot's int8 rows to the two columns of four pairs. MAX_THREATS bytes add up to less than 2**16."""
     sums, row_words, lane_at = (u32(0), u32(0), u32(0), u32(0)), u32(pairs >> 1), u32(pair >> 1)
     filled = u32((length + 3) >> 2 << 2)
     at, end = u32(slot * LIST_WORDS), u32(slot * LIST_WORDS + (filled >> 1))
@@ -47,8 +48,10 @@ def add_threat_rows(
             sums = _add_bytes(sums, table, (both & 0xFFFF) * row_words + lane_at)
             sums = _add_bytes(sums, table, (both >> 16) * row_words + lane_at)
         at = u32(at + 2)
-    even_front, even_back, excess = u32(sums[0] - (sums[2] << 8)), u32(sums[1] - (sums[3] << 8)), u32(128 * filled)
-    return _plus_halves(firsts, even_front, even_back, excess), _plus_halves(seconds, sums[2], sums[3], excess)
+    # The whole words' sum, less that of the odd bytes, leaves that of the even ones.
+    even_low, even_high = u32(sums[0] - (sums[2] << 8)), u32(sums[1] - (sums[3] << 8))
+    excess = u32(128 * filled)  # the filling's bytes were made larger too
+    return _plus_halves(firsts, even_low, even_high, excess), _plus_halves(seconds, sums[2], sums[3], excess)
 
 
 @device_function

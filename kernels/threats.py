@@ -43,7 +43,8 @@ WARP_SUMS = WARPS * SPAN
 
 # Adding this to a float of magnitude below 2**22 leaves the nearest integer in the low bits.
 ROUNDER, ROUNDER_BITS = f32(1.5 * 2**23), 0x4B400000
-LARGEST_TERM, LARGEST_SUM = f32(4e6), f32(2e9)
+LARGEST_TERM, LARGEST_SUM = f32(4e6), f32(2e9)  # just under 2**22, and under 2**31
+PLACES, CROWDED_ROWS = range(2)  # the counters in `taken`
 
 write_list = threat_lister(device_function, device_function(lambda word: cuda.popc(word)))
 
@@ -94,14 +95,17 @@ def _schedule_threat_rows(
     turns_taken: U32s,
     due: U32s,
     steps: F32s,
-    row_starts: U32s,
+    row_cursors: U32s,
     crowded: U32s,
     taken: U32s,
     step: Step,
     turn: U32,
     is_last: U32,
 ) -> None:
-    """A thread takes a row. It also claims a place for the row's entries; any will do, so no scan is needed."""
+    """A thread takes a row. It also claims a place for the row's entries; any will do, so no scan is needed.
+
+    The row's cursor is left at the start of that place, and the sorting moves it to the end.
+    """
     row = u32(cuda.grid(1))
     if row == 0:
         store(steps, 4 * turn, (step.rate, step.unbias2, step.decay, step.looks_ahead))
@@ -109,9 +113,9 @@ def _schedule_threat_rows(
         count, before = entries[row], turns_taken[row] if turn else u32(0)
         turns = u32(turn + 1 - before if count | is_last | next_entries[row] else 0)
         due[row], turns_taken[row] = turns, before + turns
-        row_starts[row] = fetch_and_add(taken, 0, count) if count else u32(0)
+        row_cursors[row] = fetch_and_add(taken, PLACES, count) if count else u32(0)
         if count > CROWD:
-            crowded[fetch_and_add(taken, 1, 1)] = row
+            crowded[fetch_and_add(taken, CROWDED_ROWS, 1)] = row
 
 
 def schedule_threat_rows(
@@ -133,7 +137,7 @@ class Row(NamedTuple):
     end: int
     entries: int
     deltas: Words
-    scales: Floats
+    scales: Floats  # for each line of deltas: what a float16's 1 is worth, and the largest delta
     first_place: int  # of the span, in those two
 
 
@@ -159,19 +163,23 @@ def _largest_delta(row: Row, thread: int, threads: int) -> float:
 
 
 @device_function
-def _row_unit(row: Row, largest: float) -> float:
-    """A term keeps 22 bits of the row's largest delta, or fewer if the sum of over 500 could overflow."""
-    return largest / min(LARGEST_TERM, LARGEST_SUM / f32(max(row.entries, u32(1))))
+def _row_unit(largest: float, terms: int) -> float:
+    """What 1 is worth in a row's sums. Its largest delta keeps 22 bits, or fewer if a warp adds over 500 terms."""
+    return largest / min(LARGEST_TERM, LARGEST_SUM / f32(terms))
 
 
 @device_function
 def _whole(value: float, factor: float) -> int:
+    """The product, rounded. A NaN is lost here, but FT's gradient has the same deltas and shows it."""
     return i32(float_bits(multiply_add(value, factor, ROUNDER)) - ROUNDER_BITS)
 
 
 @device_function
 def _sum_entries(row: Row, unit: float, thread: int, threads: int) -> Four[int]:
-    """The sums of this warp's entries. Each team reads a slot's line at a time; lane k < 16 ends with four columns."""
+    """The sums of this warp's entries. Each team reads a slot's line at a time.
+
+    By the order that is drawn above SPAN in backward.py, lane k < 16 ends with the four columns from 4k on.
+    """
     sums, lane, per_unit = cuda.local.array(8, i32), u32(thread % WARP), f32(1) / unit
     for k in range(8):
         sums[k] = 0
@@ -236,7 +244,8 @@ def _update_threats(
     span, number = u32(block // (CROWDED_BLOCKS + ROW_BLOCKS)), u32(block % (CROWDED_BLOCKS + ROW_BLOCKS))
     warp, lane, first_place = u32(thread // WARP), u32(thread % WARP), u32(span * slots)
     column = u32(span * SPAN + 4 * lane)
-    has_columns = (lane < 2 * TEAM) & (column < width)  # a width that is an odd multiple of 32 ends in half a span
+    # A width may end in half a span. Lanes without columns stay for the shuffles, at some valid address.
+    has_columns = (lane < 2 * TEAM) & (column < width)
     column, layer = column if has_columns else u32(span * SPAN), (weights, firsts, seconds, slow)
     update = Update(layer, quantized, steps, step, turn, scale)
 
@@ -245,13 +254,13 @@ def _update_threats(
         row, turns = Row(sorted_slots, row_ends[own], entries[own], deltas, scales, first_place), due[own]
         if turns and row.entries <= CROWD:
             state = load_state(layer, own * width + column)  # asked for now, so that the gathering hides the wait
-            unit = _row_unit(row, _largest_delta(row, lane, WARP))
+            unit = _row_unit(_largest_delta(row, lane, WARP), CROWD)
             sums = _sum_entries(row, unit, lane, WARP)
             if has_columns:
                 _step_columns(update, state, u32(own * width + column), sums, unit, turns)
         return
 
-    while number < taken[1]:
+    while number < taken[CROWDED_ROWS]:
         own = crowded[number]
         row = Row(sorted_slots, row_ends[own], entries[own], deltas, scales, first_place)
         largest = _largest_delta(row, thread, THREADS)
@@ -260,17 +269,18 @@ def _update_threats(
         cuda.syncthreads()
         for other in range(WARPS):
             largest = max(largest, largests[other])
-        unit = _row_unit(row, largest)
+        unit = _row_unit(largest, u32(row.entries // WARPS + WARP // TEAM))
         sums = _sum_entries(row, unit, thread, THREADS)
         if lane < 2 * TEAM:
             store(warp_sums, warp * SPAN + 4 * lane, sums)
         cuda.syncthreads()
         if warp == 0 and has_columns:
-            for other in range(1, WARPS):
+            totals = i64(0), i64(0), i64(0), i64(0)
+            for other in range(WARPS):
                 a, b, c, d = load4(warp_sums, other * SPAN + 4 * lane)
-                sums = i32(sums[0] + a), i32(sums[1] + b), i32(sums[2] + c), i32(sums[3] + d)
+                totals = totals[0] + a, totals[1] + b, totals[2] + c, totals[3] + d
             at = u32(own * width + column)
-            _step_columns(update, load_state(layer, at), at, sums, unit, due[own])
+            _step_columns(update, load_state(layer, at), at, totals, unit, due[own])
         number = u32(number + CROWDED_BLOCKS)
 
 

@@ -65,6 +65,8 @@ def _of_the_types(topology: Topology) -> BrokenRules:
     for ti in topology.tables[1:]:
         if ti.weights.dtype != "int8":
             yield "TI.weights.type", "only int8 would work"
+        if round(ti.weights.clip * ti.weights.scale) > 127:
+            yield "TI.weights.clip", f"the passes read them as bytes, so up to 127 / {ti.weights.scale:g} would work"
         if ti.weights.scale != ft.weights.scale:
             yield "TI.weights.scale", f"they are added to FT's, so only that scale would work: {ft.weights.scale:g}"
     if l1.weights.dtype not in ("int8", "int16"):

@@ -22,7 +22,8 @@ def inspect(net, folder, *arguments):
 def test_the_census_matches_the_reference():
     net, examples = formula_net(64), sample_examples(CHUNK + 77)
     net["FT biases"][0, 0, 5] = 32700  # wraps in some positions
-    sums = reference.accumulate(net["FT weights"].astype(np.int64), net["FT biases"], examples.features)
+    wide = {name: net[name].astype(np.int64) for name in ("FT weights", "FT biases")}
+    sums = reference.accumulate(net.architecture.topology, wide, examples)
     first, second = np.split(sums.astype(np.int16).clip(0, 255).astype(np.int64), 2, axis=2)
     products = first * second >> 9
     np.testing.assert_array_equal(np.concatenate([chunk.inputs for chunk in transform(net, examples)]), products)

@@ -124,8 +124,8 @@ def test_damaged_nets_and_checkpoints(refused, trained, tmp_path, flag, name):
     refused(path, "No such file", **{flag: path})
     path.write_bytes(content[:100000])
     refused(path, "truncated", **{flag: path})
-    path.write_bytes(content[:4] + b"\x12" + content[5:])
-    refused(path, "unsupported", "version 18", **{flag: path})
+    path.write_bytes(content[:4] + b"\x63" + content[5:])
+    refused(path, "unsupported", "version 99", **{flag: path})
 
 
 def test_too_little_memory(refused, monkeypatch):
