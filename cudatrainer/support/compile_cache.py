@@ -100,4 +100,4 @@ def enable_cache(dispatcher: Dispatcher, part: str) -> Dispatcher:
 
 def compiled(function: Function) -> Function:
     """Cached, and releasing the GIL. Its helpers must lie in its own file or among the sources of "dataset"."""
-    return enable_cache(numba.njit(nogil=True, error_model="numpy")(function), "dataset")
+    return enable_cache(numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function), "dataset")

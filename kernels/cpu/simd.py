@@ -25,7 +25,7 @@ I32 = ir.IntType(32)
 HAS_AVX512 = "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
 
 # Without reference counting, handing an array to a helper costs nothing.
-inline = njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True)
+inline = njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 primitive = intrinsic(prefer_literal=True)
 
 

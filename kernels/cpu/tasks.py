@@ -20,7 +20,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from kernels.cpu.simd import Generated, Values
 
-kernel = njit(nogil=True, error_model="numpy", _nrt=False)
+kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 Choices = ParamSpec("Choices")

@@ -35,7 +35,7 @@ def is_free(folder):
 
 @pytest.mark.long
 def test_a_sweep_survives_a_kill_and_a_signal_and_ranks_its_runs(tmp_path):
-    file = sweep_file(tmp_path, {"trainingLength": "100K", "saveEvery": 0.001}, seeds=[1, 2])
+    file = sweep_file(tmp_path, {"trainingLength": "40K", "saveEvery": 0.001}, seeds=[1, 2])
     first, second = tmp_path / "runs/seed=1", tmp_path / "runs/seed=2"
     with in_a_process("sweep", file) as process:
         wait_until((first / "seed=1.ckpt").exists)

@@ -67,6 +67,6 @@ def test_a_repeated_link_still_gives_the_report():
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_no_float64_no_float_atomics_and_no_spills(kernel, capability):
     binary = built(kernel, capability)
-    assert not re.findall(r".*(?:\.f64|\b(?:atom|red)\S*\.f32|\.local|\bcall\b).*", binary.ptx)
+    assert not re.findall(r"(?:\.f64|\b(?:atom|red)\S*\.f32|\.local|\bcall\b).*", binary.ptx)
     assert binary.cubin.startswith(b"\x7fELF")
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", binary.report)) == {"0"}
