@@ -30,11 +30,16 @@ def pytest_configure(config):
     config.option.loadscopereorder = False  # or xdist starts with the files that have the most tests, not the longest
 
 
+def _rank(item):
+    mark = item.get_closest_marker("long")
+    return mark.kwargs.get("rank", 1) if mark else 0
+
+
 def pytest_collection_modifyitems(config, items):
     elsewhere = [item for item in items if any(mark.name in UNAVAILABLE for mark in item.iter_markers())]
     config.hook.pytest_deselected(items=elsewhere)
     # The longest first, so that both workers end together.
-    items[:] = sorted((i for i in items if i not in elsewhere), key=lambda item: not item.get_closest_marker("long"))
+    items[:] = sorted((i for i in items if i not in elsewhere), key=_rank, reverse=True)
 
 
 @pytest.fixture(autouse=True, scope="session")

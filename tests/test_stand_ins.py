@@ -10,7 +10,7 @@ import pytest
 from tests.emulator.build import cuda_header
 from tests.support import ROOT
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.long(rank=2)
 
 
 def assert_passes(*command, **environment):

@@ -1,6 +1,8 @@
 """The command line. Each command is a module with `configure(parser)` and `run(arguments)`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import itertools
@@ -89,6 +91,7 @@ def _dispatch(arguments: Sequence[str], ranks: Ranks) -> int | None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments, ranks = sys.argv[1:] if arguments is None else arguments, ALONE
+    atexit.register(gc.freeze)  # or Python spends half a second on collecting numba's objects as it exits
     reserve_standard_descriptors()
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller

@@ -74,6 +74,8 @@ def originals(tmp_path_factory):
     sample_records(2000).tofile(folder / "data.dat")
     for name in ("dataStats", "dumpData"):  # so that they are compiled before memory is traced
         succeed(name, folder / "data.dat")
+    (folder / "shifted.dat").write_bytes((folder / "data.dat").read_bytes()[1:])
+    command("dataStats", folder / "shifted.dat")  # and so are the readers that try what is no record
     succeed("evalNet", "--net", folder / "multilayer.bin", "--arch", "bullet-multilayer", FEN)
     return folder
 
