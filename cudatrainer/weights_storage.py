@@ -31,8 +31,9 @@ class LayerLayout:
 
     def _places(self, stack: np.ndarray, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, np.ndarray]]:
         variants, _, outputs = self.layer.shape
-        if self._ft_order:
-            rows = self._ft_order.rows_of(stack, outputs, self._topology.is_paired)[np.newaxis]
+        if order := self._ft_order:
+            order = order.of_threat_bytes if stack.dtype == np.int8 else order
+            rows = order.rows_of(stack, outputs, self._topology.is_paired)[np.newaxis]
         else:
             rows = stack.reshape(variants, -1, outputs)
         for tensor in tensors:

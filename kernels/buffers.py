@@ -84,6 +84,12 @@ class FtOrder(Enum):
 
     BY_ROW = "[row][pair][2]"
     BY_TILE = "[tile][row][2][pair in tile]"
+    TILES_BY_ROW = "[row][tile][2][pair in tile]"
+
+    @property
+    def of_threat_bytes(self) -> "FtOrder":
+        """A tile of TI's quantized copy would be half a cache line, so even the CPU keeps that row by row."""
+        return FtOrder.TILES_BY_ROW if self is FtOrder.BY_TILE else self
 
     def rows_of(self, stored: NDArray[Number], width: int, is_paired: bool) -> NDArray[Number]:
         """A view in the order of a file, with several axes for a row. Columns without a partner keep their order."""
@@ -92,6 +98,8 @@ class FtOrder(Enum):
             return stored.reshape(width // TILE, -1, TILE).swapaxes(0, 1) if by_tile else stored.reshape(-1, width)
         if self is FtOrder.BY_TILE:
             return stored.reshape(width // TILE, -1, 2, TILE_PAIRS).transpose(1, 2, 0, 3)
+        if self is FtOrder.TILES_BY_ROW:
+            return stored.reshape(-1, width // TILE, 2, TILE_PAIRS).transpose(0, 2, 1, 3)
         return stored.reshape(-1, width // TILE, TILE_PAIRS, 2).transpose(0, 3, 1, 2)
 
 

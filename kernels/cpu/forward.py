@@ -41,7 +41,15 @@ from kernels.cpu.simd import (
     zeros,
 )
 from kernels.cpu.tasks import claimed, kernel, kernel_factory
-from kernels.cpu.threat_lists import ThreatInputs, add_float_threat_rows, add_threat_rows, threat_inputs
+from kernels.cpu.threat_lists import (
+    CHUNK_SUMS,
+    SUMS_STRIDE,
+    WIDE_LANES,
+    ThreatInputs,
+    add_float_threat_rows,
+    threat_inputs,
+    threat_summer,
+)
 from kernels.formulas import ACTIVATIONS
 from kernels.launchers import LaunchStream
 from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
@@ -89,9 +97,8 @@ in_16_bits = vector_formula(formulas.in_16_bits)
 
 @kernel_factory
 def _accumulate_kernel(one: int | None, is_seen: bool, has_threats: bool) -> Dispatcher:
-    """`one` is the scale of a table of int16, and None for floats."""
+    """`one` is the scale of a table of int16, and None for floats. Only floats can have threats here."""
     sum_rows, row_lines = _sum_seen_rows if is_seen else _sum_weight_rows, 1 if one else 2
-    add_threats = add_threat_rows if one else add_float_threat_rows
     clamped = inline(lambda sums: clamp(sums, 0, one) if one else convert(in_16_bits(sums), np.int32))
 
     @inline
@@ -155,20 +162,61 @@ def _accumulate_kernel(one: int | None, is_seen: bool, has_threats: bool) -> Dis
                             row += 1
                     sums = sum_rows(table, own_features, pad, rows, is_factorized)
                     if has_threats:
-                        sums = add_threats(sums, advance(ti, tile * (ti.size // tiles)), threats, slot)
+                        sums = add_float_threat_rows(sums, advance(ti, tile * (ti.size // tiles)), threats, slot)
                     store_past_cache(out, (tile * slots + slot) * TILE, convert(clamped(sums), out))
 
     return _accumulate
 
 
+@kernel_factory
+def _accumulate_with_threats_kernel(one: int, lanes: int) -> Dispatcher:
+    sum_threat_rows = threat_summer(lanes)
+
+    @kernel
+    def _accumulate_with_threats(
+        tasks: Memory,
+        chunks: Memory,
+        features: Memory,
+        tables: Memory,
+        threats: ThreatInputs,
+        ti: Memory,
+        out: Memory,
+        slots: int,
+        tiles: int,
+        pad: int,
+    ) -> None:
+        """In integers. A task is a chunk in a few tiles. It sums TI's rows slot by slot, and then FT's tile by tile."""
+        rows, threat_sums = tables.size // (tiles * TILE), scratch(np.int16, CHUNK_SUMS)
+        for task in claimed(tasks):
+            chunk, first_tile, end_tile = tile_span(task, tiles)
+            first, count, _ = read_entry(chunks, chunk)
+            own_ti, columns = advance(ti, first_tile * TILE), (end_tile - first_tile) * TILE
+            sum_threat_rows(threat_sums, own_ti, tiles * TILE, columns, threats, first, first + count)
+            first_row = peek(features, first * MAX_PIECES) // BUCKET_ROWS * BUCKET_ROWS
+            for tile in range(first_tile, end_tile):
+                table = advance(tables, tile * rows * TILE)
+                for k in range(count):
+                    for row in range(4 * k, min(4 * k + 4, BUCKET_ROWS)):  # the bucket's rows in the next tile
+                        prefetch(table, (rows + first_row + row) * TILE)
+                    sums = _sum_seen_rows(table, advance(features, (first + k) * MAX_PIECES), pad, rows, False)
+                    sums += load(threat_sums, k * SUMS_STRIDE + (tile - first_tile) * TILE, TILE)
+                    store_past_cache(out, (tile * slots + first + k) * TILE, convert(clamp(sums, 0, one), out))
+
+    return _accumulate_with_threats
+
+
 def _launch_accumulate(
     stream: LaunchStream, batch: Batch, one: int | None, is_seen: bool, tables: LayerBuffers, out: Buffer
 ) -> None:
-    topology, lists = batch.topology, (batch.segments, batch.chunks, batch.features)
-    ft, tiles, chosen = topology.ft, topology.width // TILE, _accumulate_kernel(one, is_seen, topology.has_threats)
-    tasks = batch.counts.segments * (tiles if topology.has_threats else ceil_div(tiles, TILE_SPAN))
-    buffers = tables.ft, *threat_inputs(batch, tables.ti, tables.ft), out
-    stream.launch(chosen, tasks, *lists, *buffers, 2 * batch.counts.positions, tiles, ft.padding, ft.is_factorized)
+    topology, ft, tiles = batch.topology, batch.topology.ft, batch.topology.width // TILE
+    buffers = batch.chunks, batch.features, tables.ft, *threat_inputs(batch, tables.ti, tables.ft), out
+    spans, sizes = ceil_div(tiles, TILE_SPAN), (2 * batch.counts.positions, tiles, ft.padding)
+    if one and topology.has_threats:
+        chosen = _accumulate_with_threats_kernel(one, TILE if topology.width % WIDE_LANES else WIDE_LANES)
+        return stream.launch(chosen, batch.counts.chunks * spans, *buffers, *sizes)
+    chosen = _accumulate_kernel(one, is_seen, topology.has_threats)
+    tasks = batch.counts.segments * (tiles if topology.has_threats else spans)
+    stream.launch(chosen, tasks, batch.segments, *buffers, *sizes, ft.is_factorized)
 
 
 def accumulate_as_engine(stream: LaunchStream, batch: Batch, quantized: LayerBuffers, accumulators: Buffer) -> None:

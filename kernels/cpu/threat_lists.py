@@ -1,13 +1,19 @@
 """The threat lists on the CPU, and the sums of their rows. A run of slots has its lists end to end."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from kernels.buffers import TILE, Batch, Buffer
-from kernels.cpu.simd import Memory, Vec, advance, convert, inline, load, peek, popcount, prefetch
+from kernels.buffers import CHUNK, TILE, Batch, Buffer
+from kernels.cpu.pieces import TILE_SPAN
+from kernels.cpu.simd import Memory, Vec, advance, convert, inline, load, peek, popcount, prefetch, store, zeros
 from kernels.threat_index import threat_lister
 
 RUN = 224  # slots
 AHEAD = 24  # entries; beyond a run's end they are stale or zero, and so still rows
+WIDE_LANES = 4 * TILE  # int16; as many as AVX2's registers hold with ease
+SUMS_STRIDE = (TILE_SPAN + 1) * TILE  # odd in cache lines, so that one tile's sums spread over the cache's sets
+CHUNK_SUMS = CHUNK * SUMS_STRIDE
 
 write_list = threat_lister(inline, popcount)
 
@@ -26,15 +32,23 @@ def list_of(threats: ThreatInputs, slot: int) -> tuple[Memory, int]:
     return advance(threats[0], 2 * peek(threats[1], slot)), peek(threats[2], slot)
 
 
-@inline
-def add_threat_rows(sums: Vec, table: Memory, threats: ThreatInputs, slot: int) -> Vec:
-    """Of one tile, from int8. Going by fours makes the loop's end easier to predict."""
-    entries, length = list_of(threats, slot)
-    for entry in range(0, length, 4):
-        for k in range(4):
-            prefetch(table, peek(entries, entry + k + AHEAD) * TILE)
-            sums += convert(load(table, peek(entries, entry + k) * TILE, TILE), np.int16)
-    return sums
+def threat_summer(lanes: int) -> Callable[..., None]:
+    @inline
+    def sum_threat_rows(
+        out: Memory, table: Memory, width: int, columns: int, threats: ThreatInputs, first: int, end: int
+    ) -> None:
+        """Fills out[slot - first][column] from the int8 rows. Memory delivers them faster in long pieces."""
+        for slot in range(first, end):
+            (entries, length), (later, _) = list_of(threats, slot), list_of(threats, min(slot + 1, end - 1))
+            for column in range(0, columns, lanes):
+                sums = zeros(np.int16, lanes)
+                for entry in range(length):
+                    for line in range(0, lanes, 2 * TILE):
+                        prefetch(table, peek(later, entry) * width + column + line)
+                    sums += convert(load(table, peek(entries, entry) * width + column, lanes), np.int16)
+                store(out, (slot - first) * SUMS_STRIDE + column, sums)
+
+    return sum_threat_rows
 
 
 @inline

@@ -16,7 +16,7 @@ from kernels.cpu.optimizer import (
     take_step,
 )
 from kernels.cpu.pieces import fill_with_zeros, quantize
-from kernels.cpu.simd import Memory, advance, convert, inline, load, peek, scratch, store, zeros
+from kernels.cpu.simd import Memory, advance, convert, inline, load, peek, prefetch, scratch, store, zeros
 from kernels.cpu.tasks import claimed, count_arrival, kernel, kernel_factory
 from kernels.cpu.threat_lists import AHEAD, RUN, ThreatInputs, list_of, threat_inputs, write_list
 from kernels.formulas import CHANGING, AdamStep
@@ -118,6 +118,7 @@ def _scatter(gradient: Memory, deltas: Memory, threats: ThreatInputs, first: int
 def _step_rows(
     layer: Arrays,
     quantized: Memory,
+    width: int,
     gradient: Memory,
     due: Memory,
     steps: Memory,
@@ -134,6 +135,7 @@ def _step_rows(
             prefetch_row(array, later)
         if step.looks_ahead:
             prefetch_row(layer[3], later)
+        prefetch(quantized, later // TILE * width)
         at, turns, own = (entry & 0xFFFF) * TILE, entry >> 16 & 0xFF, zeros(np.float32, TILE)
         if entry >> 24:
             own = load(gradient, at, TILE)
@@ -141,7 +143,7 @@ def _step_rows(
         state = catch_up(load_state(layer, at), steps, turn + 1 - turns, turn, step, layer[3], at)
         state = take_step(state, own, step, layer[3], at)
         store_state(layer, at, state)
-        store(quantized, at, convert(quantize(state[0], scale), np.int8))
+        store(quantized, at // TILE * width, convert(quantize(state[0], scale), np.int8))
 
 
 @kernel_factory
@@ -178,8 +180,8 @@ def _update_threats_kernel(l1_pass: L1Pass | None) -> Dispatcher:
             for first in range(0, slots, CHUNK):
                 write_deltas(deltas, first, min(CHUNK, slots - first), l1_weights, in_tile, by_slot)
                 _scatter(gradient, deltas, threats, first, min(CHUNK, slots - first))
-            rows, seen = advance_all(layer, tile * THREAT_ROWS * TILE), advance(quantized, tile * TILE_GRADIENT)
-            _step_rows(rows, seen, gradient, due, steps, read_step(stored_step), turn, scale)
+            rows, seen = advance_all(layer, tile * THREAT_ROWS * TILE), advance(quantized, tile * TILE)
+            _step_rows(rows, seen, tiles * TILE, gradient, due, steps, read_step(stored_step), turn, scale)
 
     return _update_threats
 

@@ -10,6 +10,7 @@ from cudatrainer.board.records import as_fields
 from cudatrainer.dataset.batches import arrange
 from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.device.base import download, upload
+from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.diagnostics import reference, reference_threats
 from cudatrainer.diagnostics.checks import GRADIENT_LIMIT, UNUSUAL, check_catch_up, check_kernels
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
@@ -139,6 +140,13 @@ def test_kernels_match_the_reference(device, width, examples):
     examples = examples(model.architecture)
     checks = list(check_kernels(Harness(device, model, [examples]), model, examples))
     assert [check for check in checks if not check.passed] == [] and "update_threats" in {c.kernel for c in checks}
+
+
+def test_the_cpu_sums_long_pieces_of_rows():
+    """Four tiles at once, in more than one task."""
+    net, examples = pack(lively_model(SMALL.with_width(640))), sample_examples(300, architecture=SMALL)
+    with CpuDevice(threads=2) as device:
+        np.testing.assert_array_equal(Evaluator(device, net).raw_outputs(examples), reference.engine(net, examples))
 
 
 def test_the_longest_lists_sum_the_most_extreme_weights(device):
