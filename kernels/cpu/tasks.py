@@ -18,11 +18,11 @@ from numba.core.imputils import RefType, _IternextResult, iternext_impl
 from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from kernels.cpu.simd import Generated, Values
+from kernels.cpu.simd import Generated, Memory, Values, inline
 
 kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I64 = ir.IntType(64)
 Choices = ParamSpec("Choices")
 
 
@@ -59,14 +59,20 @@ def claimed(_: object, tasks: types.Type) -> Generated:
 
 
 @intrinsic
-def count_arrival(_: object, counters: types.Type, index: types.Type) -> Generated:
-    """Adds 1 to an int32 and returns it. The caller then sees all that the earlier callers wrote before their calls."""
+def fetch_and_add(_: object, counters: types.Type, index: types.Type, amount: types.Type) -> Generated:
+    """Raises an int32, and returns what it was. The caller then sees all that earlier callers had written."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
         counter = builder.gep(context.make_array(counters)(context, builder, arguments[0]).data, [arguments[1]])
-        return builder.add(builder.atomic_rmw("add", counter, I32(1), "acq_rel"), I32(1))
+        return builder.atomic_rmw("add", counter, arguments[2], "acq_rel")
 
-    return types.int32(counters, types.intp), generate
+    return types.int32(counters, types.intp, types.int32), generate
+
+
+@inline
+def count_arrival(counters: Memory, index: int) -> int:
+    """1 for the first to arrive."""
+    return fetch_and_add(counters, index, 1) + 1
 
 
 @lower_builtin("iternext", Claims)

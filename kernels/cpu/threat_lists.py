@@ -9,8 +9,7 @@ from kernels.cpu.pieces import TILE_SPAN
 from kernels.cpu.simd import Memory, Vec, advance, convert, inline, load, peek, popcount, prefetch, store, zeros
 from kernels.threat_index import threat_lister
 
-RUN = 224  # slots
-AHEAD = 24  # entries; beyond a run's end they are stale or zero, and so still rows
+AHEAD = 24  # entries; beyond a run's end they are another's, stale or zero, and so still rows
 WIDE_LANES = 4 * TILE  # int16; as many as AVX2's registers hold with ease
 SUMS_STRIDE = (TILE_SPAN + 1) * TILE  # odd in cache lines, so that one tile's sums spread over the cache's sets
 CHUNK_SUMS = CHUNK * SUMS_STRIDE

@@ -17,14 +17,16 @@ from kernels.cpu.optimizer import (
 )
 from kernels.cpu.pieces import fill_with_zeros, quantize
 from kernels.cpu.simd import Memory, advance, convert, inline, load, peek, prefetch, scratch, store, zeros
-from kernels.cpu.tasks import claimed, count_arrival, kernel, kernel_factory
-from kernels.cpu.threat_lists import AHEAD, RUN, ThreatInputs, list_of, threat_inputs, write_list
+from kernels.cpu.tasks import claimed, count_arrival, fetch_and_add, kernel, kernel_factory
+from kernels.cpu.threat_lists import AHEAD, ThreatInputs, list_of, threat_inputs, write_list
 from kernels.formulas import CHANGING, AdamStep
 from kernels.launchers import LaunchStream
 from kernels.spec import MAX_PIECES, THREAT_ROWS, ceil_div
 from kernels.threat_index import LIST_WORDS
 from kernels.units import L1Pass
 
+RUN = 224  # slots
+RUN_WORDS = RUN * LIST_WORDS
 ROWS_AHEAD = 12
 TILE_GRADIENT = (THREAT_ROWS + 1) * TILE  # with the filling's row
 
@@ -37,20 +39,28 @@ def _list_threats(
     words: Memory,
     starts: Memory,
     lengths: Memory,
+    taken: Memory,
     slots: int,
     pad: int,
 ) -> None:
+    """A task lists a run of slots, and then claims just the room that they need. The rest is never touched."""
+    own = scratch(np.uint32, RUN_WORDS)
     for run in claimed(tasks):
-        at = run * RUN * LIST_WORDS
-        for slot in range(run * RUN, min((run + 1) * RUN, slots)):
-            length = write_list(advance(features, 0), slot * MAX_PIECES, pad, advance(tables, 0), advance(words, 0), at)
-            starts[slot], lengths[slot] = at, length
-            at += (length + 3) // 4 * 2
+        first, end, size = run * RUN, min((run + 1) * RUN, slots), 0
+        for slot in range(first, end):
+            length = write_list(advance(features, 0), slot * MAX_PIECES, pad, advance(tables, 0), own, size)
+            starts[slot], lengths[slot] = size, length
+            size += (length + 3) // 4 * 2
+        place = fetch_and_add(taken, 0, size)
+        for word in range(size):
+            words[place + word] = own[word]
+        for slot in range(first, end):
+            starts[slot] += place
 
 
 def list_threats(stream: LaunchStream, batch: Batch, index_tables: Buffer) -> None:
     assert batch.threats
-    slots, buffers = 2 * batch.counts.positions, (batch.features, index_tables, *batch.threats)
+    slots, buffers = 2 * batch.counts.positions, (batch.features, index_tables, *batch.threats, np.zeros(1, np.int32))
     stream.launch(_list_threats, ceil_div(slots, RUN), *buffers, slots, batch.topology.ft.padding)
 
 
