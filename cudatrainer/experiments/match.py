@@ -80,6 +80,8 @@ async def _play(white: Engine, black: Engine, opening: chess.Board, number: str)
 
 async def _check_that_the_nets_count(table: Table) -> None:
     """An engine may ignore a net without a word, or load one of another format as noise."""
+    if len({engine.net.stat().st_size for engine in table}) > 1:
+        log.warning(f"{table[0].net} and {table[1].net} differ in size: does one build of the engine read both?")
     answers = []
     for engine in table:
         searches = [[await engine.search(chess.Board(fen), object()) for fen in fens] for fens in PROBES]

@@ -131,7 +131,7 @@ class Sweeper:
         process = multiprocessing.get_context("spawn").Process(target=_train, args=(self._command, folder, device))
         process.start()
         self._jobs[process.sentinel] = _Job(settings, device, process)
-        self._console.say(f"Training {folder.name} on {device}")
+        self._console.say(f"Training {folder.name}" + f" on {device}" * (device != "auto"))
         if self.is_stopping:  # the signal came too early to reach it
             process.terminate()
 

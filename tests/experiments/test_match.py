@@ -91,7 +91,9 @@ def test_a_failing_engine_is_an_error_with_its_last_output(match, net, problem, 
 
 def test_an_engine_that_ignores_or_misreads_a_net_is_noticed(match):
     assert_refused(match(900, 400, "--option", "IgnoreNet=true"), "exactly alike", "not loaded")
-    assert_warned(match(900, -900, "--games", 2), "b.pnn", "queen")
+    misread = match(900, -900, "--games", 2)
+    assert_warned(misread, "b.pnn", "queen")
+    assert_warned(misread, "a.pnn", "b.pnn", "differ in size")
 
 
 def test_books(match):
