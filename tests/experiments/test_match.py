@@ -25,7 +25,7 @@ def match(tmp_path, monkeypatch):
 
     def play(first, second, *flags, openings=("--openings", "book.epd"), names=("a.pnn", "b.pnn")):
         for name, net in zip(names, (first, second), strict=True):
-            Path(name).write_text(str(net))
+            Path(name).write_text(str(net).ljust(20))
         return command("matchNets", *names, "--engine", engine, "--concurrency", 1, *openings, *flags)
 
     return play
@@ -91,9 +91,8 @@ def test_a_failing_engine_is_an_error_with_its_last_output(match, net, problem, 
 
 def test_an_engine_that_ignores_or_misreads_a_net_is_noticed(match):
     assert_refused(match(900, 400, "--option", "IgnoreNet=true"), "exactly alike", "not loaded")
-    misread = match(900, -900, "--games", 2)
-    assert_warned(misread, "b.pnn", "queen")
-    assert_warned(misread, "a.pnn", "b.pnn", "differ in size")
+    assert_warned(match(900, -900, "--games", 2), "b.pnn", "queen")
+    assert_warned(match(900, "400".ljust(21), "--games", 2), "a.pnn", "b.pnn", "differ in size")
 
 
 def test_books(match):
