@@ -10,3 +10,4 @@ trials:
   without: {arch: caissa-17}
   with: {arch: threats}
   slow-threats: {arch: threats, tensorRates: {FT.weights: 0.02, TI: 0.1}}
+  slower-threats: {arch: threats, tensorRates: {FT.weights: 0.02, TI: 0.02}}
