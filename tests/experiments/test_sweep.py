@@ -8,7 +8,17 @@ from cudatrainer import Settings, TrainerError
 from cudatrainer.experiments.grid import read_sweep
 from cudatrainer.runs.folder import RunFolder
 from tests.analysis.folders import section
-from tests.support import ROOT, TINY_RUN, assert_refused, assert_same_state, command, contents, in_a_process, succeed
+from tests.support import (
+    ROOT,
+    TINY_RUN,
+    assert_refused,
+    assert_same_state,
+    command,
+    contents,
+    in_a_process,
+    succeed,
+    train,
+)
 
 
 def sweep_file(folder, settings=(), **keys):
@@ -35,6 +45,7 @@ def is_free(folder):
 
 @pytest.mark.long
 def test_a_sweep_survives_a_kill_and_a_signal_and_ranks_its_runs(tmp_path):
+    train(tmp_path / "first", iterations=1)  # or both of the sweep's processes would compile the kernels
     file = sweep_file(tmp_path, {"trainingLength": "40K", "saveEvery": 0.001}, seeds=[1, 2])
     first, second = tmp_path / "runs/seed=1", tmp_path / "runs/seed=2"
     with in_a_process("sweep", file) as process:
