@@ -90,7 +90,9 @@ def test_a_burst_trains_as_its_batches_would_one_by_one(device, name):
 
 
 def test_kernels_match_the_reference_at_full_width_on_real_positions(device):
-    model, examples = lively_model(CAISSA_15), sample_examples(1000, bucket_leak=0.5)
+    """Few king buckets spare the reference's time. test_cuda.py trains the whole table on both devices."""
+    architecture = small_architecture(CAISSA_15.width, buckets=4, variants=8)
+    model, examples = lively_model(architecture), sample_examples(1000, bucket_leak=0.5, architecture=architecture)
     assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
 
