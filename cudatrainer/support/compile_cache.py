@@ -29,7 +29,7 @@ SOURCES = {
     "cpu": sorted(KERNELS.glob("**/*.py")),
     "dataset": [
         *(KERNELS / f"{name}.py" for name in ("spec", "limits", "buffers", "bursts", "cpu/simd", "cpu/boards")),
-        *(KERNELS / f"{name}.py" for name in ("threat_index", "cpu/pieces", "cpu/threat_lists")),
+        *(KERNELS / f"{name}.py" for name in ("threat_index", "cpu/threat_lists")),
         *sorted(PACKAGE.glob("board/*.py")),
         *sorted(PACKAGE.glob("dataset/**/*.py")),
     ],

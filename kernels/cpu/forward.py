@@ -41,15 +41,8 @@ from kernels.cpu.simd import (
     zeros,
 )
 from kernels.cpu.tasks import claimed, kernel, kernel_factory
-from kernels.cpu.threat_lists import (
-    CHUNK_SUMS,
-    SUMS_STRIDE,
-    WIDE_LANES,
-    ThreatInputs,
-    add_float_threat_rows,
-    threat_inputs,
-    threat_summer,
-)
+from kernels.cpu.threat_lists import ThreatInputs, threat_inputs
+from kernels.cpu.threat_sums import CHUNK_SUMS, SUMS_STRIDE, WIDE_LANES, add_float_threat_rows, threat_summer
 from kernels.formulas import ACTIVATIONS
 from kernels.launchers import LaunchStream
 from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
