@@ -1,6 +1,6 @@
 """Every setting of a run, defined once. The flags, the YAML keys and their checks all come from here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from pathlib import Path
@@ -46,7 +46,7 @@ def _option(kind: Kind) -> Callable[..., Any]:
     return define
 
 
-recipe, start, process = _option(Kind.RECIPE), _option(Kind.START), _option(Kind.PROCESS)
+of_the_recipe, start, process = _option(Kind.RECIPE), _option(Kind.START), _option(Kind.PROCESS)
 FRACTION = number(0, 1)
 BETA = number(0, 1, below=True)
 DEVICE = values.matching(r"auto|cpu|cuda(:[0-9]{1,4})?", "auto, cpu, cuda or cuda:N")
@@ -59,10 +59,20 @@ FILTER_PRESETS = "caissa", "viriformat", "nnue-pytorch", "none"
 LR_SCHEDULES = "cosine", "linear", "exponential", "step", "constant"
 OPTIMIZERS = "adamw", "bullet-adamw", "ranger"
 SEED = integer(0, 2**64 - 1)
+RECIPES = CAISSA, _, _, AUTO = "caissa", "bullet", "nnue-pytorch", "auto"
 # A stage has these besides the recipe and the start options.
 STAGE_KEYS = {"name": values.matching(r"\w[\w.-]{0,63}", "a folder's name, of letters, digits, ., _ and -")}
 STAGE_KEYS["startFrom"] = values.word_of(["checkpoint", "net"])
 FIRST_STAGE_ONLY = "net", "resume", "restart_schedule", "ft_init", "factorizer_init", "arch", "accumulator_size"
+# A value of each of these goes with the values that those others had when it was given.
+GOVERNORS = {
+    "stop_at": ("training_length",),
+    **dict.fromkeys(("lr_step", "lr_gamma", "end_lr"), ("lr_schedule", "recipe")),
+    **dict.fromkeys(("ft_init", "factorizer_init"), ("net",)),
+    "win_curve": ("loss", "recipe"),
+    "lambda_fade": ("start_lambda", "end_lambda", "recipe"),
+    "ft_decay": ("tensor_decays", "recipe"),
+}
 
 
 # fmt: off
@@ -75,18 +85,23 @@ class Settings:
 
     name: str | Path = process(
         "name", "eval", values.path, "DIR", "output folder; its last component prefixes the files")
-    data: str | Path | Sequence[str | Path] = recipe(
+    data: str | Path | Sequence[str | Path] = of_the_recipe(
         "data", ("data/trainingData",), values.paths, "PATH",
         "files or folders of Caissa's records, binpack, Stockfish's bin, viriformat, bulletformat or marlinformat")
-    validation_data: str | Path | Sequence[str | Path] = recipe(
-        "validationData", (), values.paths, "PATH", "held-out data; otherwise validation draws on --data")
-    data_format: str | None = recipe(
+    validation_data: str | Path | Sequence[str | Path] = of_the_recipe(
+        "validationData", (), values.paths, "PATH",
+        "held-out data; else the folder named validation in --data, or a part of --data that is not trained on")
+    recipe: str | None = of_the_recipe(
+        "recipe", None, values.word_of(RECIPES), "NAME",
+        "chooses the defaults: auto fits them to the net and the data; bullet and nnue-pytorch are those trainers'; "
+        "caissa has the ones shown here. Else caissa for Caissa's presets and under --config, and auto for the rest")
+    data_format: str | None = of_the_recipe(
         "dataFormat", None, values.word_of(TRAINING_FORMATS), "NAME",
         f"of files whose content does not tell it: {', '.join(TRAINING_FORMATS)}")
-    data_weights: str | Sequence[float] = recipe(
+    data_weights: str | Sequence[float] = of_the_recipe(
         "dataWeights", (), values.several(number(0, 1e9, above=True)), "X,...",
         "each --data path's share of a batch; otherwise by size")
-    score_scale: str | float | Sequence[str | float] = recipe(
+    score_scale: str | float | Sequence[str | float] = of_the_recipe(
         "scoreScale", (), values.several(values.scale_or_auto), "X|auto,...",
         "multiplies scores: one for all, or one for each path of --data and then of --validationData")
     net: str | Path | None = start(
@@ -94,129 +109,131 @@ class Settings:
     resume: str | Path | None = start(
         "resume", None, values.path, "FILE|auto|best", "continue from a checkpoint")
     restart_schedule: bool = start(
-        "restartSchedule", False, SWITCH, "", "with --resume: keep weights and Adam state, begin a new run")
+        "restartSchedule", False, SWITCH, "", "with --resume: keep weights, Adam state and recipe; begin a new run")
     revive_dead_neurons: bool = start(
         "reviveDeadNeurons", False, SWITCH, "", "redraw the dead neurons of L1 and L2 at the start")
     ft_init: float = start(
         "ftInit", 0.1, number(0, 6), "SD", "spread of the initial FT weights; other presets have their own")
     factorizer_init: float = start(
         "factorizerInit", 0.0, number(0, 6), "SD", "spread of the initial factorizer; a net without one gets one")
-    arch: str | Path | None = recipe(
+    arch: str | Path | None = of_the_recipe(
         "arch", None, spelling, "NAME|FILE.yaml",
         f"{', '.join(PRESETS)} or a file; else the loaded net's, or {DEFAULT_PRESET.name}")
-    accumulator_size: int | None = recipe(
+    accumulator_size: int | None = of_the_recipe(
         "accumulatorSize", None, integer(WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE), "N",
         "FT width; else the loaded net's, or the architecture's")
-    lr: float = recipe(
+    lr: float = of_the_recipe(
         "LR", 1e-4, FRACTION, "RATE", "learning rate at the start of the schedule")
-    end_lr: float = recipe(
+    end_lr: float = of_the_recipe(
         "endLR", 2.5e-6, FRACTION, "RATE", "learning rate at its end")
-    lr_schedule: str = recipe(
+    lr_schedule: str = of_the_recipe(
         "lrSchedule", "cosine", values.word_of(LR_SCHEDULES), "NAME", ", ".join(LR_SCHEDULES))
-    lr_step: int | None = recipe(
+    lr_step: int | None = of_the_recipe(
         "lrStep", None, count(), "POSITIONS", "between the drops of the step schedule")
-    lr_gamma: float = recipe(
+    lr_gamma: float = of_the_recipe(
         "lrGamma", 0.1, number(0, 1, above=True), "X", "what each of those drops multiplies the rate by")
-    warmup_iterations: int | None = recipe(
-        "warmupIterations", None, integer(0, 10**9), "N", "of a rising rate; else 50 from a net, 0 from random weights")
-    training_length: float | str = recipe(
+    warmup_iterations: int | None = of_the_recipe(
+        "warmupIterations", None, integer(0, 10**9), "N",
+        "of a rising rate; else 0 from random weights, and from a net 50, or a tenth of a short run")
+    training_length: float | str = of_the_recipe(
         "trainingLength", 150.0, values.billions_or_count, "N", "of the schedules: in billions, or as 500K or 2M")
-    start_lambda: float = recipe(
+    start_lambda: float = of_the_recipe(
         "startLambda", 0.0, FRACTION, "X",
         "0 trains on results, 1 on scores, but see --lambdaFade; bullet's wdl is 1 - X")
-    end_lambda: float = recipe(
+    end_lambda: float = of_the_recipe(
         "endLambda", 0.0, FRACTION, "X", "lambda at the end of the schedule")
-    lambda_fade: float = recipe(
+    lambda_fade: float = of_the_recipe(
         "lambdaFade", 120.0, number(0, 1e6), "MOVES", "lambda is multiplied by exp(-move / MOVES); 0 turns that off")
-    loss: str = recipe(
+    loss: str = of_the_recipe(
         "loss", "sigmoid", values.word_of(["sigmoid", "nnue-pytorch"]), "NAME",
         "how an eval becomes an expected score: sigmoid, or nnue-pytorch")
-    loss_power: float | None = recipe(
+    loss_power: float | None = of_the_recipe(
         "lossPower", None, number(1, 4), "P", "of the error; else 2, or 2.5 under nnue-pytorch's loss")
-    win_curve: str | Sequence[float] = recipe(
+    win_curve: str | Sequence[float] = of_the_recipe(
         "winCurve", (270.0, 340.0, 380.0), values.several(number(0, 1e4)), "OFFSET,EVAL,SCORE",
         "of nnue-pytorch's loss, in the scores' units: its offset, and its spreads for evals and for scores")
-    seed: int = recipe(
+    seed: int = of_the_recipe(
         "seed", 12345, SEED, "N", "decides every random choice")
-    validation_seed: int | None = recipe(
-        "validationSeed", None, SEED, "N", "decides the validation set; otherwise --seed does")
-    bucket_leak: float = recipe(
+    validation_seed: int | None = of_the_recipe(
+        "validationSeed", None, SEED, "N", "decides which held-out positions are scored; else 12345")
+    bucket_leak: float = of_the_recipe(
         "bucketLeak", 0.0, FRACTION, "P", "chance to take the variant of one piece more or fewer")
-    freeze_feature_transformer: bool = recipe(
+    freeze_feature_transformer: bool = of_the_recipe(
         "freezeFeatureTransformer", False, SWITCH, "", "train only the layers after FT")
-    frozen_tensors: str | Sequence[str] = recipe(
+    frozen_tensors: str | Sequence[str] = of_the_recipe(
         "frozenTensors", (), by_name(None, "FT,L1.biases"), "NAME,...|none",
         "leave these tensors or layers as they are")
-    frozen_variants: str | Sequence[int] = recipe(
+    frozen_variants: str | Sequence[int] = of_the_recipe(
         "frozenVariants", (), values.integers(0, MAX_VARIANTS - 1), "N,...|none",
         "with --freezeFeatureTransformer: leave these variants as they are, and skip their positions")
-    factorizer: bool = recipe(
+    factorizer: bool = of_the_recipe(
         "factorizer", True, values.on_or_off, "on|off", "off: its rows are not read, trained or packed")
-    filters: str = recipe(
+    filters: str = of_the_recipe(
         "filters", "caissa", values.word_of(FILTER_PRESETS), "NAME",
         f"a preset for the next eleven options: {', '.join(FILTER_PRESETS)}")
-    min_ply: int | None = recipe(
+    min_ply: int | None = of_the_recipe(
         "minPly", None, PLY, "N", "skip positions before this ply")
-    max_ply: int | None = recipe(
+    max_ply: int | None = of_the_recipe(
         "maxPly", None, PLY, "N", "skip positions after this ply")
-    min_pieces: int | None = recipe(
+    min_pieces: int | None = of_the_recipe(
         "minPieces", None, PIECES, "N", "skip positions with fewer pieces")
-    max_pieces: int | None = recipe(
+    max_pieces: int | None = of_the_recipe(
         "maxPieces", None, PIECES, "N", "skip positions with more pieces")
-    min_score: int | None = recipe(
+    min_score: int | None = of_the_recipe(
         "minScore", None, SCORE, "N", "skip scores of a lower magnitude, in the file's own units")
-    max_score: int | None = recipe(
+    max_score: int | None = of_the_recipe(
         "maxScore", None, SCORE, "N", "skip scores of a higher magnitude, in the file's own units")
-    skip_captures: bool | None = recipe(
+    skip_captures: bool | None = of_the_recipe(
         "skipCaptures", None, SWITCH, "", "skip positions whose move captures or promotes")
-    skip_in_check: bool | None = recipe(
+    skip_in_check: bool | None = of_the_recipe(
         "skipInCheck", None, SWITCH, "", "skip positions in check")
-    wdl_skip: bool | None = recipe(
+    wdl_skip: bool | None = of_the_recipe(
         "wdlSkip", None, SWITCH, "", "keep a position with the chance that nnue-pytorch's model gives its result")
-    random_skip: float | None = recipe(
+    random_skip: float | None = of_the_recipe(
         "randomSkip", None, number(0, 1, below=True), "P", "skip this share at random")
-    caissa_rules: bool | None = recipe(
+    caissa_rules: bool | None = of_the_recipe(
         "caissaRules", None, SWITCH, "", "Caissa's own skip rules, by opening, clock, score and material")
-    decisive_skip: bool = recipe(
+    decisive_skip: bool = of_the_recipe(
         "decisiveSkip", False, SWITCH, "", "thin out high scores that agree with the result")
-    piece_count_target: bool = recipe(
+    piece_count_target: bool = of_the_recipe(
         "pieceCountTarget", False, SWITCH, "", "sample towards a fixed distribution of piece counts")
-    hmc_skip_from_20: bool = recipe(
+    hmc_skip_from_20: bool = of_the_recipe(
         "hmcSkipFrom20", False, SWITCH, "", "skip by halfmove clock only above 20")
-    batch_size: int = recipe(
+    batch_size: int = of_the_recipe(
         "batchSize", 32768, count(1, 262144), "N", "positions a step")
-    optimizer: str = recipe(
+    optimizer: str = of_the_recipe(
         "optimizer", "adamw", values.word_of(OPTIMIZERS), "NAME", ", ".join(OPTIMIZERS))
-    beta1: float = recipe(
+    beta1: float = of_the_recipe(
         "beta1", 0.9, BETA, "X", "decay of Adam's first moment")
-    beta2: float = recipe(
+    beta2: float = of_the_recipe(
         "beta2", 0.999, BETA, "X", "decay of Adam's second moment")
-    ft_decay: float = recipe(
+    ft_decay: float = of_the_recipe(
         "ftDecay", 0.0025, FRACTION, "X", "weight decay of FT and its factorizer")
-    tensor_rates: str | Sequence[str] | Mapping[str, float] = recipe(
+    tensor_rates: str | Sequence[str] | Mapping[str, float] = of_the_recipe(
         "tensorRates", (), by_name(number(0, 1e4), "FT.weights=0.1,L1=2"), "NAME=X,...",
         "factors of the learning rate, by tensor or layer: FT.weights, factorizer, L1.biases, L2, all ...")
-    tensor_decays: str | Sequence[str] | Mapping[str, float] = recipe(
+    tensor_decays: str | Sequence[str] | Mapping[str, float] = of_the_recipe(
         "tensorDecays", (), by_name(number(0, 1e3), "all=0.01"), "NAME=X,...", "weight decays; they win over --ftDecay")
-    tensor_clips: str | Sequence[str] | Mapping[str, float] = recipe(
+    tensor_clips: str | Sequence[str] | Mapping[str, float] = of_the_recipe(
         "tensorClips", (), by_name(number(0, 1e9, above=True), "L1.weights=1"), "NAME=X,...",
         "largest magnitudes, below the architecture's own")
-    average_from: int | None = recipe(
+    average_from: int | None = of_the_recipe(
         "averageFrom", None, values.or_none(count(0)), "POSITIONS|none",
         "from here on, keep the mean of the weights at the iterations' ends, and write it as a second net")
-    positions_per_iteration: int = recipe(
+    positions_per_iteration: int = of_the_recipe(
         "positionsPerIteration", 2097152, count(), "N", "rounded to whole batches; takes K, M and B")
-    validation_positions: int = recipe(
+    validation_positions: int = of_the_recipe(
         "validationPositions", 262144, count(1, 2**24), "N", "size of the validation set")
-    details_interval: int = recipe(
+    details_interval: int = of_the_recipe(
         "detailsInterval", 10**9, count(), "N", "positions between rows of the weights and test tables")
-    best_by: str = recipe(
+    best_by: str = of_the_recipe(
         "bestBy", "train_rmse", values.one_of(["train_rmse", "val_rmse"]), "COLUMN",
-        "whose mean over an interval picks the best snapshot, or before any the best net: train_rmse or val_rmse")
+        "picks the best snapshot, or before any the best net: val_rmse, as with any held-out data, or train_rmse")
     iterations: int | None = process(
         "iterations", None, integer(0, values.MAX_COUNT), "N", "stop after N iterations of this process")
     stop_at: int | None = process(
-        "stopAt", None, count(0), "POSITIONS", "stop once the run has trained this many positions")
+        "stopAt", None, count(0), "POSITIONS",
+        "stop once the run has trained this many positions; else with the schedule, but never under --recipe caissa")
     device: str = process(
         "device", "auto", DEVICE, "auto|cpu|cuda[:N]", "where to train")
     threads: int | None = process(
@@ -237,9 +254,14 @@ class Settings:
     stages: Sequence[Mapping[str, object]] = field(default=(), hash=False)
     # fmt: on
 
-    def __new__(cls, **given: object) -> Self:
+    def __new__(cls, *unnamed: object, **given: object) -> Self:
+        if unnamed:
+            raise TrainerError("Settings takes its values by name; for a config, use Settings.from_config")
+        for name in given.keys() - {*OPTIONS, STAGES}:
+            raise TrainerError(f"unknown setting {name!r}{suggestion(name, [*OPTIONS, STAGES])}")
         settings = super().__new__(cls)
-        vars(settings)["_given"] = frozenset(given)
+        # Each value that was passed has its turn: a config's come before the flags that change it.
+        vars(settings).update(_turns=dict.fromkeys(given, 0.0), _is_from_a_config=False)
         return settings
 
     def __post_init__(self) -> None:
@@ -259,19 +281,63 @@ class Settings:
     @classmethod
     def from_config(cls, path: str | Path, **changes: Any) -> Self:
         """From a YAML config. The changes win over it, as flags do."""
-        return cls.from_flags(read_config(Path(path))).changed(**changes)
+        try:
+            place = Path(values.path(path))
+        except ValueError:
+            raise TrainerError(f"from_config: expected a path, not {path!r}") from None
+        return cls.from_flags(read_config(place)).as_a_config().changed(**changes)
+
+    def _with_history(self, turns: dict[str, float], is_from_a_config: bool) -> Self:
+        """Only for an object that has just been made."""
+        vars(self).update(_turns=turns, _is_from_a_config=is_from_a_config)
+        return self
+
+    def as_a_config(self) -> Self:
+        return self.changed()._with_history(vars(self)["_turns"], True)
+
+    @property
+    def is_from_a_config(self) -> bool:
+        """A config that names no recipe has Caissa's."""
+        return bool(vars(self)["_is_from_a_config"])
+
+    def is_outdated(self, name: str) -> bool:
+        """Whether one of its GOVERNORS was given later than it."""
+        turns = vars(self)["_turns"]
+        return name in turns and any(turns.get(other, -1) > turns[name] for other in GOVERNORS.get(name, ()))
 
     def given(self) -> dict[str, Any]:
         """The settings that were passed, as opposed to defaults."""
-        given = {name: getattr(self, name) for name in OPTIONS if name in vars(self)["_given"]}
+        given = {name: getattr(self, name) for name in OPTIONS if name in vars(self)["_turns"]}
         return given | ({STAGES: self.stages} if self.stages else {})
+
+    def said(self) -> dict[str, Any]:
+        """Those of them that have a value."""
+        return {name: value for name, value in self.given().items() if value is not None}
 
     def changed(self, **changes: Any) -> Self:
         """A change holds in every stage."""
         overridden = changes.keys() - STAGE_KEYS.keys()
         stages = [{key: value for key, value in stage.items() if key not in overridden} for stage in self.stages]
         kept: dict[str, Any] = self.given() | ({STAGES: stages} if stages else {})
-        return type(self)(**kept | changes)
+        turns = vars(self)["_turns"] | dict.fromkeys(changes, max(vars(self)["_turns"].values(), default=0) + 1)
+        return type(self)(**kept | changes)._with_history(turns, self.is_from_a_config)
+
+    def respelled(self, values: Mapping[str, Any]) -> Self:
+        """With other words for the same values, so that nothing counts as given later."""
+        turns = dict.fromkeys(values, 0.0) | vars(self)["_turns"]
+        return type(self)(**self.given() | dict(values))._with_history(turns, self.is_from_a_config)
+
+    def without(self, names: Collection[str]) -> Self:
+        """As if these had not been passed."""
+        turns = {name: turn for name, turn in vars(self)["_turns"].items() if name not in names}
+        kept = {name: value for name, value in self.given().items() if name in turns}
+        return type(self)(**kept)._with_history(turns, self.is_from_a_config)
+
+    def of_stage(self, own: Mapping[str, Any]) -> Self:
+        """A stage's own values come after those above it in the config, and before any flags."""
+        shared, turn = self.without([STAGES]), vars(self)["_turns"][STAGES] + 0.5
+        turns = vars(shared)["_turns"] | dict.fromkeys(own, turn)
+        return type(self)(**shared.given() | dict(own))._with_history(turns, self.is_from_a_config)
 
     @property
     def batches_per_iteration(self) -> int:

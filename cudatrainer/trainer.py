@@ -1,5 +1,6 @@
 """The public face of training. It takes a recipe through its stages; `runs/driver.py` trains each."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,9 +9,14 @@ from typing import Self
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import write_any
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.runs.agreement import led
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.driver import Caller, Driver, Result
-from cudatrainer.runs.stages import check_ahead, stages_of
+from cudatrainer.runs.folder import RunFolder
+from cudatrainer.runs.identity import with_absolute_paths
+from cudatrainer.runs.planner import Place
+from cudatrainer.runs.stages import Entry, check_ahead, entry_of, stages_of
 from cudatrainer.settings import Settings
 from cudatrainer.support.interrupts import deferring_interrupt
 from cudatrainer.support.outputs import reserve_standard_descriptors
@@ -35,16 +41,37 @@ class _Recorder(Listener):
 class Trainer:
     """A training run. Creating it checks all input and loads the weights; only `run` writes to the folder."""
 
-    def __init__(self, settings: Settings, *, quiet: bool = False, _ranks: Ranks = ALONE) -> None:
+    def __init__(self, settings: Settings, *, quiet: bool = False, _ranks: Ranks | None = None) -> None:
+        if not isinstance(settings, Settings):
+            raise TrainerError(f"Trainer takes Settings, not {settings!r}; for a config, use Settings.from_config")
+        self._is_name_relative = not os.path.isabs(settings.name)
+        if _ranks is None:  # unlike the command line, a program may change its working folder
+            settings, _ranks = with_absolute_paths(settings), ALONE
         self.history: list[Record] = []  # every iteration that this object has trained
         self._ranks, self._console, self._iterations = _ranks, Console(quiet, _ranks), settings.iterations
-        self._stages, self._stage = stages_of(settings), 1
+        self._stages, self._began_in = stages_of(settings), Path.cwd()
+        self._around_stages = RunFolder(settings.name) if settings.stages else None
         self._stopping = self._is_running = False
         self._lock = threading.RLock()
         reserve_standard_descriptors()
+        entry = _ranks.share(led(_ranks, self._find_entry)) if settings.stages else Entry(0)
+        self._stage, self._outdated = max(entry.number, 1), list(entry.outdated)
         self._announce(self._stage)
-        self._driver = Driver(self._stages[0].settings, self._console, _ranks)
-        check_ahead(self._stages[1:], self._driver.run.architecture)
+        own = self._settings_of(self._stage, entry.architecture) if entry.architecture else self._stages[0].settings
+        self._driver = Driver(own, self._console, _ranks, Place(entry.number, entry.is_released))
+        run = self._driver.run
+        if self._outdated and not settings.overwrite:
+            raise TrainerError(
+                f"{self._outdated[0].path} has begun already, and {own.name} would now be trained before "
+                "it. Use another --name, or --overwrite to train the stages from there on again"
+            )
+        check_ahead(self._stages[self._stage :], run.architecture, is_released=not run.state.terms)
+
+    def _find_entry(self) -> Entry:
+        if self._around_stages and self._around_stages.path.exists():
+            with self._around_stages.locked():
+                pass  # fail now, not after loading
+        return entry_of(self._stages)
 
     def __enter__(self) -> Self:
         return self
@@ -98,12 +125,28 @@ class Trainer:
         """
         if on_iteration is not None and not callable(on_iteration):
             raise TrainerError(f"on_iteration: expected a function, not {on_iteration!r}")
-        with self._alone(), deferring_interrupt(self.stop):
+        with self._alone(), deferring_interrupt(self.stop), self._holding_the_stages():
             try:
                 self._is_running = True
                 return self._train(on_iteration)
             finally:
                 self._is_running = self._stopping = False
+
+    @contextmanager
+    def _holding_the_stages(self) -> Iterator[None]:
+        if not self._around_stages or not self._ranks.leads:
+            yield
+            return
+        with self._around_stages.locked():
+            # The last goes first, so that whatever stage is there follows finished ones.
+            while self._outdated:
+                folder = self._outdated.pop()
+                folder.remove(sorted(folder.files(), key=lambda path: path.suffix == ".txt"))
+            yield
+
+    def _as_given(self, path: Path) -> Path:
+        is_here = self._is_name_relative and Path.cwd() == self._began_in
+        return Path(os.path.relpath(path)) if is_here and path.is_absolute() else path
 
     def _train(self, callback: Callback | None) -> Result:
         trained = 0
@@ -115,15 +158,19 @@ class Trainer:
             is_spent = trained > 0 and trained == self._iterations
             is_over = self._stage == len(self._stages) or not self._driver.is_finished or is_spent
             if is_over or any(self._ranks.from_all(self._stopping)):
-                return result._replace(iterations=trained)
+                net, checkpoint = map(self._as_given, (result.net, result.checkpoint))
+                return result._replace(iterations=trained, net=net, checkpoint=checkpoint)
             self._begin_next_stage()
 
+    def _settings_of(self, later_stage: int, architecture: Architecture) -> Settings:
+        return self._stages[later_stage - 1].after(self._stages[later_stage - 2], architecture)
+
     def _begin_next_stage(self) -> None:
-        earlier, stage = self._stages[self._stage - 1 : self._stage + 1]
-        settings = stage.after(earlier, self._driver.run.architecture)
+        settings = self._settings_of(self._stage + 1, self._driver.run.architecture)
         self._driver.run.close()  # a device may have no room for both
         self._announce(self._stage + 1)
-        self._driver = Driver(settings, self._console, self._ranks, is_later_stage=True)
+        place = Place(self._stage + 1, is_released=not self._driver.run.state.terms)
+        self._driver = Driver(settings, self._console, self._ranks, place)
         self._stage += 1
 
     def _announce(self, stage: int) -> None:

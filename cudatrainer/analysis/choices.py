@@ -1,9 +1,11 @@
 """The nets that the shell offers: those of one folder, or of all the runs in it."""
 
+import os
 from pathlib import Path
 
 from cudatrainer.analysis.history import read_histories, runs_within
 from cudatrainer.analysis.ranking import final_errors
+from cudatrainer.analysis.setups import validated_alike
 from cudatrainer.errors import TrainerError
 from cudatrainer.runs.catalogue import model_files, preferred
 
@@ -12,21 +14,39 @@ def nets_within(folder: Path) -> list[Path]:
     return model_files(folder) or [path for run in runs_within(folder) for path in model_files(run)]
 
 
+def _last_stage(folder: Path) -> Path | None:
+    """Of a folder whose runs have each begun from another of them, but for the first."""
+    runs = [run for run in read_histories(list(runs_within(folder))) if run.processes]
+    names = {run.stem.parent.name for run in runs}
+    sources = {Path(run.processes[0].get("net") or run.processes[0].get("resume", "")).parent.name for run in runs}
+    last = [run.stem.parent for run in runs if run.stem.parent.name not in sources]
+    is_chain = len(runs) > 1 and len(last) == 1 and len(names) == len(runs)
+    return folder / os.path.relpath(last[0], folder) if is_chain else None
+
+
 def best_net(folder: Path) -> Path:
-    """The one that a run chose by --bestBy, or else the final or averaged net with the lowest validation error."""
+    """The one that a run chose by --bestBy, or else the final or averaged net with the lowest validation error.
+
+    Errors on different validation sets cannot be compared, so it takes the set that the ranking puts first.
+    """
     if chosen := [path for path in model_files(folder) if path.stem.endswith("-best")]:
         return min(chosen, key=lambda path: path.suffix == ".ckpt")
     nets = {path.with_suffix(""): path for path in nets_within(folder) if path.suffix != ".ckpt"}
-    errors = {
-        nets[stem]: error
-        for run in read_histories(list(runs_within(folder)))
-        for net, error in final_errors(run).items()
-        if (stem := run.stem.with_name(run.stem.name + net)) in nets
-    }
-    if not errors:
-        raise TrainerError(f"{folder}: no net is named -best, and no run has a net with a validation error")
-    return min(errors, key=errors.__getitem__)
+    runs = [run for run in read_histories(list(runs_within(folder))) if final_errors(run)]
+    for group in validated_alike(runs):
+        errors = {
+            nets[stem]: error
+            for run in map(runs.__getitem__, group)
+            for net, error in final_errors(run).items()
+            if (stem := run.stem.with_name(run.stem.name + net)) in nets
+        }
+        if errors:
+            return min(errors, key=errors.__getitem__)
+    raise TrainerError(f"{folder}: no net is named -best, and no run has a net with a validation error")
 
 
 def usual_net(folder: Path) -> Path:
-    return best_net(folder) if nets_within(folder) and not model_files(folder) else preferred(folder)
+    if model_files(folder) or not nets_within(folder):
+        return preferred(folder)
+    last = _last_stage(folder)
+    return preferred(last) if last and model_files(last) else best_net(folder)

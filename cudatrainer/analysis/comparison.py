@@ -11,7 +11,7 @@ from cudatrainer.analysis.history import History
 from cudatrainer.analysis.measures import Window, final_window, mean, median, standard_error
 from cudatrainer.analysis.output import Section, shown, some_of
 from cudatrainer.analysis.ranking import Ranking
-from cudatrainer.analysis.setups import INCIDENTAL, setting_rows, settings_among, validation_warnings
+from cudatrainer.analysis.setups import INCIDENTAL, setting_rows, settings_among, validated_alike, validation_warnings
 from cudatrainer.analysis.sheets import Numbers
 from cudatrainer.runs.tables import TEST_FENS, TEST_LABELS, WEIGHTS_COLUMNS
 from cudatrainer.support.text import printable
@@ -52,7 +52,7 @@ class Comparison:
             )
 
     def ranking(self) -> list[Section]:
-        return Ranking(self._runs).sections(is_comparable=not self._validation_warnings())
+        return Ranking(self._runs).sections()
 
     def settings(self) -> Section:
         rows = [row for row in setting_rows(self._runs) if row.differs]
@@ -87,6 +87,10 @@ class Comparison:
 
     def _errors(self, column: str) -> Section:
         subject = "Validation error" if column == "val_rmse" else "Training error"
+        groups = validated_alike(self._trained, self._window.end if self._window else None)
+        like_the_first = (
+            next(group for group in groups if 0 in group) if column == "val_rmse" else range(len(self._trained))
+        )
         if self._window:
             values = list(measures.aligned(self._trained, column, self._window))
             first = np.concatenate([run.progress.positions[self._rows(run)] for run in self._trained]).min()
@@ -97,6 +101,7 @@ class Comparison:
         rows = [["run", "trained", column, "difference"]]
         for index, run in enumerate(self._trained):
             difference = _difference(values[index] - values[0]) if index and self._window else ""
+            difference = difference if index in like_the_first else "on another set"
             rows.append([run.label, f"{run.progress.positions[-1]:,}", shown(mean(values[index]), ".6f"), difference])
         return Section(title, rows)
 

@@ -9,8 +9,9 @@ import numpy as np
 from cudatrainer.analysis.history import History, count_in
 from cudatrainer.analysis.measures import aligned, final_window, mean
 from cudatrainer.analysis.output import Section, shown, some_of
-from cudatrainer.analysis.setups import settings_among
+from cudatrainer.analysis.setups import saw_other_data, settings_among, validated_alike, worth_of
 from cudatrainer.analysis.sheets import Numbers
+from cudatrainer.dataset.hold_out import Worth
 
 SIGNIFICANCE = 0.05
 # The columns of the results table, and what follows the prefix in the name of each one's net.
@@ -20,6 +21,7 @@ NETS = {"val_rmse": "", "average_val_rmse": "-average"}
 class Entry(NamedTuple):
     label: str
     errors: Numbers  # by seed
+    first_run: int = 0
 
     @property
     def mean(self) -> float:
@@ -70,33 +72,67 @@ def verdict(winner: Entry, second: Entry) -> str:
 
 
 class Ranking:
+    """Only runs that share a validation set stand in one table."""
+
     def __init__(self, runs: Sequence[History]) -> None:
-        self._runs, self._errors, self._title = runs, _finished(runs), "Ranking by the final validation error"
+        self._runs, self._errors, self._title, end = runs, _finished(runs), "Ranking by the final {}", None
         trained = {index: run for index, run in enumerate(runs) if run.progress.keys}
         if len(self._errors) < min(2, len(runs)):
             self._errors = {}
             if window := final_window(list(trained.values())):
                 means = map(mean, aligned(list(trained.values()), "val_rmse", window))
                 self._errors = {i: {"": m} for i, m in zip(trained, means, strict=True) if math.isfinite(m)}
-                self._title = f"Ranking by the smoothed validation error at {window.end:,} positions"
-        self.entries = sorted(self._entries(), key=lambda entry: entry.mean)
+                self._title, end = f"Ranking by the smoothed {{}} at {window.end:,} positions", window.end
+        groups = ([index for index in group if index in self._errors] for group in validated_alike(runs, end))
+        self._groups, self._settings = list(filter(None, groups)), settings_among(runs)
+        self.entries = [entry for group in self._groups for entry in self._entries(group)]
 
-    def _entries(self) -> Iterator[Entry]:
-        for label, runs in settings_among(self._runs):
+    def _entries(self, group: list[int]) -> list[Entry]:
+        entries, members = [], set(group)
+        for label, runs in self._settings:
             for net in NETS.values():
-                if errors := [self._errors[run][net] for run in runs if net in self._errors.get(run, {})]:
-                    yield Entry(label + " (average)" * bool(net), np.array(errors))
+                if ranked := [run for run in runs if run in members and net in self._errors[run]]:
+                    errors = np.array([self._errors[run][net] for run in ranked])
+                    own = (
+                        self._runs[ranked[0]].label
+                        if len(ranked) == 1 and not members.issuperset(runs) and len(self._groups) > 1
+                        else label
+                    )
+                    entries.append(Entry(own + " (average)" * bool(net), errors, ranked[0]))
+        return sorted(entries, key=lambda entry: entry.mean)
 
-    def sections(self, is_comparable: bool = True) -> list[Section]:
-        if not self.entries:
-            return []
-        rows, best = [["setting", "seeds", "val_rmse", "spread", "behind"]], self.entries[0].mean
-        for entry in self.entries:
-            behind = f"{entry.mean - best:+.6f}" if entry is not self.entries[0] else ""
+    def _remarks(self, entries: list[Entry], worth: Worth | None) -> Iterator[str]:
+        others = [e.label for e in entries if saw_other_data(self._runs[entries[0].first_run], self._runs[e.first_run])]
+        if worth == Worth.TRAINING:
+            yield "These errors are of training data, so they favour whatever memorises it, and name no winner."
+        elif others:
+            yield (
+                f"The runs saw other data: it changed between {entries[0].label} and {some_of(others)}, so this order "
+                "may be that of the data, not of the settings."
+            )
+        elif len(entries) > 1:
+            yield verdict(*entries[:2])
+        if worth == Worth.OPTIMISTIC:
+            yield "These errors are optimistic, and most so for a net that memorises. Held-out games would tell."
+
+    def _section(self, group: list[int]) -> Section:
+        entries, processes = self._entries(group), self._runs[group[0]].processes
+        rows, worth = (
+            [["setting", "seeds", "val_rmse", "spread", "behind"]],
+            worth_of(processes[-1]) if processes else None,
+        )
+        for entry in entries:
+            behind = f"{entry.mean - entries[0].mean:+.6f}" if entry is not entries[0] else ""
             rows.append([entry.label, str(len(entry.errors)), f"{entry.mean:.6f}", shown(entry.spread, ".6f"), behind])
-        remarks = [verdict(*self.entries[:2])] if len(self.entries) > 1 else []
-        if not is_comparable:
-            remarks = ["The validation sets differ, so this order may say nothing about the nets."]
-        if left_out := [run.label for index, run in enumerate(self._runs) if index not in self._errors]:
-            remarks.append(f"Not ranked, for want of a result: {some_of(left_out)}.")
-        return [Section(self._title, rows, remark="\n".join(remarks))]
+        title = self._title.format("error on training data" if worth == Worth.TRAINING else "validation error")
+        remarks = list(self._remarks(entries, worth))
+        if len(self._groups) > 1:
+            title += f", on validation set {self._groups.index(group) + 1} of {len(self._groups)}"
+        if group is self._groups[-1]:
+            left_out = [run.label for index, run in enumerate(self._runs) if index not in self._errors]
+            remarks += ["The validation sets differ, so each table stands by itself."] if len(self._groups) > 1 else []
+            remarks += [f"Not ranked, for want of a result: {some_of(left_out)}."] if left_out else []
+        return Section(title, rows, remark="\n".join(remarks))
+
+    def sections(self) -> list[Section]:
+        return list(map(self._section, self._groups))

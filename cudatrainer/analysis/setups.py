@@ -1,5 +1,6 @@
 """How the settings of runs differ, and whether that spoils a comparison of their errors."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,14 +9,15 @@ from typing import NamedTuple
 
 from cudatrainer.analysis.history import History, Process, count_in
 from cudatrainer.analysis.output import some_of
+from cudatrainer.dataset.hold_out import Worth
 from cudatrainer.runs.identity import IMPLIED, as_text
-from cudatrainer.runs.settings_file import entries_of
+from cudatrainer.runs.settings_file import PATH_KEYS, TERMS_KEY, WORTH_KEY, entries_of, terms_in
 from cudatrainer.settings import FILTER_FLAGS, OPTIONS, Kind
 from cudatrainer.support.values import abbreviated
 
 ABSENT = "-"
 # These differ between any two runs.
-BOOKKEEPING = ("command", "started", "name", "run")
+BOOKKEEPING = ("command", "started", "name", "run", TERMS_KEY)
 # These say how a process began or ended, so a resume changes them without changing the run.
 OF_ONE_PROCESS = (*BOOKKEEPING, "net", "resume", "restartSchedule", "startPositions", "warmupIterations")
 # A run of Caissa's trainer, or an older one of ours, lacks some keys, and behaves as their defaults say.
@@ -118,6 +120,17 @@ def settings_among(runs: Sequence[History]) -> list[Setting]:
     return list(map(Setting, labels, groups.values()))
 
 
+def worth_of(process: Process) -> Worth:
+    """Release 0.2 does not record it. Its validation data was held out unless it lay within the training data."""
+    if process.get(WORTH_KEY) in set(Worth):
+        return Worth(process[WORTH_KEY])
+    data, validation = (
+        {*map(os.path.normpath, filter(None, process.get(key, "").split(";")))} for key in PATH_KEYS.values()
+    )
+    overlaps = any(place in data or (os.path.dirname(place) in data and "." in place) for place in validation)
+    return Worth.HELD_OUT if validation and not overlaps else Worth.TRAINING
+
+
 def _validation_recipe(process: Process) -> dict[str, str]:
     """All that decides which positions the validation set holds."""
     recipe = {"seed": _meaning(process.get("validationSeed") or process.get("seed", DEFAULTS["seed"]))}
@@ -126,6 +139,12 @@ def _validation_recipe(process: Process) -> dict[str, str]:
         recipe["frozenVariantsMask"] += process.get("arch", "")
     recipe["pieceCountKeepProb"] = process.get("pieceCountKeepProb", "")
     recipe["trainer"] = "cudatrainer" if process.get("build", "").startswith("cudatrainer") else "Caissa"
+    recipe["held out"] = worth_of(process)
+    if not process.get("validationFingerprint"):
+        split = (terms := terms_in(process)) and terms.hold_out
+        is_split = split and split.threshold
+        recipe["held out"] += f" {split}" if is_split else ""
+        recipe["dataWeights"] = "" if is_split else process.get("dataWeights", "")
     fingerprint = process.get("validationFingerprint") or process.get("dataFingerprint")
     recipe["data"] = fingerprint or f"{count_in(process, 'dataFiles')}:{count_in(process, 'dataBytes')}"
     return recipe
@@ -135,12 +154,34 @@ def _causes(first: Process, second: Process) -> list[str]:
     one, other = _validation_recipe(first), _validation_recipe(second)
     if one["trainer"] != other["trainer"]:  # only one of them has a fingerprint: compare files and bytes
         one["data"], other["data"] = (":".join(recipe["data"].split(":")[:2]) for recipe in (one, other))
-    return [key for key in one if one[key] != other[key]]
+    return [key for key in one if one[key] != other.get(key, one[key])]
 
 
 def _process_at(run: History, positions: int | None) -> Process:
     begun = [p for p in run.processes if positions is None or count_in(p, "startPositions") < positions]
     return begun[-1] if begun else run.processes[0]
+
+
+def validated_alike(runs: Sequence[History], positions: int | None = None) -> list[list[int]]:
+    """The runs by their validation set at `positions`, or last; those with held-out data first."""
+    groups: list[list[int]] = []
+    processes = [_process_at(run, positions) if run.processes else {} for run in runs]
+    for index, process in enumerate(processes):
+        alike = (group for group in groups if not _causes(processes[group[0]], process))
+        if group := next(alike, None):
+            group.append(index)
+        else:
+            groups.append([index])
+    return sorted(groups, key=lambda group: (list(Worth).index(worth_of(processes[group[0]])), -len(group)))
+
+
+def saw_other_data(one: History, other: History) -> bool:
+    """Whether they name the same training data, and it changed between them."""
+    places, contents = (
+        [[*dict.fromkeys(p.get(key) for p in run.processes)] for run in (one, other)]
+        for key in ("dataPath", "dataFingerprint")
+    )
+    return places[0] == places[1] and contents[0] != contents[1]
 
 
 def validation_warnings(runs: Sequence[History], positions: int | None = None) -> Iterator[str]:

@@ -10,8 +10,8 @@ from cudatrainer.dataset.damage import Damage
 from cudatrainer.dataset.data_file import DataFile
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.importers.catalogue import CAISSA
-from cudatrainer.dataset.score_scale import CANNOT_FIT, Outcomes
-from cudatrainer.dataset.windows import permute
+from cudatrainer.dataset.order import permute
+from cudatrainer.dataset.score_scale import CAISSAS_CURVE, CANNOT_FIT, Curve, Outcomes
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.values import AUTO
 from kernels.spec import ceil_div
@@ -46,14 +46,16 @@ def sample_of(files: list[DataFile], place: str, scale: float, wanted: int) -> I
     evidence.require_consistent(place, "use convertData with")
 
 
-def calibrate(data: DataSet, asked: Sequence[float | str], checks_records: bool) -> Calibration:
+def calibrate(
+    data: DataSet, asked: Sequence[float | str], checks_records: bool, curve: Curve = CAISSAS_CURVE
+) -> Calibration:
     """`asked` has a scale for each path. A folder of several formats is a source for each."""
     found = Calibration({}, {})
     for number, (path, members, scale) in enumerate(zip(data.paths, data.sources, asked, strict=True)):
         formats = dict.fromkeys(file.format for file in members if file.size)
         for format in formats:
             files = [file for file in members if file.format == format]
-            place, outcomes = f"{path}{f', as {format.title}' * (len(formats) > 1)}", Outcomes()
+            place, outcomes = f"{path}{f', as {format.title}' * (len(formats) > 1)}", Outcomes(curve)
             applied = 1.0 if scale == AUTO else float(scale)
             is_checked = (checks_records or format != CAISSA) and number % ceil_div(len(asked), MOST_CHECKED) == 0
             if scale == AUTO or is_checked:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from cudatrainer.board.records import FAULTS, RECORD, Records, as_words, find_faults
 from cudatrainer.dataset.importers.catalogue import CAISSA, Format
+from cudatrainer.dataset.order import count_alike_neighbours, is_game_order
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.log import log
 from kernels.spec import ceil_div
@@ -37,8 +38,17 @@ def _probes(descriptor: int, size: int) -> list[bytes]:
     return [os.pread(descriptor, length, first * RECORD.itemsize) for first in (0, last // 2, last)]
 
 
+def _records(content: bytes) -> Records:
+    return as_words(np.frombuffer(content, RECORD, len(content) // RECORD.itemsize).copy())
+
+
 def _faults(content: bytes) -> NDArray[np.uint8]:
-    return find_faults(as_words(np.frombuffer(content, RECORD, len(content) // RECORD.itemsize).copy()))
+    return find_faults(_records(content))
+
+
+def _is_game_order(probes: list[bytes]) -> bool:
+    records = _records(b"".join(probes))
+    return is_game_order(count_alike_neighbours(records), len(records) - 1)
 
 
 def _is_text(head: bytes) -> bool:
@@ -59,6 +69,8 @@ class DataFile:
     modified_ns: int
     checksum: int  # of the probes
     is_suspect: bool  # a probe has an invalid record
+    is_in_game_order: bool  # by the probes of Caissa's records
+    location: Path  # absolute, since a program may change its working folder during a run
     was_rewritten: bool = False
 
     @classmethod
@@ -72,7 +84,8 @@ class DataFile:
                 size = status.st_size if most_bytes is None else min(status.st_size, most_bytes)
                 head, *_ = probes = _probes(opened.fileno(), size)
         is_suspect = format == CAISSA and any(_faults(probe).any() for probe in probes)
-        file = cls(path, format, size, status.st_ino, status.st_mtime_ns, zlib.crc32(b"".join(probes)), is_suspect)
+        marks = status.st_ino, status.st_mtime_ns, zlib.crc32(b"".join(probes))
+        file = cls(path, format, size, *marks, is_suspect, format == CAISSA and _is_game_order(probes), path.absolute())
         if format == CAISSA and not starts_like_records(head):
             refuse_if_foreign([path], path)
             if _is_text(head):
@@ -88,6 +101,11 @@ class DataFile:
     def records(self) -> int:
         """Only an estimate, if it holds games."""
         return int(self.size // self.format.position_bytes)
+
+    def is_copy_of(self, other: "DataFile") -> bool:
+        """Or the same file, which may have grown between the two looks at it."""
+        is_same = (self.size, self.checksum) == (other.size, other.checksum)
+        return is_same or (self.inode == other.inode and self.location.samefile(other.location))
 
     def require_mostly_valid(self) -> None:
         """Judges all of a suspect file, or blocks from all over a large one. The sampler counts the rest."""
@@ -125,7 +143,9 @@ class DataFile:
 
     def read_into(self, out: memoryview, offset: int) -> None:
         with file_errors(self.path, "read"):
-            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in its place must not hang the run
+            descriptor = os.open(
+                self.location, os.O_RDONLY | os.O_NONBLOCK
+            )  # a FIFO in its place must not hang the run
             try:
                 count = os.preadv(descriptor, [out], offset)
                 self.require_unchanged(descriptor)

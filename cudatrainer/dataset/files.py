@@ -30,8 +30,12 @@ class DataSet:
         like: "DataSet | None" = None,
         only_records: bool = False,
         skips_aliases: bool = False,
+        without: "DataSet | None" = None,
     ) -> None:
-        """`like` is an earlier view of the same data, or of a copy. What has been added since then is left out."""
+        """`like` is an earlier view of the same data, or of a copy. What has been added since then is left out.
+
+        So are the files of `without`, and their copies.
+        """
         self.paths, aliases, digest = tuple(paths), Aliases(), hashlib.sha256()
         preferred = FORMATS[data_format] if data_format else None
         listed: dict[tuple[int, str], tuple[Path, Format]] = {}
@@ -40,6 +44,7 @@ class DataSet:
             listed |= {(k, file.name): (file, format) for file, format in found.items()}
         self._named: dict[tuple[int, str], DataFile] = {}
         self.sources: list[list[DataFile]] = [[] for _ in self.paths]  # the files of each path
+        self.left_out: list[Path] = []
         earlier = like._named if like and like._named.keys() <= listed.keys() else {}
         for key in earlier or listed:
             path, format = listed[key]
@@ -47,15 +52,26 @@ class DataSet:
                 log.warning(f"{path}: it is {first} again, and {'is passed over' if skips_aliases else 'counts twice'}")
             if not (first and skips_aliases):
                 as_seen = (earlier[key].format, earlier[key].size) if earlier else (format, None)
-                self._named[key], head = DataFile.probed(path, *as_seen)
-                self.sources[key[0]].append(self._named[key])
-                digest.update(self._named[key].size.to_bytes(8, "little") + head)
+                file, head = DataFile.probed(path, *as_seen)
+                if without and without.holds(file):
+                    self.left_out.append(path)
+                    continue
+                self._named[key] = file
+                self.sources[key[0]].append(file)
+                digest.update(file.size.to_bytes(8, "little") + head)
         self.members = list(self._named.values())
+        self._by_checksum = {file.checksum: file for file in self.members}
+        self._by_inode = {file.inode: file for file in self.members}
         self.files, self.sizes = [file.path for file in self.members], [file.size for file in self.members]
         self.has_only_records = all(file.format == CAISSA for file in self.members)
         self._counts = [file.records for file in self.members]
         self._first_blocks = [0, *itertools.accumulate(ceil_div(n, BLOCK_RECORDS) for n in self._counts)]
         self.records, self.blocks = sum(self._counts), self._first_blocks[-1]
+        if not self.records and self.left_out:
+            raise TrainerError(
+                f"{self}: all of it is validation data too, so nothing is left to train on. Leave --validationData "
+                "out, and a part is held out"
+            )
         if not self.records:
             raise TrainerError(f"{self}: the data files hold no records")
         # Tells one data set from another, wherever it lies.
@@ -72,6 +88,10 @@ class DataSet:
         count = f"{self.records:,}" if is_exact else f"about {abbreviated(self.records)}"
         kinds = "" if self.has_only_records else f" ({', '.join(titles)})"
         return f"{count} positions in {len(self.files):,} files{kinds}"
+
+    def holds(self, file: DataFile) -> bool:
+        alike = self._by_checksum.get(file.checksum), self._by_inode.get(file.inode)
+        return any(file.is_copy_of(own) for own in alike if own)
 
     def require_mostly_valid(self) -> None:
         for file in self.members:

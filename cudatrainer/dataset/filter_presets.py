@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.dataset.filters import TARGET_SHARES, SkipRules
+from cudatrainer.dataset.filters import TARGET_SHARES, SkipRules, keep_as_nnue_pytorch, keep_for_target
 from cudatrainer.errors import TrainerError
 from cudatrainer.settings import OPTIONS, Settings
 from kernels.spec import MAX_PIECES
@@ -71,6 +71,12 @@ class Filtering(NamedTuple):
             SkipRules.of(settings.decisive_skip, settings.hmc_skip_from_20, has_rules),
             TARGET_SHARES if settings.piece_count_target else shares,
         )
+
+    def keep_by_piece_count(self, by_pieces: NDArray[np.number], is_released: bool = False) -> NDArray[np.float64]:
+        """A run of release 0.2 paces nnue-pytorch's shares as Caissa's."""
+        assert self.piece_shares is not None
+        is_caissas = self.piece_shares is TARGET_SHARES or is_released
+        return (keep_for_target if is_caissas else keep_as_nnue_pytorch)(by_pieces, self.piece_shares)
 
     @property
     def passes_all_records(self) -> bool:

@@ -30,6 +30,7 @@ from kernels.spec import MAX_PIECES
 # The share of positions that --pieceCountTarget aims at, by pieces // 2.
 TARGET_SHARES = np.array([0, 0, 1.6, 5.6, 7.6, 9.3, 9.9, 9.9, 9.6, 9.1, 8.6, 8.3, 7.4, 6.3, 4.3, 2.1, 0.5])
 LEAST_KEPT = 0.05  # of the records that the other rules leave
+KEPT_OF_THE_COMMONEST = 0.025  # by nnue-pytorch
 LIGHT_SQUARES = 0x55AA55AA55AA55AA
 # In the order of `skip_probabilities`.
 RULE_NAMES = (
@@ -91,6 +92,13 @@ def keep_for_target(by_pieces: NDArray[np.number], shares: NDArray[np.float64] =
         option = "--pieceCountTarget" if shares is TARGET_SHARES else "--filters"
         log.warning(f"{option}: too few positions have {', '.join(rare)}, so those fall short of their share")
     return keep
+
+
+def keep_as_nnue_pytorch(by_pieces: NDArray[np.number], shares: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The piece count that most exceeds its share sets the pace. Any that is too scarce for that is kept whole."""
+    ratios = shares / np.where(by_pieces > 0, by_pieces, 1)
+    pace = ratios[(by_pieces > 0) & (shares > 0)].min(initial=np.inf)
+    return np.where(by_pieces > 0, np.minimum(KEPT_OF_THE_COMMONEST * ratios / pace, 1), 1.0)
 
 
 @inline

@@ -1,9 +1,14 @@
 """Which files a path to training data stands for, and in what format."""
 
+import itertools
+import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from cudatrainer.board.records import RECORD
 from cudatrainer.dataset.data_file import refuse_if_foreign, starts_like_records
+from cudatrainer.dataset.hold_out import VALIDATION_FOLDER
 from cudatrainer.dataset.importers.catalogue import CAISSA, Format
 from cudatrainer.dataset.importers.unpacking import PACKED_SUFFIXES, compression_of
 from cudatrainer.errors import TrainerError, file_errors
@@ -13,7 +18,8 @@ RECORD_SUFFIXES = ".dat", ".bin"
 FOREIGN_SUFFIXES = ".binpack", ".vf", ".viri", ".bf", ".data"
 CONVERTIBLE_SUFFIXES = ".pgn", ".plain", ".epd", ".book", *PACKED_SUFFIXES
 HEAD_BYTES = 1 << 16
-FOLDER_PROBES = 16
+FOLDER_PROBES, MOST_NAMED = 16, 5
+PROSE_SUFFIXES = ".md", ".txt", ".log", ".json", ".yaml", ".tsv", ".py", ".sh"
 
 
 def _head(path: Path) -> bytes:
@@ -54,8 +60,9 @@ def _format_of(path: Path, preferred: Format | None) -> Format:
 
 def _pass_over(folder: Path, files: list[Path], reason: str) -> None:
     if files:
-        others = f" and {len(files) - 1:,} more" * (len(files) > 1)
-        log.warning(f"{folder}: passing over {files[0].name}{others}: {reason}")
+        others = f" and {len(files) - MOST_NAMED:,} more" if len(files) > MOST_NAMED else ""
+        names = ", ".join(file.name for file in files[:MOST_NAMED])
+        log.warning(f"{folder}: passing over {names}{others}: {reason}")
 
 
 def _members(folder: Path) -> list[Path]:
@@ -74,12 +81,42 @@ def _require_some(folder: Path, files: list[Path], members: list[Path]) -> list[
     return files
 
 
+def _looks_like_data(path: Path) -> bool:
+    with suppress(TrainerError):
+        return path.suffix.lower() not in PROSE_SUFFIXES and (_holds_records(path) or bool(_foreign_formats(path)))
+    return False
+
+
+def _has_data(folder: Path) -> bool:
+    """By its first few files, and those of the folders in it."""
+    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in sorted(names))
+    return any(map(_looks_like_data, itertools.islice(files, FOLDER_PROBES)))
+
+
+def _name_the_rest(folder: Path, members: list[Path], known: Iterable[Path]) -> None:
+    """A folder must go on standing for the same files, so other data in it can only be pointed out."""
+    others = sorted(set(members) - set(known))
+    _pass_over(folder, [*filter(_looks_like_data, others)], "such a file counts only if it is named")
+    with file_errors(folder, "read the data folder"):
+        folders = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+    with_data = [path for path in folders if path.name != VALIDATION_FOLDER and _has_data(path)]
+    _pass_over(folder, with_data, "a subfolder counts only if it is named")
+
+
+def validation_folder(path: Path) -> Path | None:
+    """That within a data folder, unless it is empty."""
+    folder = path / VALIDATION_FOLDER
+    return folder if folder.is_dir() and any(file.suffix.lower() != ".md" for file in _members(folder)) else None
+
+
 def list_records(path: Path) -> list[Path]:
     """A folder's .dat and .bin files by name, or the one file that `path` is."""
     if path.is_file():
         return [path]
     members = _members(path)
-    return _require_some(path, _with_suffix(members, *RECORD_SUFFIXES), members)
+    files = _require_some(path, _with_suffix(members, *RECORD_SUFFIXES), members)
+    _name_the_rest(path, members, files)
+    return files
 
 
 def list_any(path: Path, preferred: Format | None) -> dict[Path, Format]:
@@ -91,9 +128,11 @@ def list_any(path: Path, preferred: Format | None) -> dict[Path, Format]:
     if any(map(_holds_records, named)):
         foreign = [*filter(_foreign_formats, named), *_with_suffix(members, *FOREIGN_SUFFIXES, *CONVERTIBLE_SUFFIXES)]
         _pass_over(path, foreign, "beside Caissa's records, a file of another format counts only if it is named")
+        _name_the_rest(path, members, [*named, *foreign])
         return dict.fromkeys(sorted(set(named) - set(foreign)), CAISSA)
     named = _with_suffix(members, *RECORD_SUFFIXES, *FOREIGN_SUFFIXES)
     known = set(named).union(filter(_foreign_formats, set(members) - set(named)))
     files = _require_some(path, sorted(known), members)
     _pass_over(path, _with_suffix(members, *CONVERTIBLE_SUFFIXES), "text and packed data need convertData first")
+    _name_the_rest(path, members, [*files, *_with_suffix(members, *CONVERTIBLE_SUFFIXES)])
     return {file: _format_of(file, preferred) for file in files}

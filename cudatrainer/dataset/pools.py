@@ -18,11 +18,13 @@ from cudatrainer.board.bits import random_key, uniform
 from cudatrainer.board.records import Records
 from cudatrainer.dataset.damage import Damage
 from cudatrainer.dataset.filters import SkipRules, filter_in_order
+from cudatrainer.dataset.importers.entries import PLACEHOLDER
 from cudatrainer.dataset.mix import Mix
+from cudatrainer.dataset.order import share_of_pass
 from cudatrainer.dataset.ranges import ByteRange, Ranges
 from cudatrainer.dataset.selection import select
 from cudatrainer.dataset.shuffle import shuffle_in_place
-from cudatrainer.dataset.windows import SMALLEST_WINDOW, Window, share_of_pass
+from cudatrainer.dataset.windows import SMALLEST_WINDOW, Window
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import load, store
@@ -34,6 +36,7 @@ SELECTED_AT_ONCE = 1 << 13  # their records stay in the cache until the skip rul
 # Windows that follow each other take hands that lie this share of a round apart, and so from different games.
 GOLDEN_SECTION = (3 - math.sqrt(5)) / 2
 LEAST_USED = 0.25  # of a pool. One path that gives little repeats positions rather than waste all the others'
+LARGEST_WINDOW = 8 * WINDOW_POSITIONS  # a path with a tiny weight leaves positions out rather than take the memory
 
 
 class Part(NamedTuple):
@@ -120,11 +123,15 @@ class PoolWindows:
         began, examined, damage, accepted = time.perf_counter(), 0, list[Damage](), [np.empty((0, 4), np.int64)]
         for each in ranges:
             filters, scale = self._mix.filters_of(each.file), self._mix.scales.get(each.file, 1.0)
+            side = self._mix.side
             for entries in each.entries(damage):
+                if side and side.has_games(each.file):
+                    entries["drop"][~side.has_entries(entries)] = PLACEHOLDER  # which no filter lets pass
                 for first in range(0, len(entries), SELECTED_AT_ONCE):
                     keys = (random_key(key, purpose, len(accepted)) for purpose in ("filters", "rules"))
                     records = select(entries[first : first + SELECTED_AT_ONCE], filters, scale, next(keys))
-                    accepted.append(filter_in_order(records, self._rules, next(keys)))
+                    records = filter_in_order(records, self._rules, next(keys))
+                    accepted.append(side.of_records(records) if side and not side.has_games(each.file) else records)
                 examined += len(entries)
         return Piece(np.concatenate(accepted), examined, damage, time.perf_counter() - began)
 
@@ -138,6 +145,8 @@ class PoolWindows:
             elif not count and found.any():
                 raise TrainerError(f"{part.name}: it has a weight, but the filters and skip rules leave nothing of it")
         size = max(min(affordable, default=found.sum()), LEAST_USED * found.sum())
+        if not self._mix.is_released:
+            size = min(size, max(self._hands * LARGEST_WINDOW, found.sum()))
         examined, decks = sum(piece.examined for piece in pieces), []
         size *= ceil_div(SMALLEST_WINDOW, max(examined, 1))
         for index, (owner, piece) in enumerate(zip(parts, pieces, strict=True)):

@@ -25,8 +25,8 @@ class Cursor(NamedTuple):
 
 
 def _windows_of(mix: Mix, rules: SkipRules, key: int, threads: int) -> Windows:
-    if mix.is_plain:
-        return BlockWindows(mix.data, rules, key)
+    if not mix.needs_pools:
+        return BlockWindows(mix.data, rules, key, mix.side)
     from cudatrainer.dataset.pools import PoolWindows  # a run on Caissa's records needs no importer
 
     return PoolWindows(mix, rules, key, threads)
@@ -75,13 +75,25 @@ class Sampler:
                 self.cursor, self._current = Cursor(window + 1), None
         return pieces
 
-    def _next_window(self) -> Records:
+    def take_once(self, most: int) -> list[Records]:
+        """Up to `most` records from the start, but no more than the first pass has."""
+        pieces = []
+        while most > 0 and not self.passes_before(self.cursor):
+            pieces.append(self._made_window().accepted[:most])
+            most, self.cursor = most - len(pieces[-1]), Cursor(self.cursor.window + 1)
+        return pieces
+
+    def _made_window(self) -> Window:
         while len(self._ahead) <= self._threads:
             self._ahead.append(self._workers.submit(self._windows.maker(self.cursor.window + len(self._ahead))))
         window = self._ahead.popleft().result()
         self.busy_seconds += window.seconds
         for damage in window.damage:
             self._damage.add(damage)
+        return window
+
+    def _next_window(self) -> Records:
+        window = self._made_window()
         self._recent.append((len(window.accepted), window.examined))
         accepted, examined = map(sum, zip(*self._recent, strict=True))
         if len(self._recent) == BARREN_WINDOWS and accepted < BARREN_SHARE * examined:

@@ -1,4 +1,6 @@
-"""The factor that makes a data set's scores predict its results on Caissa's curve."""
+"""The factor that makes a data set's scores predict its results, on the curve that makes a run's targets."""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,15 +20,28 @@ CANNOT_FIT = (
 SEARCH_ROUNDS, SEARCH_POINTS = 5, 33
 
 
-def _expected(scores: np.ndarray) -> NDArray[np.float64]:
-    """Caissa's curve, without overflow."""
-    return 0.5 + 0.5 * np.tanh(scores * np.log(10) / 800)
+class Curve(NamedTuple):
+    """The expected result of a score x is the mean of the two `sigmoid((x +- offset) / spread)`."""
+
+    spread: float
+    offset: float = 0.0
+
+    def expected(self, scores: np.ndarray) -> NDArray[np.float64]:
+        if not self.offset:
+            return 0.5 + 0.5 * np.tanh(scores / (2 * self.spread))
+        return (
+            Curve(self.spread).expected(scores - self.offset) + Curve(self.spread).expected(scores + self.offset)
+        ) / 2
+
+
+CAISSAS_CURVE = Curve(400 / np.log(10))
 
 
 class Outcomes:
     """For each score, the positions with a known result and White's points in them."""
 
-    def __init__(self) -> None:
+    def __init__(self, curve: Curve = CAISSAS_CURVE) -> None:
+        self._curve = curve
         self._positions, self._points, self._squares = np.zeros((3, len(SCORES)))
 
     def add(self, records: Records) -> None:
@@ -42,17 +57,19 @@ class Outcomes:
 
     def rmse(self) -> float | None:
         """Of the results, as the scores predict them."""
-        errors = self._squares + _expected(SCORES) * (_expected(SCORES) * self._positions - 2 * self._points)
+        expected = self._curve.expected(SCORES)
+        errors = self._squares + expected * (expected * self._positions - 2 * self._points)
         count = self._positions[IS_A_SCORE].sum()
         return float(np.sqrt(max(errors[IS_A_SCORE].sum(), 0) / count)) if count else None
 
     def warn_if_misscaled(self, place: object, applied: float) -> None:
-        """The scores are those that `applied` has made."""
-        fitted = self.fit_scale() if self._positions.sum() >= FEWEST_TO_WARN else None
+        """The scores are those that `applied` has made. Only Caissa's curve is meant to predict the results."""
+        can_tell = np.allclose(self._curve, CAISSAS_CURVE) and self._positions.sum() >= FEWEST_TO_WARN
+        fitted = self.fit_scale() if can_tell else None
         if fitted and not 1 / TOLERATED_RATIO <= fitted <= TOLERATED_RATIO:
             log.warning(
                 f"{place}: the results fit a score scale of {applied * fitted:.3g}, not {applied:g}, so the scores "
-                "seem to be in other units; give --scoreScale auto, or that number"
+                "seem to be in other units than Caissa's; for its nets, give --scoreScale auto, or that number"
             )
 
     def fit_scale(self) -> float | None:
@@ -64,7 +81,7 @@ class Outcomes:
         means = self._points[used] / positions
 
         def errors(scales: NDArray[np.float64]) -> NDArray[np.float64]:
-            return ((_expected(np.outer(scales, scores)) - means) ** 2 * positions).sum(axis=1)
+            return ((self._curve.expected(np.outer(scales, scores)) - means) ** 2 * positions).sum(axis=1)
 
         low, high = LOWEST_SCALE, HIGHEST_SCALE
         for _ in range(SEARCH_ROUNDS):

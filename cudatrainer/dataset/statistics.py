@@ -13,11 +13,12 @@ from cudatrainer.dataset.damage import Damage
 from cudatrainer.dataset.data_file import Block
 from cudatrainer.dataset.features import make_examples
 from cudatrainer.dataset.files import DataSet
-from cudatrainer.dataset.filters import RULE_NAMES, SkipRules, keep_for_target, skip_probabilities
+from cudatrainer.dataset.filters import RULE_NAMES, SkipRules, skip_probabilities
 from cudatrainer.dataset.importers.entries import RULES
 from cudatrainer.dataset.importers.normalise import Treatment, normalise
 from cudatrainer.dataset.importers.source import NO_END
 from cudatrainer.dataset.mix import Mix
+from cudatrainer.dataset.order import count_alike_neighbours, is_game_order
 from cudatrainer.dataset.ranges import Ranges
 from cudatrainer.dataset.score_scale import Outcomes
 from cudatrainer.dataset.selection import FILTER_NAMES, expect
@@ -34,8 +35,6 @@ FEWEST_RANGES = 16  # of a sample of other formats
 MOST_HASHES = 1 << 23
 MOST_NAMED = 100  # invalid records of a file
 SCORE_EDGES = np.array([50, 100, 200, 400, 800, 2001, NOT_A_SCORE])
-# In game order most neighbours are alike, and after a shuffle almost none.
-MOST_SQUARES_APART, MOST_ALIKE = 4, 0.1
 
 
 class DistinctCounter:
@@ -87,14 +86,6 @@ def _examine(
         left[position.piece_count] += share
         pieces = random_bits(random_bits(position.occupied, position.black_to_move) ^ position.low_codes, 0)
         hashes[index] = random_bits(pieces ^ position.high_codes, 0)
-
-
-def _count_alike_neighbours(records: Records) -> int:
-    """Pairs that look a move or two apart. Every other position of a game is stored upside down."""
-    occupied = np.ascontiguousarray(records[:, 0]).view(np.uint64)
-    this, following = occupied[:-1], occupied[1:]
-    apart = np.minimum(np.bitwise_count(this ^ following), np.bitwise_count(this ^ following.byteswap()))
-    return int(np.count_nonzero((apart <= MOST_SQUARES_APART) & (2 * apart <= np.bitwise_count(this))))
 
 
 def _sample(data: DataSet, size: int) -> Iterator[Block]:
@@ -184,13 +175,13 @@ class Statistics:
         self.outcomes.add(records[shares > 0])
         self.valid += len(records)
         self._pairs[path] += max(len(records) - 1, 0)
-        self._alike[path] += _count_alike_neighbours(records)
+        self._alike[path] += count_alike_neighbours(records)
 
     def skipped_by_rule(self) -> dict[str, float]:
         """Expected numbers, each of what the rules before it leave."""
-        rules, shares = self._rules, self._mix.filtering.piece_shares
-        if shares is not None and self._left.any():
-            rules = rules.keeping(keep_for_target(self._left, shares))
+        rules, filtering = self._rules, self._mix.filtering
+        if filtering.piece_shares is not None and self._left.any():
+            rules = rules.keeping(filtering.keep_by_piece_count(self._left))
         filtered = {} if self._mix.is_plain else dict(zip(FILTER_NAMES, self._filtered.tolist(), strict=True))
         return filtered | dict(
             zip(RULE_NAMES, [*self._skipped.tolist(), float(self._left @ rules.by_piece_count)], strict=True)
@@ -200,4 +191,4 @@ class Statistics:
         """None if there were no neighbours to compare."""
         if not self._pairs.total():
             return None
-        return [path for path, pairs in self._pairs.items() if self._alike[path] > max(MOST_ALIKE * pairs, 1)]
+        return [path for path, pairs in self._pairs.items() if is_game_order(self._alike[path], pairs)]

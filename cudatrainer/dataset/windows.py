@@ -11,13 +11,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from cudatrainer.board.bits import random_bits, random_key
+from cudatrainer.board.bits import random_key
 from cudatrainer.board.records import FAULTS, Records, find_faults
 from cudatrainer.dataset.damage import Damage
 from cudatrainer.dataset.data_file import BLOCK_RECORDS
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
-from cudatrainer.support.compile_cache import compiled
+from cudatrainer.dataset.order import share_of_pass
+from cudatrainer.dataset.splitting import Side
 from kernels.spec import ceil_div
 
 WINDOW_BLOCKS = 64
@@ -41,32 +42,9 @@ class Windows(Protocol):
     def close(self) -> None: ...
 
 
-@compiled
-def permute(index: int, count: int, key: int) -> int:
-    """A keyed permutation of range(count): a Feistel network, repeated until it lands within the range."""
-    bits = 1
-    while 1 << 2 * bits < count:
-        bits += 1
-    mask = (1 << bits) - 1
-    while True:
-        left, right = index >> bits, index & mask
-        for stage in range(6):
-            left, right = right, left ^ (random_bits(key, 8 * right + stage) & mask)
-        index = left << bits | right
-        if index < count:
-            return index
-
-
-def share_of_pass(count: int, parts: int, number: int, key: int) -> list[int]:
-    """Each pass deals range(count) into so many parts. These are the members of one, counting on from pass to pass."""
-    lap, place = divmod(number, parts)
-    order = random_key(key, "pass", lap)
-    return [permute(k, count, order) for k in range(place * count // parts, (place + 1) * count // parts)]
-
-
 class BlockWindows:
-    def __init__(self, data: DataSet, rules: SkipRules, key: int) -> None:
-        self._data, self._rules, self._key = data, rules, key
+    def __init__(self, data: DataSet, rules: SkipRules, key: int, side: Side | None) -> None:
+        self._data, self._rules, self._key, self._side = data, rules, key, side
         self._windows_a_pass = ceil_div(data.blocks, WINDOW_BLOCKS)
         self._repeats = ceil_div(SMALLEST_WINDOW, data.records) if self._windows_a_pass == 1 else 1
         self._of_thread = threading.local()
@@ -92,6 +70,8 @@ class BlockWindows:
         if self._repeats > 1:
             records = np.tile(records, (self._repeats, 1))
         accepted, invalid = filter_and_shuffle(records, self._rules, random_key(self._key, "window", number))
+        if self._side:
+            accepted = self._side.of_records(accepted)
 
         damage = []
         bounds = np.searchsorted(invalid, starts)

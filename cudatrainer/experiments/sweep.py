@@ -24,8 +24,10 @@ from cudatrainer.formats.checkpoint import read_summary
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.identity import anchored, as_text, digest
+from cudatrainer.runs.recognition import changes_in
+from cudatrainer.runs.settings_file import read_settings_files
 from cudatrainer.runs.stages import stages_of
-from cudatrainer.settings import OPTIONS, Kind, Settings
+from cudatrainer.settings import OPTIONS, Kind, Settings, schedule_positions
 from cudatrainer.support.atomic import atomic_write
 from cudatrainer.support.log import log
 
@@ -50,6 +52,10 @@ def _mark_of(settings: Settings) -> str:
     """Of all that decides the result. Defaults are left out, so that a new option unmarks no run."""
     names = [name for name, option in OPTIONS.items() if option.kind != Kind.PROCESS or name == "stop_at"]
     stages, usual = [anchored(stage.settings) for stage in stages_of(settings)], anchored(Settings())
+    if settings.stages:
+        stages = [
+            each if each.stop_at is not None else each.changed(stop_at=schedule_positions(each)) for each in stages
+        ]
     return digest([{n: as_text(getattr(s, n)) for n in names if getattr(s, n) != getattr(usual, n)} for s in stages])
 
 
@@ -62,9 +68,20 @@ def _is_marked(settings: Settings) -> bool:
 def _has_reached_its_end(settings: Settings) -> bool:
     """A run that a signal has stopped also exits without an error."""
     last = stages_of(settings)[-1].settings
-    with suppress(TrainerError):
-        return read_summary(RunFolder(last.name).file(".ckpt")).positions >= (last.stop_at or 0)
+    with suppress(TrainerError, LookupError, ValueError):
+        end = read_settings_files(folder := RunFolder(last.name))[-1]["stopAt"]  # as the run has settled it
+        return read_summary(folder.file(".ckpt")).positions >= int(end)
     return False
+
+
+def _require_unchanged(settings: Settings) -> None:
+    """Before any run's config is written, so that a refusal changes nothing."""
+    for number, stage in enumerate([] if settings.overwrite else stages_of(settings)):
+        if changes := changes_in(stage.settings, is_later_stage=number > 0):
+            raise TrainerError(
+                f"{stage.settings.name} has begun with other settings ({'; '.join(changes)}). Give the sweep another "
+                "`name`, try the change as a new trial, or remove that run's folder"
+            )
 
 
 def _train(command: Command, folder: Path, device: str) -> None:
@@ -106,6 +123,8 @@ class Sweeper:
     def run(self) -> None:
         waiting, devices = deque(run for run in self._sweep.runs if not _is_marked(run)), deque(self._sweep.devices)
         with RunFolder(self._sweep.folder).locked():
+            for settings in waiting:
+                _require_unchanged(settings)
             self._console.say(
                 f"{self._sweep.folder}: {len(self.finished)} of {len(self._sweep.runs)} runs are finished"
             )

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 
-from cudatrainer.dataset.files import DataSet
 from cudatrainer.errors import TrainerError
 from cudatrainer.nets.model import Model
 from cudatrainer.runs.identity import Identity, as_text, differences
+from cudatrainer.runs.run_data import own_copy
 from cudatrainer.runs.start import Start
 from cudatrainer.settings import OPTIONS, Settings
 from cudatrainer.support.ranks import Ranks
-from cudatrainer.support.values import paths
 from cudatrainer.training.shards import check_split, split
 
 T = TypeVar("T")
@@ -29,7 +27,7 @@ def require_alike(ranks: Ranks, facts: Identity, subject: str) -> None:
             raise TrainerError(f"ranks 0 and {rank} have different {subject}: {'; '.join(differences(first, other))}")
 
 
-def _led(ranks: Ranks, decide: Callable[[], T]) -> T | None:
+def led(ranks: Ranks, decide: Callable[[], T]) -> T | None:
     """The leader's decision. Its refusal is raised on every rank."""
     try:
         decision, refusal = decide() if ranks.leads else None, ""
@@ -45,22 +43,17 @@ def _led(ranks: Ranks, decide: Callable[[], T]) -> T | None:
 def _own_start(leaders: Start, asked: Settings) -> Start:
     own = {name: value for name, value in asked.given().items() if name in DATA}
     settings = leaders.settings.changed(**own, device=asked.device, threads=asked.threads)
-    data, held_out = ([*map(Path, paths(getattr(settings, name)))] for name in DATA)
-    own_held_out = DataSet(held_out, settings.data_format, like=leaders.held_out) if held_out else None
-    return replace(
-        leaders, settings=settings, data=DataSet(data, settings.data_format, like=leaders.data), held_out=own_held_out
-    )
+    return replace(leaders, settings=settings, data=own_copy(settings, leaders.state.terms, leaders.data))
 
 
 def agree_on_start(ranks: Ranks, asked: Settings, plan: Callable[[], tuple[Start, Model]]) -> tuple[Start, Model]:
     """The leader's plan, with this rank's own data files and its shard of the network."""
     common = {o.flag: as_text(getattr(asked, name)) for name, o in OPTIONS.items() if name not in DATA + PER_RANK}
     require_alike(ranks, common, "settings")
-    planned = _led(ranks, plan)
+    planned = led(ranks, plan)
     leaders = ranks.share(planned[0] if planned else None)
     assert leaders.settings.accumulator_size
     check_split(leaders.settings.accumulator_size, ranks.count)
     start = leaders if ranks.leads else _own_start(leaders, asked)
-    fingerprints = (data.fingerprint if data else "" for data in (start.data, start.held_out))
-    require_alike(ranks, dict(zip(("data", "validationData"), fingerprints, strict=True)), "data")
+    require_alike(ranks, dict(zip(("data", "validationData"), start.data.fingerprints, strict=True)), "data")
     return start, ranks.deal(split(planned[1], ranks.count) if planned else [])

@@ -8,7 +8,7 @@ import hashlib
 from contextlib import suppress
 from typing import NamedTuple
 
-from cudatrainer.runs.identity import FINGERPRINT_KEYS, RESUME_KEYWORDS, Identity, is_same_data
+from cudatrainer.runs.identity import FINGERPRINT_KEYS, RESUME_KEYWORDS, Identity, digest, is_same_data
 
 SOURCE_FLAGS = "net", "resume"
 # Which of the two marks a key holds. A plain resume stores its data under the flags.
@@ -42,6 +42,10 @@ class Command(NamedTuple):
                 with suppress(OSError), open(options[flag], "rb") as file:
                     contents[flag] = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
         return cls(options, options | contents)
+
+    def run_id_with(self, data: Identity) -> str:
+        """Of the run that it begins, or would have begun with these fingerprints."""
+        return digest(self.by_content | data)
 
     def marked(self, marks: list[str]) -> "Command":
         """With marks in place of its fingerprints."""

@@ -14,9 +14,10 @@ from cudatrainer.runs.early_best import EarlyBest
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.iterations import Iterations, SharedFailure
 from cudatrainer.runs.listeners import BestChoice, ConsoleReport, DataWarnings
-from cudatrainer.runs.planner import Planner
+from cudatrainer.runs.planner import Place, Planner
 from cudatrainer.runs.run import Run
 from cudatrainer.runs.saver import Saver
+from cudatrainer.runs.stages import refuse_finished_stage
 from cudatrainer.runs.start import Fresh, Start
 from cudatrainer.runs.tables import UNRECORDED_ITERATIONS, ProgressTable
 from cudatrainer.runs.tensorboard import TensorBoard, summary_writer_type
@@ -47,9 +48,9 @@ class Caller(NamedTuple):
 
 
 class Driver:
-    def __init__(self, asked: Settings, console: Console, ranks: Ranks, is_later_stage: bool = False) -> None:
+    def __init__(self, asked: Settings, console: Console, ranks: Ranks, place: Place) -> None:
         self._asked, self._folder, self._console, self._ranks = asked, RunFolder(asked.name), console, ranks
-        self._is_later_stage, self._has_run = is_later_stage, False
+        self._place, self._has_run = place, False
         self._trained = 0  # iterations, in all calls
         if asked.tensorboard and ranks.leads:
             summary_writer_type()
@@ -60,14 +61,16 @@ class Driver:
             with self._folder.locked():
                 pass  # fail now, not after loading
         self._seen = self._folder.contents()
-        start, model = Planner(self._folder, self._console).plan(self._asked, self._is_later_stage)
+        start, model = Planner(self._folder, self._console, self._place).plan(self._asked)
         start.check_overwrite()
+        if not self._place.stage and not self._asked.overwrite:
+            refuse_finished_stage(self._folder)
         return start, model
 
     def take_over(self, path: Path) -> None:
         if layout_of(path, self.run.architecture) == "pnn":
             raise TrainerError(f"{path}: a packed net is no checkpoint; start from it with Settings(net=...)")
-        seen, planner = self._folder.contents(), Planner(self._folder, self._console)
+        seen, planner = self._folder.contents(), Planner(self._folder, self._console, self._place)
         self._switch_to(*planner.resume(self._asked.changed(net=None), path, read_any(path), None))
         self._seen = seen
 
@@ -95,12 +98,11 @@ class Driver:
                 writer.finish()
         net_file = folder.file(run.architecture.layout.suffix)
         net = run.start.own_source if self._only_reports() else net_file
-        self._console.say(f"Final net: {net}, {run.positions:,} positions, validation RMSE {val_rmse:.6f}")
+        self._console.say(f"Final net: {net}, {run.positions:,} positions, validation RMSE {val_rmse:.6f}{run.caveat}")
         if of_average is not None:
             average = folder.file(f"-average{net_file.suffix}")
-            self._console.say(
-                f"Average of {run.network.averaged:,} iterations: {average}, validation RMSE {of_average:.6f}"
-            )
+            error = f"validation RMSE {of_average:.6f}{run.caveat}"
+            self._console.say(f"Average of {run.network.averaged:,} iterations: {average}, {error}")
         return Result(run.positions, iterations, val_rmse, net_file, folder.file(".ckpt"))
 
     def _listeners(self, writer: Writer | None, best: EarlyBest, saver: Saver) -> list[Listener]:
@@ -111,7 +113,7 @@ class Driver:
         if writer and run.settings.tensorboard:
             tables.append(TensorBoard(self._folder, run.positions))
         reports = [ConsoleReport(run, self._console), DataWarnings(run)]
-        return [BestChoice(run.state, run.settings), best, *tables, *reports, saver]
+        return [BestChoice(run), best, *tables, *reports, saver]
 
     @contextmanager
     def _writer(self, limit: int | None) -> Iterator[Writer | None]:
@@ -141,7 +143,8 @@ class Driver:
         if settings.stop_at is None:
             return iterations
         if self.is_finished:
-            self._console.say(f"The run is already at {positions:,} positions: --stopAt is reached")
+            end = "--stopAt is reached" if self._asked.stop_at == settings.stop_at else "its schedule has ended"
+            self._console.say(f"The run is already at {positions:,} positions: {end}")
             return 0
         length = schedule_positions(settings)
         if settings.stop_at < length / 10 and settings.lr_schedule != "constant" and not self._trained:

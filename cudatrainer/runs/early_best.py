@@ -15,7 +15,10 @@ class EarlyBest(Listener):
         names = ".ckpt", run.start.net_suffix
         has_snapshot, has_net = run.ranks.share([folder.file(f"-best{suffix}").exists() for suffix in names])
         # It costs a validation in each iteration, or a download in many, so a run that does not ask goes without.
-        is_wanted = is_asked_for or run.settings.best_by == "val_rmse" or run.state.early_best is not None
+        was_asked_for = run.settings.best_by == "val_rmse" and not (
+            run.state.terms and "bestBy" in run.state.terms.chosen
+        )
+        is_wanted = is_asked_for or was_asked_for or run.state.early_best is not None
         self._is_active = is_wanted and not has_snapshot
         if not has_net:
             run.state.early_best = None

@@ -55,6 +55,13 @@ class RunFolder:
         strangers = sorted(set(self.path.glob("*.ckpt")) - set(self.files()), key=lambda path: len(path.name))
         return f"to continue from a checkpoint with another prefix, give --resume {strangers[0]}" if strangers else ""
 
+    def hint_at_stages(self) -> str:
+        within = [path for path in self.path.glob("*/*.ckpt") if path.stem == path.parent.name]
+        if not within:
+            return ""
+        last = max(within, key=lambda path: path.stat().st_mtime_ns).parent
+        return f"to continue its stages, repeat the command with its --config; for the latest alone, give --name {last}"
+
     def own_name(self, path: Path) -> Path | None:
         """`path` as `files` would list it, if it is one of them."""
         inside = self.path.is_dir() and path.parent.samefile(self.path)

@@ -7,10 +7,11 @@ that the first release lacked is therefore stored only where it differs from wha
 import hashlib
 import json
 import os
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from cudatrainer.nets.presets import CAISSA_15
-from cudatrainer.settings import OPTIONS, Kind, Settings, asked_architecture
+from cudatrainer.settings import CAISSA, OPTIONS, Kind, Settings, asked_architecture
+from cudatrainer.support.config import STAGES
 
 RESUME_KEYWORDS = ("auto", "best")
 FINGERPRINT_KEYS = "dataFingerprint", "validationFingerprint"
@@ -22,7 +23,7 @@ FIRST_RELEASE_FLAGS = (
 )
 # The interval is free to change, but a resumed run should not forget it.
 REMEMBERED = [name for name, o in OPTIONS.items() if o.kind != Kind.PROCESS or name == "checkpoint_interval"]
-IMPLIED = Settings(arch=CAISSA_15.name)  # by a run that says nothing
+IMPLIED = Settings(arch=CAISSA_15.name, recipe=CAISSA)  # by a run that says nothing
 LATER_DEFAULTS = {
     OPTIONS[name].flag: getattr(IMPLIED, name)
     for name in REMEMBERED
@@ -59,6 +60,23 @@ def anchored(settings: Settings) -> Settings:
     return settings.changed(**paths)
 
 
+def with_absolute_paths(settings: Settings) -> Settings:
+    """As `anchored`, but also for the run's folder and its stages, and giving nothing that was not given."""
+
+    def absolute(name: str, value: Any) -> object:
+        if name == STAGES:
+            return [{key: each if key == "name" else absolute(key, each) for key, each in own.items()} for own in value]
+        if name in ("data", "validation_data"):
+            return tuple(map(os.path.abspath, value))
+        is_path = name in ("name", "net") or (name == "resume" and value not in RESUME_KEYWORDS)
+        return os.path.abspath(value) if is_path and value else value
+
+    # Stages begin later, and no checkpoint tells them their data.
+    always = ("name", "data") if settings.stages and not settings.resume else ("name",)
+    values = {name: getattr(settings, name) for name in always} | settings.given()
+    return settings.respelled({name: absolute(name, value) for name, value in values.items()})
+
+
 def identity(settings: Settings, fingerprints: list[str]) -> Identity:
     """All that decides a run's result. Data counts by its content, so it may move."""
     settings = anchored(settings).changed(positions_per_iteration=settings.iteration_size)
@@ -74,7 +92,7 @@ def identity(settings: Settings, fingerprints: list[str]) -> Identity:
 def data_marks(settings: Settings, fingerprints: list[str]) -> list[str]:
     """The training and the validation data, each as FINGERPRINT@PATHS, or empty if there is none."""
     absolute = anchored(settings)
-    places = as_text(absolute.data), as_text(absolute.validation_data)
+    places = as_text(absolute.data), as_text(absolute.validation_data or absolute.data)  # which may have its folder
     return [fingerprint and f"{fingerprint}@{place}" for fingerprint, place in zip(fingerprints, places, strict=True)]
 
 

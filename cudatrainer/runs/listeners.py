@@ -2,11 +2,10 @@
 
 import math
 
+from cudatrainer.dataset.hold_out import Worth
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.run import Run
-from cudatrainer.runs.state import RunState
 from cudatrainer.runs.tables import TEST_LABELS
-from cudatrainer.settings import Settings
 from cudatrainer.support.log import log, only_reporting
 from cudatrainer.support.text import flowed
 from cudatrainer.support.values import abbreviated
@@ -14,6 +13,7 @@ from cudatrainer.training.iteration import Iteration, Listener
 
 REPORT_SECONDS = 10
 MEMORISING_PASSES = 4
+MEMORISING_RISE = 1.05  # of a held-out error over its lowest, while the training error is at its lowest
 
 
 class ConsoleReport(Listener):
@@ -39,15 +39,16 @@ class ConsoleReport(Listener):
         tasks = {
             "training": (iteration.size, iteration.train_ms),
             "loading": (iteration.size, iteration.loader_ms),
-            "validation": (self._run.settings.validation_positions, validation.milliseconds),
+            "validation": (len(self._run.training_data.validation.targets), validation.milliseconds),
         }
         speeds = (f"{task} {abbreviated(1000 * n / max(ms, 1e-3))}" for task, (n, ms) in tasks.items())
         limit = max(tasks, key=lambda task: tasks[task][1])
         labelled = (f"{label} {value:+}" for label, value in zip(TEST_LABELS, evals, strict=True))
+        of_what = "on training data" if self._run.worth == Worth.TRAINING else "validation"
         lines = (
             f"Iteration {iteration.number}: {self._console.how_far(iteration.positions, overall)}",
             f"  rate {iteration.learning_rate:.3g}, lambda {iteration.score_weight:.3f}",
-            f"  train RMSE {iteration.train_rmse:.5f}, validation {validation.packed:.5f} "
+            f"  train RMSE {iteration.train_rmse:.5f}, {of_what} {validation.packed:.5f} "
             f"(subset: float {validation.float_subset:.5f}, packed {validation.packed_subset:.5f})",
             flowed("  positions/s: ", [f"{abbreviated(overall)} overall", *speeds, f"limited by {limit}"]),
             flowed("  test positions: ", labelled),
@@ -57,16 +58,22 @@ class ConsoleReport(Listener):
 
 class DataWarnings(Listener):
     def __init__(self, run: Run) -> None:
-        self._records, self._damage = run.start.data.records, run.training_data.damage
+        self._records, self._damage = run.start.data.training.records, run.training_data.damage
         # Large sets are also passed over many times, but they outnumber the weights.
         self._may_memorise = self._records < math.prod(run.architecture.topology.table_layers[0].shape)
+        self._can_tell, self._lowest, self._lowest_in_training = run.worth != Worth.TRAINING, math.inf, math.inf
 
     def after(self, iteration: Iteration) -> None:
-        if self._may_memorise and iteration.passes >= MEMORISING_PASSES:
+        error = iteration.validation.packed
+        has_risen = error > MEMORISING_RISE * self._lowest and iteration.train_rmse < self._lowest_in_training
+        self._lowest = min(self._lowest, error)
+        self._lowest_in_training = min(self._lowest_in_training, iteration.train_rmse)
+        if self._may_memorise and iteration.passes >= MEMORISING_PASSES and (has_risen or not self._can_tell):
             self._may_memorise = False
+            sign = f"its validation error has risen from {self._lowest:.4f} to {error:.4f}" if self._can_tell else ""
             log.warning(
                 f"the data has only {self._records:,} positions and has been seen {iteration.passes} times: the net is "
-                "memorising it. Add data, and judge the net on --validationData"
+                f"memorising it, and {sign or 'no held-out data shows how much'}. Add data, or shorten the run"
             )
 
     def end(self) -> None:
@@ -75,17 +82,22 @@ class DataWarnings(Listener):
 
 
 class BestChoice(Listener):
-    """Keeps the mean of --bestBy since the last snapshot in the run's state, and says whether it is the best yet."""
+    """Keeps the metric of --bestBy in the run's state, and says whether a snapshot is the best yet.
 
-    def __init__(self, state: RunState, settings: Settings) -> None:
-        self._state, self._settings = state, settings
+    A net is judged by its own validation error. The training error is too noisy for that, and so counts by its mean
+    since the last snapshot, as the validation error does in a run of release 0.2.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
 
     def after(self, iteration: Iteration) -> None:
-        state, by_validation = self._state, self._settings.best_by == "val_rmse"
-        state.interval_total += iteration.validation.packed if by_validation else iteration.train_rmse
+        state, settings = self._run.state, self._run.settings
+        state.interval_total += iteration.validation.packed if settings.best_by == "val_rmse" else iteration.train_rmse
         state.interval_iterations += 1
         state.metric, state.is_best = state.interval_total / state.interval_iterations, False
-        if iteration.milestone(self._settings.checkpoint_interval) is not None:
-            if state.best_metric is None or state.metric < state.best_metric:
-                state.best_metric, state.is_best = state.metric, True
+        if iteration.milestone(settings.checkpoint_interval) is not None:
+            metric = state.metric = self._run.metric()
+            if metric is not None and (state.best_metric is None or metric < state.best_metric):
+                state.best_metric, state.is_best = metric, True
             state.interval_total, state.interval_iterations = 0.0, 0

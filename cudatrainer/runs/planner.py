@@ -4,12 +4,13 @@ docs/checkpoints.md gives the rules.
 """
 
 import copy
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from cudatrainer.dataset.files import DataSet
+from cudatrainer.dataset.hold_out import Rule
 from cudatrainer.dataset.windows import WINDOW_RECORDS
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary
@@ -22,57 +23,84 @@ from cudatrainer.runs.commands import Command
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.identity import Identity, anchored, as_stored, as_text, data_marks, differences, digest, identity
+from cudatrainer.runs.mistakes import refuse_mistakes
 from cudatrainer.runs.recipe import check_recipe, fit_together, new_model
-from cudatrainer.runs.replacing import RunIdRule, going_back, other_runs_files
-from cudatrainer.runs.settings_file import departures
+from cudatrainer.runs.replacing import RunIdRule, going_back, is_of_this_run, other_runs_files
+from cudatrainer.runs.run_data import DataOpener, RunData, lost_folder, validation_paths
+from cudatrainer.runs.settings_file import read_settings_files, recipe_beside, terms_in
+from cudatrainer.runs.settling import Origin, own_recipe, settle, settle_midway, state_beside, with_another_recipe
 from cudatrainer.runs.start import Fresh, Resume, Start
 from cudatrainer.runs.state import RunState
+from cudatrainer.runs.terms import Terms, read_under
 from cudatrainer.runs.upgrade import with_any_threats
-from cudatrainer.settings import OPTIONS, Kind, Settings, architecture_of, asked_architecture, for_random_weights
+from cudatrainer.settings import (
+    CAISSA,
+    OPTIONS,
+    Kind,
+    Settings,
+    architecture_of,
+    asked_architecture,
+    for_random_weights,
+)
 from cudatrainer.support.log import log
 from cudatrainer.support.values import paths
-from cudatrainer.training.schedule import WARMUP_ITERATIONS
+from cudatrainer.training.lengths import WARMUP_ITERATIONS, end_of, usual_warmup, within_the_schedule
+from cudatrainer.training.recipes import Values
 
 Beginning = TypeVar("Beginning", Fresh, Resume)
 
 
+class Place(NamedTuple):
+    """Of a run among the stages of a recipe."""
+
+    stage: int = 0  # from 1, or 0 if there are none
+    is_released: bool = False  # release 0.2 has begun the recipe, so this stage is as that would have had it
+
+
 class Planner:
-    def __init__(self, folder: RunFolder, console: Console) -> None:
-        self._folder, self._console = folder, console
+    def __init__(self, folder: RunFolder, console: Console, place: Place) -> None:
+        self._folder, self._console, self._place, self._opener = folder, console, place, DataOpener()
         self._leading = folder.read_leading()
         self._leading_state = self._state_of(*self._leading) if self._leading else None
-        self._data_sets: dict[tuple[object, ...], DataSet] = {}
 
-    def plan(self, settings: Settings, is_later_stage: bool = False) -> tuple[Start, Model]:
-        if settings.restart_schedule and not settings.resume:
+    def plan(self, asked: Settings) -> tuple[Start, Model]:
+        if asked.restart_schedule and not asked.resume:
             raise TrainerError("--restartSchedule needs --resume")
-        if settings.resume and not settings.restart_schedule:
-            return self._plan_resume(settings)
-        if settings.net and settings.resume:
+        if asked.resume and not asked.restart_schedule:
+            return self._plan_resume(asked)
+        if asked.net and asked.resume:
             raise TrainerError("--net and --resume both give the weights; use one of them")
-        if not (settings.net or settings.resume):
-            settings = for_random_weights(settings)
-        options, state = identity(settings, self._fingerprints(settings)), self._leading_state
-        command, marks = Command.of(as_stored(options)), self._marks(settings)
-        if not state or not (command.marked(marks).is_among(state.commands) or state.has_recipe(options, marks)):
-            return self._begin(settings, command, options, is_later_stage)
-        source = settings.net or settings.resume
-        if source and not command.has_source_among(state.commands) and not self._folder.own_name(Path(source)):
-            if is_later_stage:
-                return self._begin_again(settings, command, options)
+        if not (state := self._leading_state):
+            return self._begin(asked)
+        settings = self._read(asked, state.terms)
+        options, marks = self._identity(settings, state.terms), self._marks(settings, state.terms)
+        command, source = Command.of(as_stored(options)), settings.net or settings.resume
+        if not (command.marked(marks).is_among(state.commands) or state.has_recipe(options, marks)):
+            return self._begin(asked)
+        is_there = source and os.path.exists(source) and not self._folder.own_name(Path(source))
+        if is_there and not command.has_source_among(state.commands):
+            if state.terms or self._place.stage > 1:
+                return self._begin_again(asked)
             log.warning(f"{source} has changed since this run began from it, and is not loaded again")
         # Such a command states its whole recipe, defaults included.
         recipe = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.kind == Kind.RECIPE}
         assert self._leading
-        return self._repeat(settings.changed(**recipe), *self._leading)
+        return self._repeat(asked, *self._leading, recipe)
 
-    def _begin_again(self, settings: Settings, command: Command, options: Identity) -> tuple[Start, Model]:
-        if not settings.overwrite:
+    def _begin_again(self, asked: Settings) -> tuple[Start, Model]:
+        if not asked.overwrite:
             raise TrainerError(
-                f"{self._folder.path} began from another {settings.net or settings.resume} than is there now, so the "
-                "stage before it has changed. Use another --name, or --overwrite to train this stage again"
+                f"{self._folder.path} began from another {asked.net or asked.resume} than is there now. To continue "
+                f"that run, give only --name {self._folder.path} --resume auto. To begin from this file, use another "
+                "--name, or --overwrite"
             )
-        return self._begin(settings, command, options, is_later_stage=True)
+        return self._begin(asked)
+
+    @staticmethod
+    def _read(asked: Settings, terms: Terms | None) -> Settings:
+        """A command that is no plain resume."""
+        settings = read_under(asked, terms)
+        return settings if settings.net or settings.resume else for_random_weights(settings)
 
     def _plan_resume(self, settings: Settings) -> tuple[Start, Model]:
         """`auto` needs no remembering: it always means the latest."""
@@ -93,23 +121,19 @@ class Planner:
     def _state_of(path: Path, checkpoint: Checkpoint) -> RunState | None:
         return None if checkpoint.run is None else RunState.from_trailer(path, checkpoint.run)
 
-    def _data_set(self, places: tuple[str, ...], data_format: str | None) -> DataSet:
-        if (key := (data_format, *places)) not in self._data_sets:
-            self._data_sets[key] = DataSet(map(Path, places), data_format)
-            self._data_sets[key].require_mostly_valid()
-        return self._data_sets[key]
+    def _data(self, settings: Settings, terms: Terms | None) -> RunData:
+        places = *paths(settings.data), *validation_paths(settings, terms)
+        self._folder.require_apart_from(places, architecture_of(settings).layout.suffix)
+        return self._opener.of(settings, terms)
 
-    def _data(self, settings: Settings) -> tuple[DataSet, DataSet | None]:
-        held_out = paths(settings.validation_data)
-        self._folder.require_apart_from([*paths(settings.data), *held_out], architecture_of(settings).layout.suffix)
-        data = self._data_set(paths(settings.data), settings.data_format)
-        return data, self._data_set(held_out, settings.data_format) if held_out else None
+    def _identity(self, settings: Settings, terms: Terms | None) -> Identity:
+        return identity(settings, self._data(settings, terms).fingerprints)
 
-    def _fingerprints(self, settings: Settings) -> list[str]:
-        return [data.fingerprint if data else "" for data in self._data(settings)]
+    def _marks(self, settings: Settings, terms: Terms | None) -> list[str]:
+        return data_marks(settings, self._data(settings, terms).fingerprints)
 
-    def _marks(self, settings: Settings) -> list[str]:
-        return data_marks(settings, self._fingerprints(settings))
+    def _with_end(self, asked: Settings, settings: Settings, terms: Terms | None) -> Settings:
+        return settings.changed(stop_at=end_of(asked, settings, self._place.stage > 0, is_released=not terms))
 
     def _resume_command(self, settings: Settings) -> Command:
         """What tells one plain resume from another."""
@@ -117,7 +141,7 @@ class Planner:
         for name in settings.given():
             value = getattr(absolute, name)
             if name in ("data", "validation_data") and value:
-                data = self._data_set(paths(getattr(settings, name)), settings.data_format)
+                data = self._opener.data_set(paths(getattr(settings, name)), settings.data_format)
                 value = f"{data.fingerprint}@{as_text(value)}"
             if OPTIONS[name].kind != Kind.PROCESS:
                 options[OPTIONS[name].flag] = as_text(value)
@@ -126,7 +150,7 @@ class Planner:
     def _read_source(self, settings: Settings) -> tuple[Path, Checkpoint]:
         if settings.resume == "auto":
             if not self._leading:
-                hint = self._folder.hint_at_strangers() or "omit it to begin a run"
+                hint = self._folder.hint_at_strangers() or self._folder.hint_at_stages() or "omit it to begin a run"
                 raise TrainerError(f"--resume auto: {self._folder.path} has no valid checkpoint of its own; {hint}")
             return self._leading
         path = self._folder.file("-best.ckpt") if settings.resume == "best" else Path(str(settings.resume))
@@ -147,69 +171,108 @@ class Planner:
     def _in_place_of_others(self, start: Beginning, options: Identity, run_id_with: RunIdRule) -> Beginning:
         return replace(start, replaces=other_runs_files(self._folder, self._leading, start, options, run_id_with))
 
-    def _begin(
-        self, settings: Settings, command: Command, options: Identity, is_later_stage: bool
-    ) -> tuple[Fresh, Model]:
-        source, restarted = Path(settings.net) if settings.net else None, None
-        if source:
-            net = with_any_threats(read_net(source, asked_architecture(settings)), asked_architecture(settings), source)
-            model = unpack(replace(net, architecture=net.architecture.with_factorizer(settings.factorizer)))
-        elif settings.resume:
-            source, checkpoint = self._read_source(settings)
-            model, restarted = checkpoint.model.without(AVERAGE), self._state_of(source, checkpoint)
-        else:
-            model = new_model(settings)
-        if source:
-            settings, model = fit_together(settings, model, source)
-        check_recipe(settings, revives=settings.revive_dead_neurons)
+    def _first_weights(self, asked: Settings) -> tuple[Path | None, Model | None, Origin]:
+        """Random ones must wait for the recipe."""
+        if asked.net:
+            source = Path(asked.net)
+            net = with_any_threats(read_net(source, asked_architecture(asked)), asked_architecture(asked), source)
+            model = unpack(replace(net, architecture=net.architecture.with_factorizer(asked.factorizer)))
+            return source, model, Origin(model.architecture, True, state_beside(source))
+        if not asked.resume:
+            return None, None, Origin(architecture_of(asked))
+        source, checkpoint = self._read_source(asked)
+        state = self._state_of(source, checkpoint)
+        recipe = {} if self._place.stage > 1 else own_recipe(state) if state else recipe_beside(source)
+        return source, checkpoint.model.without(AVERAGE), Origin(checkpoint.model.architecture, True, state, recipe)
 
-        state = RunState(digest(command.by_content), warmup_iterations=WARMUP_ITERATIONS if source else 0)
-        command.marked(self._marks(settings)).add_to(state.commands)
-        state.record(settings, self._fingerprints(settings))
-        data, held_out = self._data(settings)
-        start = Fresh(
-            settings=settings,
-            data=data,
-            held_out=held_out,
-            state=state,
-            own_source=self._folder.own_name(source) if source else None,
-        )
-        start = self._in_place_of_others(start, options, lambda data: digest(command.by_content | data))
+    def _terms_to_begin(self, asked: Settings, origin: Origin) -> Terms | None:
+        """A run that died before its first checkpoint has left its terms in its settings file."""
+        for record in [] if self._leading else read_settings_files(self._folder)[-1:]:
+            settings = self._read(asked, terms := terms_in(record))
+            command = Command.of(as_stored(self._identity(settings, terms)))
+            if is_of_this_run(record, settings, command.run_id_with):
+                return terms
+        return None if self._place.is_released else settle(asked, origin, self._opener, self._place.stage)
+
+    def _begin(self, asked: Settings) -> tuple[Fresh, Model]:
+        self._folder.require_apart_from(paths(asked.data), architecture_of(asked).layout.suffix)
+        source, model, origin = self._first_weights(asked)
+        terms = self._terms_to_begin(asked, origin)
+        settings = self._read(asked, terms)
+        data, options = self._data(settings, terms), self._identity(settings, terms)
+        command = Command.of(as_stored(options))
+        settings, model = fit_together(settings, model, source) if source and model else (settings, new_model(settings))
+        settings = self._with_end(asked, settings, terms)
+        check_recipe(settings, revives=settings.revive_dead_neurons)
+        if terms:
+            refuse_mistakes(asked, settings)
+
+        warmup = 0 if not source else usual_warmup(settings) if terms else WARMUP_ITERATIONS
+        state = RunState(command.run_id_with({}), warmup_iterations=warmup, terms=terms)
+        command.marked(self._marks(settings, terms)).add_to(state.commands)
+        state.record(settings, data.fingerprints)
+        own_source = self._folder.own_name(source) if source else None
+        start = Fresh(settings=settings, data=data, state=state, own_source=own_source)
+        start = self._in_place_of_others(start, options, command.run_id_with)
         start.check_overwrite()
-        dropped = []
-        if source and settings.resume and not is_later_stage:  # a stage means its changes
-            dropped = recipe_changes(restarted, state) if restarted else departures(settings, source)
-        for change in dropped:
-            log.warning(f"--restartSchedule does not keep the recipe of {source}: {change}")
         if source:
-            warmup = WARMUP_ITERATIONS if settings.warmup_iterations is None else settings.warmup_iterations
+            warmup = warmup if settings.warmup_iterations is None else settings.warmup_iterations
             self._console.say(f"Beginning a new run from {source}, with {warmup} iterations of warm-up")
         elif hint := self._folder.hint_at_strangers():
             log.warning(f"beginning from random weights; {hint}")
+        if origin.state and origin.state.is_of_a_run and settings.resume and self._place.stage < 2:
+            self._say_changes(origin.state, state)
         if settings.revive_dead_neurons:
             self._revive(model, settings.seed)
         return start, model
 
-    def _repeat(self, settings: Settings, source: Path, checkpoint: Checkpoint) -> tuple[Start, Model]:
+    def _say_changes(self, before: RunState, after: RunState) -> None:
+        if changes := recipe_changes(before, after):
+            self._console.say(f"Changing {'; '.join(changes)}")
+
+    def _repeat(
+        self, asked: Settings, source: Path, checkpoint: Checkpoint, recipe: Values | None = None
+    ) -> tuple[Start, Model]:
         self._console.say("This command has run here before: continuing from the latest checkpoint")
-        return self.resume(settings, source, checkpoint, None, repeated=True)
+        return self.resume(asked, source, checkpoint, None, recipe or {})
 
     def resume(
-        self, asked: Settings, source: Path, checkpoint: Checkpoint, command: Command | None, repeated: bool = False
+        self,
+        asked: Settings,
+        source: Path,
+        checkpoint: Checkpoint,
+        command: Command | None,
+        repeated: Values | None = None,
     ) -> tuple[Start, Model]:
-        """A plain resume: the checkpoint supplies the recipe that `asked` does not give."""
+        """A plain resume: the checkpoint supplies the recipe that `asked` does not give.
+
+        `repeated` is the recipe that the command had when it was first given, or is empty if it has none of its own.
+        """
         state, model = self._state_of(source, checkpoint), checkpoint.model
-        recorded = state.recorded_settings() if state else Settings()
-        if asked.net and not repeated and anchored(asked).net != recorded.net:
+        recorded = state.recorded_settings() if state else Settings(recipe=CAISSA).changed(**recipe_beside(source))
+        if asked.net and repeated is None and anchored(asked).net != recorded.net:
             raise TrainerError("--net and --resume both give the weights; use one of them")
         revives = asked.revive_dead_neurons and not recorded.revive_dead_neurons
         given = {name: value for name, value in asked.given().items() if OPTIONS[name].kind != Kind.START}
+        given = given | repeated if repeated else with_another_recipe(asked, recorded) | given
         settings = recorded.changed(**given, revive_dead_neurons=revives or recorded.revive_dead_neurons)
-        settings, model = fit_together(settings, model, source)
+        settings, model = fit_together(settings.changed(recipe=settings.recipe or recorded.recipe), model, source)
+        terms = state.terms if state else None
+        if not (state and (state.terms or state.is_of_a_run)):
+            terms = settle_midway(settings, self._opener)
+            settings = settings.changed(**Settings.from_flags(terms.chosen).without(asked.said()).given())
+        settings = self._with_end(asked, within_the_schedule(settings) if terms else settings, terms)
         check_recipe(settings, revives)
+        if terms:
+            refuse_mistakes(
+                asked if repeated is None else asked.without(OPTIONS.keys() - {"stop_at"}), settings, recorded
+            )
         if settings.average_from is None or checkpoint.positions < settings.average_from:
             model = model.without(AVERAGE)
-        fingerprints = self._fingerprints(settings)
+        data = self._data(settings, terms)
+        if terms and terms.hold_out.rule == Rule.FOLDER and not data.validation:
+            raise TrainerError(lost_folder(settings))
+        fingerprints = data.fingerprints
         before, now = copy.deepcopy(state), identity(settings, fingerprints)
 
         def changes_with(data: Identity) -> list[str]:
@@ -224,28 +287,28 @@ class Planner:
             # The sampler's place is unknown. Guessing it at least avoids starting on the same data every time.
             cursor = [2 * checkpoint.positions // WINDOW_RECORDS, 0]
             state = RunState("", cursor=cursor)
-            self._console.say("The checkpoint has no trailer, so the recipe comes from the flags and defaults")
-            if unlike := departures(settings, source):
-                log.warning(f"the recipe differs from the settings file beside {source}: {'; '.join(unlike)}")
+            beside = "the settings file beside it, " if recipe_beside(source) else ""
+            self._console.say(
+                f"The checkpoint has no trailer, so the recipe is that of the flags, {beside}or the defaults"
+            )
+        state.terms = terms
         if revives:
             self._revive(model, settings.seed)
 
         is_leading_run = self._leading_state is not None and self._leading_state.run_id == state.run_id
         state.record(settings, fingerprints)
         changes, state.run_id = changes_with({}), run_id_with({})
-        if before and (told := recipe_changes(before, state)):
-            self._console.say(f"Changing {'; '.join(told)}")
+        if before:
+            self._say_changes(before, state)
         if before and not state.measures_like(before):
             state.forget_metrics()
             self._console.say(
                 f"Its {settings.best_by} cannot be compared with the earlier ones, so the best is chosen anew"
             )
 
-        data, held_out = self._data(settings)
         start = Resume(
             settings=settings.changed(resume=source, net=None, restart_schedule=False),
             data=data,
-            held_out=held_out,
             state=state,
             positions=checkpoint.positions,
             own_source=self._folder.own_name(source),
@@ -253,7 +316,7 @@ class Planner:
         )
         is_new_here = not start.own_source and not is_leading_run
         if is_new_here:
-            state.commands = []
+            state.commands, state.terms = [], terms and replace(terms, stage=self._place.stage)
         if command:
             command.add_to(state.commands)
         if is_new_here:

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.runs.folder import CHECKPOINTS, RunFolder
-from cudatrainer.runs.identity import FINGERPRINT_KEYS, Identity, as_text, differences
-from cudatrainer.runs.settings_file import read_settings_files
+from cudatrainer.runs.identity import FINGERPRINT_KEYS, Identity, differences
+from cudatrainer.runs.settings_file import has_paths_of, read_settings_files
 from cudatrainer.runs.start import Fresh, Replacement, Replay, Resume
 from cudatrainer.runs.state import RunState
 from cudatrainer.settings import Settings
@@ -17,10 +17,9 @@ Leading: TypeAlias = tuple[Path, Checkpoint] | None  # the folder's furthest val
 RunIdRule: TypeAlias = Callable[[Identity], str]  # the id that a start would have had with other fingerprints
 
 
-def _is_of_this_run(record: Identity, settings: Settings, run_id_with: RunIdRule) -> bool:
+def is_of_this_run(record: Identity, settings: Settings, run_id_with: RunIdRule) -> bool:
     """Of a settings file. The data may have grown since."""
-    places = {"dataPath": as_text(settings.data), "validationData": as_text(settings.validation_data)}
-    as_it_was = {key: record.get(key, "") for key in FINGERPRINT_KEYS} if places.items() <= record.items() else {}
+    as_it_was = {key: record.get(key, "") for key in FINGERPRINT_KEYS} if has_paths_of(record, settings) else {}
     return record.get("run") in (run_id_with({}), run_id_with(as_it_was))
 
 
@@ -29,7 +28,7 @@ def other_runs_files(
 ) -> Replacement | None:
     """Every output, unless they are this run's from before its first checkpoint."""
     records, old, suffixes = read_settings_files(folder), {}, {".pnn", start.net_suffix}
-    is_same_run = not leading and any(_is_of_this_run(record, start.settings, run_id_with) for record in records)
+    is_same_run = not leading and any(is_of_this_run(record, start.settings, run_id_with) for record in records)
     if is_same_run and not (isinstance(start, Fresh) and folder.files(CHECKPOINTS)):
         return None
     if records:

@@ -20,12 +20,14 @@ from cudatrainer.network import already_complete
 from cudatrainer.runs.agreement import require_alike
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
-from cudatrainer.runs.settings_file import write_settings_file
+from cudatrainer.runs.identity import as_text
+from cudatrainer.runs.settings_file import TERMS_KEY, WORTH_KEY, write_settings_file
 from cudatrainer.runs.start import Fresh, Start
 from cudatrainer.runs.tables import TEST_FENS
-from cudatrainer.settings import architecture_of
+from cudatrainer.settings import NAMES, architecture_of, schedule_positions
 from cudatrainer.support.log import log
 from cudatrainer.support.ranks import Ranks
+from cudatrainer.support.text import flowed
 from cudatrainer.support.version import __version__
 from cudatrainer.training.data import TrainingData
 from cudatrainer.training.exchange import SumExchange
@@ -46,7 +48,10 @@ class Run:
         self.device, reason = open_device(settings.device, self._threads, ranks.local_rank)
         self.close = weakref.finalize(self, self.device.close)
         require_alike(ranks, {"device": "cpu" if self.device.is_host else "cuda"}, "kinds of device")
-        self.training_data = TrainingData(settings, start.data, start.held_out, self.device.loader_threads)
+        self.training_data = TrainingData(
+            settings, *start.data, self.device.loader_threads, self.state.hold_out, is_released=not self.state.terms
+        )
+        self.worth, self.caveat = start.data.worth(self.state.hold_out)
 
         exchange = SumExchange(ranks, self.device, settings.cuda_aware_mpi) if ranks.count > 1 else already_complete
         kind = network_type(shard.architecture)
@@ -65,8 +70,11 @@ class Run:
         for rank, device in enumerate(ranks.collect(f"{self.device.label}, {self.device.description} ({reason})")):
             console.say(f"Device{f' of rank {rank}' * (ranks.count > 1)}: {device}")
         console.say(f"Network: {self.architecture}")
-        for title, data in (("Data", start.data), ("Validation", start.held_out)):
-            console.say(f"{title}: {data.amount}, from {data}" if data else f"{title}: drawn from the training data")
+        console.say(f"Data: {start.data.training.amount}, from {start.data.training}")
+        if left_out := start.data.training.left_out:
+            console.say(flowed("Not trained on, since it is validation data: ", map(str, left_out)))
+        console.say(f"Validation: {self._validation_source()}")
+        console.say(self._recipe())
         for place, scale in self.training_data.fitted_scales.items():
             console.say(f"Fitted score scale of {place}: {scale:g}")
         if settings.iteration_size != settings.positions_per_iteration:
@@ -81,6 +89,25 @@ class Run:
                 f"the accumulator is {width} wide; the engine loads this net only if it is compiled for that "
                 f"width instead of {engine_width}"
             )
+
+    def _validation_source(self) -> str:
+        hold_out, (data, validation) = self.state.hold_out, self.start.data
+        if validation:
+            return f"{validation.amount}, from {validation}"
+        if not hold_out.threshold:
+            return "drawn from the training data"
+        keys = {"games" if hold_out.by_games and file.format.has_games else hold_out.rule for file in data.members}
+        return f"{hold_out.share:.1%} of the data, held out by {' and '.join(sorted(keys))}"
+
+    def _recipe(self) -> str:
+        """With those of its choices that are in force, as flags."""
+        settings, chosen = self.settings, self.state.terms.chosen if self.state.terms else {}
+        values = {flag: getattr(settings, NAMES[flag]) for flag in chosen if flag not in ("recipe", "validationSeed")}
+        shown = {flag: as_text(value) for flag, value in values.items() if as_text(value) == as_text(chosen[flag])}
+        if "trainingLength" in shown:
+            shown["trainingLength"] = f"{schedule_positions(settings) / 1e6:.9g}M"
+        lead = f"Recipe: {settings.recipe}" + (", with " if shown else "")
+        return flowed(lead, (f"--{flag} {text.replace(';', ',') or 'none'}" for flag, text in shown.items()))
 
     def loader(self) -> AbstractContextManager[Loader]:
         cursor = Cursor(*self.state.cursor)
@@ -115,6 +142,11 @@ class Run:
         latest = self.validation.error_of(network.quantized)
         return Errors(latest, self.validation.error_of(network.quantized_average()) if network.averaged else None)
 
+    def metric(self) -> float | None:
+        """Of the present net, under --bestBy. All ranks take part."""
+        is_own_error = self.state.terms and self.settings.best_by == "val_rmse"
+        return self.validation.error_of(self.network.quantized) if is_own_error else self.state.metric
+
     @property
     def warmup_iterations(self) -> int:
         asked = self.settings.warmup_iterations
@@ -124,7 +156,7 @@ class Run:
         return Checkpoint(self.network.read_model(), self.positions, self.state.as_trailer())
 
     def write_settings(self, folder: RunFolder) -> None:
-        data, keep = self.start.data, self.training_data.keep_by_piece_count
+        data, keep = self.start.data.training, self.training_data.keep_by_piece_count
         facts: dict[str, object] = {
             "build": f"cudatrainer {__version__}, numba {numba.__version__}",
             "device": f"{self.device.label} ({self.device.description})",
@@ -136,7 +168,10 @@ class Run:
             "dataFingerprint": self.state.fingerprints[0],
             "validationFingerprint": self.state.fingerprints[1],
             "run": self.state.run_id,
+            WORTH_KEY: self.worth,
         }
+        if self.state.terms:
+            facts[TERMS_KEY] = self.state.terms.as_json()
         if fitted := self.training_data.fitted_scales:
             facts["fittedScoreScales"] = tuple(fitted.values())
         if keep is not None:

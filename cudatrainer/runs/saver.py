@@ -1,6 +1,7 @@
 """Decides when a run saves what, and takes the weights off the device for it."""
 
 import copy
+from dataclasses import replace
 
 from cudatrainer.runs.early_best import EarlyBest
 from cudatrainer.runs.run import Run
@@ -63,7 +64,7 @@ class Saver(Listener):
         return Details(self._run.test_evals(), self._run.errors())
 
     def _state(self) -> RunState:
-        return copy.deepcopy(self._run.state)
+        return replace(copy.deepcopy(self._run.state), metric=self._run.metric())
 
     def _save(self, save: Save) -> None:
         """Returns as soon as the weights are off the device."""

@@ -1,7 +1,8 @@
 """The `key=value` record of how each process of a run was set up."""
 
 import itertools
-import math
+import json
+import os
 import shlex
 import sys
 from collections.abc import Iterator
@@ -11,11 +12,13 @@ from pathlib import Path
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.runs.folder import SETTINGS_FILES, RunFolder
-from cudatrainer.runs.identity import architecture_name, as_text, differences
+from cudatrainer.runs.identity import architecture_name, as_text
+from cudatrainer.runs.terms import Terms
 from cudatrainer.settings import OPTIONS, Kind, Settings, architecture_of
 from cudatrainer.support.atomic import atomic_write
 from cudatrainer.support.text import printable, read_text
 from cudatrainer.support.values import billions
+from kernels.limits import MAX_VARIANTS
 
 # Caissa's keys come first, in its order.
 CAISSA_KEYS = (
@@ -24,6 +27,10 @@ CAISSA_KEYS = (
     "freezeFeatureTransformer reviveDeadNeurons warmupIterations positionsPerIteration validationPositions "
     "checkpointInterval dataPath dataFiles dataBytes decisiveSkip pieceCountTarget hmcSkipFrom20 pieceCountKeepProb"
 )
+TERMS_KEY, WORTH_KEY = "terms", "validationError"
+PATH_KEYS = {"data": "dataPath", "validation_data": "validationData"}
+# The file has what the run made of these, or the weights decide them.
+NOT_AS_ASKED = "warmup_iterations", "arch", "accumulator_size", "validation_data"
 
 
 def _resume_names(folder: RunFolder, positions: int) -> Iterator[Path]:
@@ -92,19 +99,35 @@ def read_settings_files(folder: RunFolder) -> list[dict[str, str]]:
     return records
 
 
-def departures(settings: Settings, checkpoint: Path) -> list[str]:
-    """How the recipe differs from the last one on record beside a checkpoint, as in a folder of Caissa's."""
-    found = []
+def has_paths_of(record: dict[str, str], settings: Settings) -> bool:
+    """Whether it names the same training and validation data, from this working folder."""
+
+    def absolute(text: str) -> list[str]:
+        return [os.path.abspath(place) for place in text.split(";") if place]
+
+    pairs = ((record.get(key, ""), as_text(getattr(settings, name))) for name, key in PATH_KEYS.items())
+    return all(absolute(recorded) == absolute(asked) for recorded, asked in pairs)
+
+
+def terms_in(record: dict[str, str]) -> Terms | None:
+    with suppress(TypeError, ValueError, KeyError, TrainerError):
+        return Terms.from_json(json.loads(record[TERMS_KEY]))
+    return None
+
+
+def recipe_beside(checkpoint: Path) -> dict[str, object]:
+    """The last recipe on record in the folder of a checkpoint that has no trailer, as Caissa's have none."""
+    recipe: dict[str, object] = {}
     with suppress(TrainerError, IndexError):
         recorded = read_settings_files(RunFolder(checkpoint.parent))[-1]
-        if (mask := recorded.get("frozenVariantsMask", "")).isdecimal() and len(mask) < 20:
-            frozen = tuple(variant for variant in range(int(mask).bit_length()) if (int(mask) >> variant) & 1)
-            found += differences(
-                {"frozenVariants": as_text(frozen)}, {"frozenVariants": as_text(settings.frozen_variants)}
-            )
         for name, option in OPTIONS.items():
-            with suppress(KeyError, ValueError, TypeError):
-                old, new = option.parse(recorded[option.flag]), getattr(settings, name)
-                if option.kind == Kind.RECIPE and not math.isclose(old, new, rel_tol=1e-5):
-                    found.append(f"{option.flag} {as_text(old)} -> {as_text(new)}")
-    return found
+            with suppress(KeyError, ValueError, TrainerError):
+                if option.kind == Kind.RECIPE and name not in NOT_AS_ASKED and recorded[option.flag]:
+                    value = option.parse(recorded[option.flag])
+                    recipe[name] = float(f"{value:.7g}") if isinstance(value, float) else value  # from float32
+        if (mask := recorded.get("frozenVariantsMask", "")).isdecimal() and int(mask[:20]) < 1 << MAX_VARIANTS:
+            recipe["frozen_variants"] = tuple(variant for variant in range(MAX_VARIANTS) if int(mask) >> variant & 1)
+        for name, key in PATH_KEYS.items():
+            if recorded.get(key) and all(map(os.path.exists, places := recorded[key].split(";"))):
+                recipe[name] = tuple(places)
+    return {name: value for name, value in recipe.items() if value != getattr(Settings(), name)}

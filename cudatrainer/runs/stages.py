@@ -4,46 +4,60 @@ Each stage is an ordinary run in a folder of its own, which begins from the file
 stage is saved, recognised and continued as any run is, and the recipe needs no state besides.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filter_presets import Filtering
+from cudatrainer.dataset.hold_out import Worth
 from cudatrainer.errors import TrainerError
+from cudatrainer.formats.exchange import require_architecture
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.runs.folder import RunFolder
+from cudatrainer.runs.folder import SETTINGS_FILES, RunFolder
+from cudatrainer.runs.mistakes import refuse_mistakes
 from cudatrainer.runs.recipe import check_recipe
+from cudatrainer.runs.recognition import changes_in, is_released
+from cudatrainer.runs.run_data import DataOpener
+from cudatrainer.runs.settings_file import read_settings_files, terms_in
+from cudatrainer.runs.settling import Origin, by_flags, chosen_for
+from cudatrainer.runs.terms import Terms, read_under
 from cudatrainer.settings import (
     OPTIONS,
     Kind,
     Settings,
+    asked_architecture,
     data_weights_of,
-    schedule_positions,
+    for_random_weights,
     score_scales_of,
     with_architecture,
 )
-from cudatrainer.support.config import STAGES
-from cudatrainer.support.values import paths
+from cudatrainer.training.lengths import end_of
+
+START_OPTIONS = [name for name, option in OPTIONS.items() if option.kind == Kind.START]
 
 
 class Stage(NamedTuple):
     settings: Settings  # without the file that it begins from, unless it is the first
     start_from: str
 
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.settings.name)
+
     def after(self, earlier: "Stage", architecture: Architecture) -> Settings:
-        folder, settings = RunFolder(earlier.settings.name), with_architecture(self.settings, architecture)
+        settings = with_architecture(self.settings, architecture)
         if self.start_from == "net":
-            return settings.changed(net=folder.file(architecture.layout.suffix))
-        return settings.changed(resume=folder.file(".ckpt"), restart_schedule=True)
+            return settings.changed(net=earlier.folder.file(architecture.layout.suffix))
+        return settings.changed(resume=earlier.folder.file(".ckpt"), restart_schedule=True)
 
 
 def stages_of(recipe: Settings) -> list[Stage]:
     """A recipe without stages is its own only one."""
     if not recipe.stages:
         return [Stage(recipe, "")]
-    shared, stages = {name: value for name, value in recipe.given().items() if name != STAGES}, list[Stage]()
+    stages = list[Stage]()
     if "startFrom" in recipe.stages[0]:
         raise TrainerError("startFrom: the first stage has none before it; give the recipe a `net` or a `resume`")
     for number, own in enumerate(map(dict, recipe.stages), 1):
@@ -51,12 +65,61 @@ def stages_of(recipe: Settings) -> list[Stage]:
         if any(str(folder).lower() == str(earlier.settings.name).lower() for earlier in stages):
             raise TrainerError(f"two stages are named {folder.name}")
         start_from = str(own.pop("startFrom", "checkpoint"))
-        settings = Settings(**shared).changed(**own, name=folder)
-        if settings.stop_at is None:
-            settings = settings.changed(stop_at=schedule_positions(settings))
-        stages.append(Stage(settings, start_from))
-        shared = {name: value for name, value in shared.items() if OPTIONS[name].kind != Kind.START}
+        shared = recipe.without(START_OPTIONS) if stages else recipe
+        stages.append(Stage(shared.of_stage(own).changed(name=folder), start_from))
     return stages
+
+
+class Entry(NamedTuple):
+    """Where a command takes up its stages."""
+
+    number: int  # from 1, or 0 if there are none
+    architecture: Architecture | None = None  # for any stage but the first
+    is_released: bool = False
+    outdated: Sequence[RunFolder] = ()  # later stages, which have begun from what this one was before
+
+
+def _architecture_within(stages: Sequence[Stage]) -> Architecture | None:
+    found = (summary.architecture for stage in reversed(stages) for summary in stage.folder.summaries().values())
+    return next(found, None)
+
+
+def entry_of(stages: Sequence[Stage]) -> Entry:
+    """The last stage that has begun, unless an earlier one has changed. Those before it need no files and no data."""
+    begun = [index for index, stage in enumerate(stages) if stage.folder.files(SETTINGS_FILES)]
+    changed = (index for index in begun if changes_in(stages[index].settings, is_later_stage=index > 0))
+    index = next(changed, max(begun, default=0))
+    settings, architecture = stages[0].settings, _architecture_within(stages[: index + 1])
+    while index and architecture:
+        later = stages[index].after(stages[index - 1], architecture)
+        can_go_on = stages[index].folder.summaries() and not changes_in(later, is_later_stage=True)
+        if can_go_on or os.path.exists(later.net or later.resume or ""):
+            require_architecture(asked_architecture(settings), architecture, stages[index].folder.path)
+            settings = later
+            break
+        index -= 1
+    else:
+        index = 0
+    # A stage that is begun anew under --overwrite is a new run, and so are those after it.
+    is_old = index in begun and is_released(stages[index].folder) and not changes_in(settings, index > 0)
+    outdated = [stages[later].folder for later in begun if later > index]
+    return Entry(index + 1, architecture if index else None, is_old, outdated)
+
+
+def refuse_finished_stage(folder: RunFolder) -> None:
+    """For a command that names one stage's folder."""
+
+    def number_of(each: RunFolder) -> int:
+        terms = [terms_in(record) for record in read_settings_files(each)[-1:]]
+        return terms[0].stage if terms and terms[0] else 0
+
+    if number := number_of(folder):
+        for beside in filter(Path.is_dir, folder.path.absolute().parent.iterdir()):
+            if number_of(RunFolder(beside)) > number:
+                raise TrainerError(
+                    f"{folder.path} is a finished stage, which {beside.name} follows. To train on from it, use "
+                    f"another --name with --resume {folder.file('.ckpt')}; --overwrite would change it"
+                )
 
 
 @contextmanager
@@ -67,11 +130,22 @@ def naming(settings: Settings) -> Iterator[None]:
         raise TrainerError(f"{Path(settings.name).name}: {error}") from None
 
 
-def check_ahead(stages: Sequence[Stage], architecture: Architecture) -> None:
+def check_beginning(asked: Settings, origin: Origin, positions: int, is_stage: bool, is_released: bool) -> None:
+    """Of a run that will begin later, on about so many positions."""
+    terms = None if is_released else Terms(by_flags(chosen_for(asked, origin, positions, Worth.HELD_OUT)))
+    settings = read_under(asked, terms)
+    settings = with_architecture(settings, origin.architecture) if origin.is_trained else for_random_weights(settings)
+    settings = settings.changed(stop_at=end_of(asked, settings, is_stage, is_released))
+    check_recipe(settings, settings.revive_dead_neurons)
+    if terms:
+        refuse_mistakes(asked, settings)
+    Filtering.of(settings), data_weights_of(settings), score_scales_of(settings)
+
+
+def check_ahead(stages: Sequence[Stage], architecture: Architecture, is_released: bool) -> None:
     """A mistake in a later stage should not wait days to show."""
+    opener = DataOpener()
     for settings, _ in stages:
         with naming(settings):
-            check_recipe(with_architecture(settings, architecture), settings.revive_dead_neurons)
-            Filtering.of(settings), data_weights_of(settings), score_scales_of(settings)
-            for places in filter(None, map(paths, (settings.data, settings.validation_data))):
-                DataSet(map(Path, places), settings.data_format).require_mostly_valid()
+            positions = opener.of(settings, None if is_released else Terms()).training.records
+            check_beginning(settings, Origin(architecture, is_trained=True), positions, True, is_released)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from cudatrainer.dataset.files import DataSet
 from cudatrainer.errors import TrainerError
+from cudatrainer.runs.run_data import RunData
 from cudatrainer.runs.state import RunState
 from cudatrainer.settings import Settings, architecture_of
 
@@ -20,8 +20,7 @@ class Replacement(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class _Start:
     settings: Settings  # complete, with what the net or the checkpoint supplied
-    data: DataSet
-    held_out: DataSet | None
+    data: RunData
     state: RunState
     positions: int
     own_source: Path | None  # the file that the weights came from, if it is among the folder's outputs

@@ -1,9 +1,11 @@
 """What a run must remember besides its weights. It is the content of a checkpoint's trailer."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from cudatrainer.dataset.hold_out import HoldOut
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Trailer
 from cudatrainer.runs.commands import follow_data
@@ -19,6 +21,7 @@ from cudatrainer.runs.identity import (
     identity,
     is_same_data,
 )
+from cudatrainer.runs.terms import Terms
 from cudatrainer.settings import FILTER_FLAGS, OPTIONS, Settings
 from cudatrainer.support.values import MAX_COUNT
 
@@ -46,14 +49,16 @@ class RunState:
     best_metric: float | None = None
     is_best: bool = False
     early_best: float | None = None  # of the best iteration before the first snapshot; stored only if there is one
+    terms: Terms | None = None  # likewise
 
     @classmethod
     def from_trailer(cls, path: Path, content: Trailer) -> Self:
         try:
             state = cls(**{"run_id" if key == RUN_ID_KEY else key: value for key, value in content.items()})
+            state.terms = Terms.from_json(content["terms"]) if "terms" in content else None
             state._check_values()
             follow_data(state.commands, state.data_marks, state.data_marks)  # the first release's lack their paths
-        except (TypeError, ValueError, AttributeError, TrainerError) as error:
+        except (TypeError, ValueError, KeyError, AttributeError, TrainerError) as error:
             raise TrainerError(f"{path}: the trailer holds what this version does not know: {error}") from None
         return state
 
@@ -77,7 +82,17 @@ class RunState:
 
     def as_trailer(self) -> Trailer:
         content = {RUN_ID_KEY if key == "run_id" else key: value for key, value in asdict(self).items()}
-        return {key: value for key, value in content.items() if key != "early_best" or value is not None}
+        content["terms"] = self.terms and json.loads(self.terms.as_json())
+        return {key: value for key, value in content.items() if key not in ("early_best", "terms") or value is not None}
+
+    @property
+    def is_of_a_run(self) -> bool:
+        """A trailer may also just tell the architecture of weights that were imported."""
+        return any(self.fingerprints)
+
+    @property
+    def hold_out(self) -> HoldOut:
+        return self.terms.hold_out if self.terms else HoldOut()
 
     def recorded_settings(self) -> Settings:
         return Settings.from_flags(LATER_DEFAULTS | self.settings)
@@ -105,7 +120,10 @@ class RunState:
         ours, theirs = self.identity(), other.identity()
         for each in (ours, theirs):
             each["validationSeed"] = each["validationSeed"] or each["seed"]
-        if any(ours[flag] != theirs[flag] for flag in MEASURED_UNDER[ours["bestBy"]]):
+        if (
+            any(ours[flag] != theirs[flag] for flag in MEASURED_UNDER[ours["bestBy"]])
+            or self.hold_out != other.hold_out
+        ):
             return False
         if ours["bestBy"] == "train_rmse":
             return is_same_data(self.data_marks[0], other.data_marks[0])

@@ -12,11 +12,15 @@ from cudatrainer.dataset.damage import DamageReport
 from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filter_presets import Filtering
-from cudatrainer.dataset.filters import SkipRules, count_by_pieces, keep_for_target
+from cudatrainer.dataset.filters import SkipRules, count_by_pieces
+from cudatrainer.dataset.hold_out import HoldOut
 from cudatrainer.dataset.mix import Mix
 from cudatrainer.dataset.sampler import Cursor, Sampler
+from cudatrainer.dataset.score_scale import CAISSAS_CURVE, Curve
+from cudatrainer.dataset.splitting import Side
 from cudatrainer.dataset.variants import variant_draw
 from cudatrainer.device.base import Pinned
+from cudatrainer.errors import TrainerError
 from cudatrainer.settings import (
     Settings,
     architecture_of,
@@ -32,29 +36,74 @@ PIECE_COUNT_SAMPLE = 1_000_000
 
 
 class TrainingData:
-    def __init__(self, settings: Settings, data: DataSet, held_out: DataSet | None, threads: int = 1) -> None:
-        self._settings, self._threads = settings, threads
+    def __init__(
+        self,
+        settings: Settings,
+        data: DataSet,
+        held_out: DataSet | None,
+        threads: int = 1,
+        hold_out: HoldOut = HoldOut(),  # noqa: B008 (immutable)
+        is_released: bool = False,
+    ) -> None:
+        """Without `held_out`, validation draws on `data`: on the part that `hold_out` keeps from training, if any."""
+        self._settings, self._threads, self._is_released = settings, threads, is_released
         self._seed = settings.seed if settings.validation_seed is None else settings.validation_seed
         self._architecture, self._frozen = architecture_of(settings), frozen_variants_of(settings)
         self.damage, self.fitted_scales = DamageReport(), dict[str, float]()
         self._filtering, (scales, held_out_scales) = Filtering.of(settings), score_scales_of(settings)
-        self._data = self._mix(data, scales, data_weights_of(settings))
+        self._data = self._mix(data, scales)._replace(weights=data_weights_of(settings))
+        if hold_out.threshold:
+            self._data = self._data._replace(side=Side(hold_out, is_held_out=False))
         self._rules, self.keep_by_piece_count = self._filtering.rules, None
         if (shares := self._filtering.piece_shares) is not None:
             self._rules = self._rules.keeping(np.ones(len(shares)))
             counts = count_by_pieces(self.draw("piece counts", PIECE_COUNT_SAMPLE))
-            self.keep_by_piece_count = keep_for_target(counts, shares)
+            self.keep_by_piece_count = self._filtering.keep_by_piece_count(counts, is_released)
             self._rules = self._rules.keeping(self.keep_by_piece_count)
-        validation = self._mix(held_out, held_out_scales) if held_out else self._data
-        records = self._draw("validation", settings.validation_positions, validation, self._unfrozen_rules(0.0))
+        if hold_out.threshold and not held_out:
+            records = self._held_out_part(hold_out)
+        else:
+            validation = (
+                self._mix(held_out, held_out_scales or self._scales_around(held_out)) if held_out else self._data
+            )
+            records = self._draw("validation", settings.validation_positions, validation, self._unfrozen_rules(0.0))
         labelling = Labelling(symmetries=True, key=random_key(self._seed, "validation symmetries"))
         self.validation = make_examples(records, self._architecture, labelling)
 
-    def _mix(self, data: DataSet, scales: Sequence[float | str], weights: tuple[float, ...] = ()) -> Mix:
+    def _curve(self) -> Curve:
+        if self._is_released:
+            return CAISSAS_CURVE
+        wins = win_curve_of(self._settings)
+        return Curve(wins.score_spread, wins.offset) if wins else Curve(self._architecture.eval_scale)
+
+    def _mix(self, data: DataSet, scales: Sequence[float | str]) -> Mix:
         trains_on_scores = bool(self._settings.start_lambda or self._settings.end_lambda)
-        calibration = calibrate(data, scales, checks_records=trains_on_scores)
+        calibration = calibrate(data, scales, trains_on_scores, self._curve())
         self.fitted_scales |= calibration.fitted
-        return Mix(data, self._filtering, calibration.scales, weights)
+        return Mix(data, self._filtering, calibration.scales, is_released=self._is_released)
+
+    def _scales_around(self, folders: DataSet) -> list[float]:
+        """A validation folder has the score scale of the data that it lies in."""
+        data, scales = self._data.data, self._data.scales
+        around = {
+            path: scales.get(file, 1.0) for path, files in zip(data.paths, data.sources, strict=True) for file in files
+        }
+        return [around.get(folder.parent, 1.0) for folder in folders.paths]
+
+    def _held_out_part(self, hold_out: HoldOut) -> Records:
+        """No position twice, since finding each takes reading many. The weights have no say in it."""
+        mix, key = (
+            self._data._replace(side=Side(hold_out, is_held_out=True), weights=()),
+            random_key(self._seed, "validation"),
+        )
+        with Sampler(mix, self._unfrozen_rules(0.0), key, self.damage, self._threads) as sampler:
+            records = np.concatenate(sampler.take_once(self._settings.validation_positions))
+        if not len(records):
+            raise TrainerError(
+                f"{mix.data}: the filters and the skip rules reject all the positions that are held out for "
+                "validation; loosen them, or give --validationData"
+            )
+        return records
 
     def _unfrozen_rules(self, bucket_leak: float) -> SkipRules:
         draw = variant_draw(self._architecture.variant_table, bucket_leak, self._frozen)
@@ -62,7 +111,7 @@ class TrainingData:
 
     def _draw(self, purpose: str, count: int, data: Mix, rules: SkipRules) -> Records:
         """By the validation seed, since the piece counts that it draws decide the validation set too."""
-        threads = 1 if data.is_plain else self._threads  # plain windows are quick, and a draw takes few
+        threads = self._threads if data.needs_pools else 1  # plain windows are quick, and a draw takes few
         with Sampler(data, rules, random_key(self._seed, purpose), self.damage, threads) as sampler:
             return np.concatenate(sampler.take(count))
 

@@ -5,8 +5,6 @@ from collections.abc import Callable
 
 from cudatrainer.settings import Settings, schedule_positions
 
-WARMUP_ITERATIONS = 50  # of a run that begins from trained weights, unless it says otherwise
-
 
 def _progress(settings: Settings, positions: int) -> float:
     return min(1.0, positions / (float(settings.training_length) * 1e9))

@@ -17,6 +17,10 @@ class Format(NamedTuple):
         return not self.position_bytes
 
     @property
+    def has_games(self) -> bool:
+        return self.unit in ("chunk", "game")
+
+    @property
     def has_records(self) -> bool:
         """Of one size, so that any of them can be found."""
         return self.unit == "record" and not self.is_text

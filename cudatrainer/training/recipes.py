@@ -1,0 +1,113 @@
+"""The defaults that `--recipe` chooses, by the names of the settings. docs/tuning.md gives the reasons."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+from cudatrainer.nets.architecture import Architecture, EvalRule
+from cudatrainer.nets.presets import ADDED_FACTORIZER
+from cudatrainer.settings import AUTO, CAISSA, Settings
+from cudatrainer.training.lengths import fitting_iteration
+
+Values: TypeAlias = dict[str, Any]
+
+# Caissa's are the settings' own defaults.
+FIXED: dict[str, Values] = {
+    CAISSA: {},
+    "bullet": {
+        **{"filters": "none", "batch_size": 16384, "optimizer": "bullet-adamw", "tensor_decays": {"all": 0.01}},
+        **{"lr": 1e-3, "end_lr": 2.43e-6, "training_length": 4},
+        **{"start_lambda": 0.25, "end_lambda": 0.25, "lambda_fade": 0},
+    },
+    "nnue-pytorch": {
+        **{"filters": "nnue-pytorch", "batch_size": 16384, "optimizer": "ranger", "ft_decay": 0},
+        **{"lr": 8.75e-4, "lr_schedule": "step", "lr_step": 100_000_000, "lr_gamma": 0.992, "training_length": 80},
+        **{"loss": "nnue-pytorch", "start_lambda": 1, "end_lambda": 1, "lambda_fade": 0},
+    },
+}
+CAISSAS_PRESETS = "caissa-12", "caissa-15", "caissa-17", "threats"
+
+# Up to the first amount of data, `auto` has what was measured best. From the second on it has the published values.
+LITTLE, PLENTY = 1e6, 1e9
+FILLS_EVERY_ROW = 5e7  # positions. With fewer, the rows that few positions use learn more slowly
+LONGEST = 160e9
+
+
+class Pace(NamedTuple):
+    """What `auto` moves gradually from its values for little data to the published ones."""
+
+    lr: float
+    end_lr: float
+    start_lambda: float
+    end_lambda: float
+    fade_speed: float  # 1 / lambdaFade
+    bucket_leak: float
+    passes: float
+
+
+FOR_LITTLE = Pace(2.5e-3, 1e-5, 1, 1, 0, 1, 4)
+TUNING_ON_LITTLE = FOR_LITTLE._replace(lr=5e-4, passes=2)
+CAISSAS_STAGES = Pace(1e-3, 2.5e-6, 0.9, 0.5, 1 / 120, 0.5, 8), Pace(1e-4, 2.5e-6, 0, 0, 1 / 120, 0.5, 8)
+BULLETS = Pace(1e-3, 2.43e-6, 0.25, 0.25, 0, 0, 8)
+
+
+def usual_recipe(architecture: Architecture) -> str:
+    return CAISSA if architecture.name.removesuffix(ADDED_FACTORIZER) in CAISSAS_PRESETS else AUTO
+
+
+def _rounded(value: float) -> float:
+    """To two digits, which also makes it the same on every machine."""
+    return float(f"{value:.2g}")
+
+
+def _pace(is_caissas: bool, positions: int, is_tuning: bool) -> Pace:
+    published = CAISSAS_STAGES[is_tuning] if is_caissas else BULLETS._replace(lr=1e-4) if is_tuning else BULLETS
+    if positions >= PLENTY:
+        return published
+    little = TUNING_ON_LITTLE if is_tuning else FOR_LITTLE
+    way = max(math.log(positions / LITTLE), 0) / math.log(PLENTY / LITTLE)
+    return Pace(*(_rounded(near + way * (far - near)) for near, far in zip(little, published, strict=True)))
+
+
+def _rates_and_start(asked: Settings, architecture: Architecture, positions: int, is_tuning: bool) -> Values:
+    """Little data cannot fill the king buckets or the threats, so the net learns in the rows that all share."""
+    topology, slow = architecture.topology, _rounded(min(positions / FILLS_EVERY_ROW, 1))
+    has_buckets = topology.ft.buckets > 1
+    can_share = topology.ft.is_factorized or (has_buckets and asked.factorizer and not is_tuning)
+    rates = {"FT.weights": slow} if can_share else {}
+    rates |= {"TI": _rounded(math.sqrt(slow) / 4 + slow * 3 / 4)} if topology.has_threats else {}
+    values: Values = {"tensor_rates": rates} if rates and slow < 1 else {}
+    if is_tuning:
+        return values
+    starts_shared = can_share and asked.given().get("factorizer_init") != 0
+    return values | ({"ft_init": 0, "factorizer_init": 0.005} if starts_shared else {"ft_init": 0.005})
+
+
+def _auto(asked: Settings, architecture: Architecture, positions: int, is_tuning: bool) -> Values:
+    """A value that depends on another follows the one that was asked for."""
+    is_caissas, given = architecture.eval_rule is EvalRule.CAISSA, asked.given()
+    pace, largest_batch = _pace(is_caissas, positions, is_tuning), 32768 if is_caissas else 16384
+    batch = given.get("batch_size", min(max(2 ** round(math.log2(2 * math.sqrt(positions))), 64), largest_batch))
+    wanted = max(given["training_length"] * 1e9 if "training_length" in given else pace.passes * positions, batch)
+    iteration = given.get("positions_per_iteration") or fitting_iteration(round(wanted), batch)
+    size = asked.changed(batch_size=batch, positions_per_iteration=iteration).iteration_size
+    iterations, rate = max(round(min(wanted, LONGEST) / size), 1), given.get("lr", pace.lr)
+    values: Values = {
+        "batch_size": batch,
+        "positions_per_iteration": iteration,
+        "training_length": iterations * size / 1e9,
+        "lr": rate,
+        "end_lr": min(pace.end_lr, _rounded(rate / 10)),
+        "start_lambda": pace.start_lambda,
+        "end_lambda": given.get("start_lambda", pace.end_lambda),
+        "lambda_fade": round(1 / pace.fade_speed) if pace.fade_speed > 1e-6 else 0,
+        "bucket_leak": pace.bucket_leak if architecture.topology.variants > 1 else 0,
+    }
+    if positions >= PLENTY:
+        return values | ({} if is_caissas else {name: FIXED["bullet"][name] for name in ("optimizer", "tensor_decays")})
+    values |= {"lr_schedule": "linear", "warmup_iterations": min(iterations // 16, 50)}
+    return values | _rates_and_start(asked, architecture, positions, is_tuning)
+
+
+def values_of(recipe: str, asked: Settings, architecture: Architecture, positions: int, is_tuning: bool) -> Values:
+    """For a run on so many positions. It is tuning if it begins from trained weights."""
+    return _auto(asked, architecture, positions, is_tuning) if recipe == AUTO else FIXED[recipe]
