@@ -19,9 +19,9 @@ from cudatrainer.nets.presets import (
 )
 from cudatrainer.support import values
 from cudatrainer.support.config import STAGES, Flags, flags_in
-from cudatrainer.support.text import read_text, suggestion
+from cudatrainer.support.text import suggestion
 from cudatrainer.support.values import by_name, count, integer, number
-from cudatrainer.support.yaml_text import parse_yaml
+from cudatrainer.support.yaml_text import read_yaml
 from kernels.limits import MAX_VARIANTS, MAX_WIDTH, WIDTH_MULTIPLE
 
 
@@ -325,7 +325,7 @@ def _checked_stage(stage: Mapping[str, object]) -> dict[str, object]:
 
 def read_config(path: Path) -> Flags:
     """Checked values by flag name."""
-    return flags_in(parse_yaml(read_text(path), path), path, Settings.from_flags)
+    return flags_in(read_yaml(path), path, Settings.from_flags)
 
 
 def schedule_positions(settings: Settings) -> int:

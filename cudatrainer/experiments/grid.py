@@ -16,8 +16,8 @@ from cudatrainer.runs.stages import stages_of
 from cudatrainer.settings import DEVICE, SEED, STAGE_KEYS, Settings, for_random_weights, read_config, schedule_positions
 from cudatrainer.support import values
 from cudatrainer.support.config import Flags, at_line_of, entries_in, flags_in, setting_in
-from cudatrainer.support.text import read_text, suggestion
-from cudatrainer.support.yaml_text import parse_yaml, value_of
+from cudatrainer.support.text import suggestion
+from cudatrainer.support.yaml_text import read_yaml, value_of
 
 KEYS = "name", "config", "settings", "trials", "grid", "seeds", "devices"
 RESERVED = {
@@ -61,7 +61,7 @@ def _in_a_name(value: object) -> str:
 class _SweepFile:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._entries = entries_in(parse_yaml(read_text(path), path), path, "seeds: [1, 2, 3]")
+        self._entries = entries_in(read_yaml(path), path, "seeds: [1, 2, 3]")
         for name, (key, _) in self._entries.items():
             if name not in KEYS:
                 with at_line_of(key, path):

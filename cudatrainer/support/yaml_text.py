@@ -3,13 +3,16 @@
 import re
 import reprlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from cudatrainer.errors import TrainerError
-from cudatrainer.support.text import printable
+from cudatrainer.support.text import printable, read_text
 from cudatrainer.support.values import Parser
+
+MAX_YAML_BYTES = 1 << 20  # PyYAML would take minutes over a data file that is given by mistake
 
 
 def _with_plain_spaces(text: str) -> str:
@@ -36,6 +39,10 @@ def parse_yaml(text: str, source: object) -> yaml.Node | None:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         raise TrainerError(f"{source}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}") from None
+
+
+def read_yaml(path: Path) -> yaml.Node | None:
+    return parse_yaml(read_text(path, MAX_YAML_BYTES), path)
 
 
 REQUIRED = object()
