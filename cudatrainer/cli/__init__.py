@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from cudatrainer.errors import TrainerError
+from cudatrainer.errors import TrainerError, shortened
 from cudatrainer.support.outputs import reserve_standard_descriptors
 from cudatrainer.support.ranks import ALONE, Ranks, join_world
 from cudatrainer.support.text import suggestion
@@ -44,6 +44,7 @@ COMMANDS = {
     "inspectNet": ("inspect_net", "diagnose a net"),
     "permuteNet": ("permute_net", "reorder a net so that the engine runs it faster"),
 }
+OWN_FLAGS = "-h", "--help", "--version"
 USAGE_ERROR = 2
 
 
@@ -51,9 +52,25 @@ class UsageError(TrainerError):
     pass
 
 
+class _StoreOnce(argparse.Action):
+    """Stores a flag's value, and refuses a second one that would silently take its place."""
+
+    _is_given = False
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: object, flag: str | None = None
+    ) -> None:
+        if flag and self._is_given and getattr(namespace, self.dest) != value:
+            parser.error(f"{flag} is given twice with different values, but takes only one")
+        self._is_given = True
+        setattr(namespace, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, last_value_wins: bool = False, **options: Any) -> None:
         super().__init__(**options)
+        if not last_value_wins:
+            self.register("action", None, _StoreOnce)
         self._negative_number_matcher = re.compile(r"-\.?[0-9]")  # or -1,0,1 would be taken for a flag
 
     def refuse_unknown_flags(self, arguments: Sequence[str]) -> None:
@@ -78,11 +95,18 @@ def _dispatch(arguments: Sequence[str], ranks: Ranks) -> int | None:
     )
     parser.add_argument("--version", action="version", version=f"cudatrainer {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="each has its own --help")
-    if arguments and arguments[0] not in COMMANDS and (hint := suggestion(arguments[0], COMMANDS)):
-        parser.error(f"unknown command {arguments[0]!r}{hint}")
-    name = parser.parse_args(arguments[:1]).command
+    first = ["--help" if word == "help" else word for word in arguments[:1]]
+    for word in first:
+        if word not in (*COMMANDS, *OWN_FLAGS):
+            parser.error(f"unknown command {word!r}{suggestion(word, [*COMMANDS, *OWN_FLAGS])}")
+    name = parser.parse_args(first).command
     command = importlib.import_module(f"{__name__}.{COMMANDS[name][0]}")
-    parser = Parser(prog=f"cudatrainer {name}", description=command.__doc__, allow_abbrev=False)
+    parser = Parser(
+        prog=f"cudatrainer {name}",
+        description=command.__doc__,
+        allow_abbrev=False,
+        last_value_wins=name == "trainCudaNetwork",  # scripts append their overrides to a common list of flags
+    )
     parser.set_defaults(ranks=ranks)
     command.configure(parser)
     parser.refuse_unknown_flags(arguments[1:])
@@ -108,7 +132,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
         return 128 + signal.SIGPIPE
     except (TrainerError, OSError, MemoryError) as error:
-        ranks.fail(f"error: {'too little memory: ' * isinstance(error, MemoryError)}{error}")
+        ranks.fail(f"error: {'too little memory: ' * isinstance(error, MemoryError)}{shortened(str(error))}")
         return USAGE_ERROR if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         if ranks.count > 1:
