@@ -10,6 +10,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.version import parse
+
 Version = tuple[int, ...]
 
 SYSTEM_TOOLKIT = "/usr/local/cuda"
@@ -39,16 +41,27 @@ def extra_for(driver: Version) -> str:
     return f"pip install '.[cu{min(max(driver[0], OLDEST_MAJOR), NEWEST_MAJOR)}]'"
 
 
+def downgrade_for(driver: Version) -> str:
+    return f"too new for this CUDA {driver[0]} driver; {extra_for(driver)} in a new environment"
+
+
+def _cause(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 class Linked(NamedTuple):
     cubin: bytes
     log: str
 
 
 def link_ptx(ptx: str, options: list[str]) -> Linked:
-    """Raises RuntimeError, with nvJitLink's reason."""
+    """Raises ToolkitError if the linker does not start, and RuntimeError with its reason if it refuses the PTX."""
     from cuda.bindings import nvjitlink
 
-    linker = nvjitlink.create(len(options), options)
+    try:
+        linker = nvjitlink.create(len(options), options)
+    except Exception as error:  # the bindings' errors have no common base
+        raise ToolkitError(f"nvJitLink does not start with {' '.join(options)} ({_cause(error)})") from error
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx.encode()), "kernel")
         nvjitlink.complete(linker)
@@ -92,6 +105,7 @@ def _empty_ptx() -> str:
 
 
 class Toolkit(NamedTuple):
+    bindings: Version  # calls the driver and the other three
     nvvm: Version  # turns numba's code into PTX
     nvjitlink: Version  # turns PTX into machine code
     nvrtc: Version  # numba asks it which architectures there are
@@ -99,8 +113,7 @@ class Toolkit(NamedTuple):
 
     def remedies(self, driver: Version) -> dict[str, str]:
         """What to do about each library that cannot be used."""
-        too_new = f"too new for this CUDA {driver[0]} driver; {extra_for(driver)} in a new environment"
-        found = {name: too_new for name, version in self.versions().items() if version[0] > driver[0]}
+        found = {name: downgrade_for(driver) for name, version in self.versions().items() if version[0] > driver[0]}
         if not found and not self.links:
             package = "nvidia-nvjitlink" + "-cu12" * (self.nvvm[0] == 12)
             found["nvJitLink"] = (
@@ -110,21 +123,21 @@ class Toolkit(NamedTuple):
         return found
 
     def versions(self) -> dict[str, Version]:
-        return {"NVVM": self.nvvm, "nvJitLink": self.nvjitlink, "NVRTC": self.nvrtc}
+        return {"cuda-bindings": self.bindings, "NVVM": self.nvvm, "nvJitLink": self.nvjitlink, "NVRTC": self.nvrtc}
 
 
 @functools.cache
 def find_toolkit() -> Toolkit:
     try:
-        from cuda.bindings import nvjitlink, nvrtc
+        from cuda.bindings import __version__, nvjitlink, nvrtc
 
         _load_nvvm()
         ptx = _empty_ptx()
         release = tuple(map(int, re.findall(r"release [\d.]+, V([\d.]+)", ptx)[0].split(".")))
-        toolkit = Toolkit(release, tuple(nvjitlink.version()), tuple(nvrtc.nvrtcVersion()[1:]), links=True)
+        bindings = parse(__version__).release
+        toolkit = Toolkit(bindings, release, tuple(nvjitlink.version()), tuple(nvrtc.nvrtcVersion()[1:]), links=True)
     except Exception as error:  # the bindings' errors have no common base
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise ToolkitError(f"the CUDA compiler's libraries are missing or older than 12.3 ({cause})") from error
+        raise ToolkitError(f"the CUDA compiler's libraries are missing or older than 12.3 ({_cause(error)})") from error
     try:
         link_ptx(ptx, ["-arch=sm_75"])
     except RuntimeError:

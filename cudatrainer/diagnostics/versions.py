@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from cudatrainer.device.driver import driver_version
-from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, extra_for, find_toolkit
+from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, downgrade_for, extra_for, find_toolkit
 
 # By requirement, the module that tells its version. A test keeps these in step with setup.cfg.
 SUPPORTED = {
@@ -41,12 +41,13 @@ def _cuda_findings() -> Iterator[Finding]:
         return
     too_old = driver[0] < OLDEST_MAJOR
     yield Finding("NVIDIA driver", f"for CUDA {dotted(driver)}", "update it to version 525 or later" * too_old)
-    bindings = imported_version("cuda.bindings")
-    remedy = "" if bindings and bindings.major <= driver[0] else f"{extra_for(driver)} in a new environment"
-    yield Finding("cuda-bindings", str(bindings or MISSING), remedy)
     try:
         toolkit = find_toolkit()
     except ToolkitError as error:
+        if bindings := imported_version("cuda.bindings"):
+            yield Finding("cuda-bindings", str(bindings), downgrade_for(driver) if bindings.major > driver[0] else "")
+        else:
+            yield Finding("cuda-bindings", MISSING, f"{extra_for(driver)} in a new environment")
         yield Finding("CUDA compiler", str(error), f"{extra_for(driver)}, or set CUDA_HOME")
         return
     for name, version in toolkit.versions().items():

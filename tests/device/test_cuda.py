@@ -9,6 +9,7 @@ from cudatrainer import device
 from cudatrainer.device import toolkit
 from cudatrainer.device.toolkit import Toolkit
 from cudatrainer.diagnostics import versions
+from cudatrainer.errors import TrainerError
 from tests.support import assert_refused, command, in_a_process, read_table, results, train, train_arguments
 
 
@@ -70,15 +71,38 @@ def remedies(monkeypatch, driver, libraries, **modules):
 
 
 def test_self_test_gives_a_remedy_for_each_mismatch(monkeypatch):
-    fitting = Toolkit(nvvm=(13, 0, 88), nvjitlink=(13, 5), nvrtc=(13, 0), links=True)
+    fitting = Toolkit(bindings=(13, 5), nvvm=(13, 0, 88), nvjitlink=(13, 5), nvrtc=(13, 0), links=True)
     assert remedies(monkeypatch, (13, 0), fitting) == {}
     assert remedies(monkeypatch, (13, 0), fitting, numpy="1.26") == {"numpy": "pip install 'numpy>=2.0,<2.6'"}
     too_new = remedies(monkeypatch, (12, 4), fitting)
     assert list(too_new) == ["cuda-bindings", "NVVM", "nvJitLink", "NVRTC"] and all(
         "cu12" in r for r in too_new.values()
     )
-    after_torch = remedies(monkeypatch, (13, 0), Toolkit((13, 5, 79), (13, 0), (13, 0), links=False))
+    after_torch = remedies(monkeypatch, (13, 0), Toolkit((13, 5), (13, 5, 79), (13, 0), (13, 0), links=False))
     assert list(after_torch) == ["nvJitLink"] and "nvidia-nvjitlink>=13.5,<14" in after_torch["nvJitLink"]
+
+
+def test_bindings_that_are_newer_than_the_driver_need_a_downgrade(monkeypatch):
+    from cuda import bindings
+
+    from cudatrainer.device import cuda
+
+    found = toolkit.find_toolkit()
+    assert found.bindings == Version(bindings.__version__).release
+    only_bindings_are_new = Toolkit((13, 0, 1), (12, 9), (12, 9), (12, 9), links=True)
+    monkeypatch.setattr(cuda, "driver_version", lambda: (12, 4))
+    monkeypatch.setattr(cuda, "find_toolkit", lambda: only_bindings_are_new)
+    with pytest.raises(TrainerError, match=r"cuda-bindings 13\.0\.1 is too new .* CUDA 12 driver; pip .*\[cu12\]"):
+        cuda._check_toolkit()
+
+
+def test_a_linker_that_does_not_start_is_a_fault_of_the_toolkit(monkeypatch):
+    from cuda.bindings import nvjitlink
+
+    create = nvjitlink.create
+    monkeypatch.setattr(nvjitlink, "create", lambda *_: create(1, ["-unknown"]))
+    with pytest.raises(toolkit.ToolkitError, match=r"nvJitLink does not start with -arch=sm_75 \(ERROR_"):
+        toolkit.find_toolkit.__wrapped__()
 
 
 def test_a_linker_that_refuses_the_compilers_ptx_is_noticed(monkeypatch):
