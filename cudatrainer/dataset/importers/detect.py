@@ -1,22 +1,21 @@
 """Telling a file's format from its first bytes. Only binpack has a signature; the others must prove themselves."""
 
 import itertools
-import json
 import re
 import shlex
 from contextlib import closing
 from pathlib import Path
 
 from cudatrainer.dataset.importers.catalogue import CAISSA, FORMATS, Format
+from cudatrainer.dataset.importers.lines import BOARD, PROBE_BYTES, rows_in, text_of_head
 from cudatrainer.dataset.importers.readers import BINARY_READERS
 from cudatrainer.dataset.importers.source import Source
-from cudatrainer.dataset.importers.tables import BOARD, header_of
+from cudatrainer.dataset.importers.spaced import evident_columns
+from cudatrainer.dataset.importers.tables import header_of, spaced_header_of
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.dataset.importers.unpacking import compression_of, open_input, sources_in
 from cudatrainer.errors import TrainerError
-from cudatrainer.support.text import respelled
 
-PROBE_BYTES = 1 << 16
 # How a line of each text format starts.
 LINE_STARTS = {
     "caissa-text": re.compile(rf'"?{BOARD}[^|\[,;"]*\['),
@@ -46,9 +45,12 @@ def _text_formats(text: str) -> list[str]:
     lines = [line.strip() for line in text.splitlines()]
     counts = {name: sum(1 for line in lines if start.match(line)) for name, start in LINE_STARTS.items()}
     best = max(counts, key=lambda name: counts[name])  # one reader takes both one-line layouts, so a tie does no harm
-    titles = itertools.takewhile(lambda line: not re.search(BOARD, line), lines if re.search(BOARD, text) else [])
+    titles = list(itertools.takewhile(lambda line: not re.search(BOARD, line), lines if re.search(BOARD, text) else []))
     header = next(filter(None, map(header_of, titles)), None)
     if header and best not in ("plain", "pgn", "jsonl") and not (counts[best] and _is_usual(best, *header)):
+        return ["csv"]
+    rows = rows_in(text)
+    if 2 * counts[best] < len(rows) and (evident_columns(rows) or any(map(spaced_header_of, titles))):
         return ["csv"]
     return [best] if counts[best] else []
 
@@ -75,7 +77,7 @@ def _binary_formats(path: Path, head: bytes) -> list[str]:
 
 
 def possible_formats(path: Path, head: bytes) -> list[Format]:
-    text = respelled(head.decode(json.detect_encoding(head), "replace"))
+    text = text_of_head(head)
     names = ["binpack"] if head.startswith(b"BINP") else _text_formats(text) or _binary_formats(path, head)
     return [FORMATS[name] for name in names]
 
@@ -83,8 +85,8 @@ def possible_formats(path: Path, head: bytes) -> list[Format]:
 def detect(source: Source) -> Format | None:
     """None for a source without content."""
     path, head = source.path, bytes(source.peek(PROBE_BYTES))
-    text = head.decode(json.detect_encoding(head), "replace")
-    if not respelled(text).strip():
+    text = text_of_head(head)
+    if not text.strip():
         return None
     if archives := [name for magic, name in ARCHIVES.items() if head.startswith(magic)]:
         raise UnknownFormatError(
@@ -95,7 +97,7 @@ def detect(source: Source) -> Format | None:
         raise UnknownFormatError(
             f"{path}: this could be {' or '.join(each.name for each in formats)}; say which with --format"
         )
-    if not formats and re.search(BOARD, respelled(text)):
+    if not formats and re.search(BOARD, text):
         raise UnknownFormatError(
             f"{path}: the lines hold FENs, but are neither `FEN [result] score` nor `FEN | score | result`, and no "
             "header names their columns; give those, as --columns fen,score,result. Labels are taken as for White"

@@ -3,15 +3,27 @@
 import codecs
 import io
 import json
+import re
 from collections.abc import Iterator
 
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.support.text import respelled
 
+BOARD = r"(?:[1-8PNBRQKpnbrqk]{1,8}/){7}[1-8PNBRQKpnbrqk]{1,8}\s"
+PROBE_BYTES = 1 << 16
 MAX_LINE = 1 << 20
 BLOCK_BYTES = 1 << 19  # below MAX_LINE, so that only a line which spans blocks can be too long
 OVERLONG_LINE = "\0"
+
+
+def text_of_head(head: bytes) -> str:
+    return respelled(head.decode(json.detect_encoding(head), "replace"))
+
+
+def rows_in(text: str) -> list[str]:
+    """The lines that hold a board and are not commented out."""
+    return [line for line in text.splitlines() if re.search(BOARD, line) and not line.lstrip(' \t"').startswith("#")]
 
 
 def read_blocks(source: Source, tally: Tally) -> Iterator[tuple[int, str]]:

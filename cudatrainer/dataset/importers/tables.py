@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from cudatrainer.dataset.importers.catalogue import Dialect
 from cudatrainer.dataset.importers.entries import FAULTS, UNREADABLE_LINE, Entries, mate_score, turn_scores
-from cudatrainer.dataset.importers.lines import OVERLONG_LINE, read_blocks
+from cudatrainer.dataset.importers.lines import BOARD, OVERLONG_LINE, PROBE_BYTES, read_blocks, rows_in, text_of_head
 from cudatrainer.dataset.importers.one_line import LineParser
 from cudatrainer.dataset.importers.source import Source
+from cudatrainer.dataset.importers.spaced import SpacedRows, evident_columns, most
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.errors import TrainerError
 
-BOARD = r"(?:[1-8PNBRQKpnbrqk]{1,8}/){7}[1-8PNBRQKpnbrqk]{1,8}\s"
 SYNONYMS = {
     "fen": "fen fens epd position",
     "score": "score scores eval evaluation cp centipawns score_cp eval_cp",
@@ -90,13 +90,26 @@ def header_of(line: str) -> tuple[str, list[str]] | None:
     return None
 
 
+def spaced_header_of(line: str) -> list[str] | None:
+    """Every word must name another column, or a title such as `FEN and score` would pass for a header."""
+    names = list(map(_meaning, line.strip(' \t"#').split()))
+    return names if "fen" in names and 1 < len(names) == len(set(names) - {""}) else None
+
+
 class _Table:
-    def __init__(self, tally: Tally, columns: tuple[str, ...] | None) -> None:
-        self._tally, self._given = tally, list(columns or ())
+    def __init__(self, tally: Tally, columns: tuple[str, ...] | None, sample: list[str]) -> None:
+        self._tally, self._given, self._sample = tally, list(columns or ()), sample
         self._delimiter, self._names = "", self._given
+        self._spaced: SpacedRows | None = None
+
+    def _choose_delimiter(self, first_row: str) -> None:
+        self._delimiter = next((each for each in DELIMITERS if each in first_row), ",")
+        is_delimited = most([row.count(self._delimiter) + 1 >= len(self._names) for row in self._sample])
+        if not is_delimited and (spaced := SpacedRows(self._names, self._sample)).fits:
+            self._spaced = spaced
 
     def _take_header(self, delimiter: str, names: list[str]) -> None:
-        self._delimiter, self._names = delimiter, self._given or names
+        self._delimiter, self._names, self._spaced = delimiter, self._given or names, None
         for name in Fields._fields:
             if self._names.count(name) > 1:
                 raise TrainerError(f"{self._tally.path}: several columns could be the {name}; name them with --columns")
@@ -105,17 +118,21 @@ class _Table:
         if not re.search(BOARD, line):
             if header := header_of(line):
                 self._take_header(*header)
+            elif (self._spaced or not self._delimiter) and (names := spaced_header_of(line)):
+                self._take_header("", names)
             elif self._delimiter:
                 raise ValueError("it has no FEN")
             return None  # above the first row, it is a title
         if line.lstrip(' \t"').startswith("#") and self._names[:1] in ([], ["fen"]):
             return None
+        self._names = self._names or evident_columns(self._sample)
         if not self._names:
             raise TrainerError(
                 f"{self._tally.path}: no header names the columns; give them, as --columns fen,score,result"
             )
-        self._delimiter = self._delimiter or next((each for each in DELIMITERS if each in line), ",")
-        cells = _cells(line, self._delimiter)
+        if not self._delimiter:
+            self._choose_delimiter(line)
+        cells = self._spaced.cells(line) if self._spaced else _cells(line, self._delimiter)
         if len(cells) < len(self._names) - self._names[::-1].index(next(filter(None, self._names[::-1]))):
             raise ValueError(f"it has only {len(cells)} of the columns")
         if "".join(cells[len(self._names) :]).strip():  # as after a decimal comma
@@ -124,7 +141,8 @@ class _Table:
 
 
 def read_csv(source: Source, tally: Tally, dialect: Dialect) -> Iterator[Entries]:
-    return _read(source, tally, dialect, _Table(tally, dialect.columns).split)
+    sample = rows_in(text_of_head(bytes(source.peek(PROBE_BYTES))))
+    return _read(source, tally, dialect, _Table(tally, dialect.columns, sample).split)
 
 
 def _named_fields(values: Mapping[str, object]) -> dict[str, str]:
