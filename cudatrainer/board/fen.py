@@ -88,8 +88,12 @@ def _likely_fen(line: str) -> str:
 
 
 def read_fen_list(path: Path) -> list[str]:
+    return fens_in(read_text(path), path)
+
+
+def fens_in(text: str, path: Path) -> list[str]:
     """A FEN or EPD a line. Blank lines, # comments, other columns and a header with titles above are passed over."""
-    lines = respelled(read_text(path)).split("\n")
+    lines = respelled(text).split("\n")
     preamble = itertools.takewhile(lambda line: line.count("/") <= 2, lines)
     header = max((number for number, line in enumerate(preamble, 1) if HEADING.search(line)), default=0)
     fens = []

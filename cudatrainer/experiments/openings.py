@@ -4,46 +4,24 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import chess
 
-from cudatrainer.board.fen import read_fen_list
-from cudatrainer.dataset.importers.pgn import DECORATION, first_board, legal_move, split_games
-from cudatrainer.dataset.importers.source import Source
-from cudatrainer.dataset.importers.tally import Tally
+from cudatrainer.dataset.importers.pgn import DECORATION, first_board, legal_move
 from cudatrainer.errors import TrainerError
-from cudatrainer.support.text import read_text
+from cudatrainer.experiments.books import Entry, read_book
 
 MOST_REPEATS = 1000  # of random openings in a row, after which there count as being no more
 
 
-class _Entry(NamedTuple):
-    """As text, since a match needs few of a book's millions."""
-
-    place: str
-    fen: str | None
-    moves: str = ""
-
-
-def _entries(path: Path) -> list[_Entry]:
-    if path.suffix.lower() != ".pgn":
-        return [_Entry(fen, fen) for fen in read_fen_list(path)]
-    games = split_games(Source(path, [read_text(path).encode()]), Tally(path, "game"))
-    return [
-        _Entry(f"line {game.line}", game.tags.get("FEN"), " ".join(t for t in game.tokens if t[0] != "{"))
-        for game in games
-    ]
-
-
-def _board_of(path: Path, entry: _Entry) -> chess.Board:
+def _board_of(entry: Entry) -> chess.Board:
     try:
         board = first_board({"FEN": entry.fen} if entry.fen else {})
         board.castling_rights = board.clean_castling_rights()
         for text in filter(None, (DECORATION.sub("", token) for token in entry.moves.split())):
             board.push(legal_move(board, text))
     except ValueError as error:
-        raise TrainerError(f"{path}, {entry.place}: {error}") from None
+        raise TrainerError(f"{entry.path}, {entry.place}: {error}") from None
     return board
 
 
@@ -60,9 +38,9 @@ def _distinct(boards: Iterable[chess.Board], patience: float) -> Iterator[chess.
 
 def from_book(path: Path, most: int, seed: int) -> list[chess.Board]:
     """A PGN, or a list of FENs or EPDs, in a random order."""
-    entries = _entries(path)
+    entries = read_book(path)
     random.Random(seed).shuffle(entries)
-    return list(itertools.islice(_distinct((_board_of(path, entry) for entry in entries), len(entries)), most))
+    return list(itertools.islice(_distinct(map(_board_of, entries), len(entries)), most))
 
 
 def at_random(plies: int, most: int, seed: int) -> list[chess.Board]:

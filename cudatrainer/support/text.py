@@ -54,11 +54,15 @@ def respelled(text: str) -> str:
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
-    """Reads UTF-8, UTF-16 or Windows-1252, with any kind of line end, into text with \\n."""
     with file_errors(path, "read"), open(path, "rb") as file:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
         raise TrainerError(f"{path}: too large for a text file of this kind (over {max_bytes:,} bytes)")
+    return decoded(content, path)
+
+
+def decoded(content: bytes, path: Path) -> str:
+    """Turns UTF-8, UTF-16 or Windows-1252, with any kind of line end, into text with \\n."""
     for encoding in (detect_encoding(content), "cp1252"):
         with suppress(UnicodeDecodeError):
             if "\0" not in (text := content.decode(encoding)):
