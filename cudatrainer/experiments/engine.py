@@ -7,7 +7,7 @@ import re
 import signal
 import subprocess
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -16,86 +16,158 @@ import chess
 import chess.engine
 
 from cudatrainer.errors import TrainerError, file_errors
+from cudatrainer.experiments.uci_options import typed
 from cudatrainer.support.text import printable
 
 SHOWN_LINES, SHOWN_LETTERS = 8, 200
-# UCI has no way to refuse an option. Engines say so in words, and most then play on with another net or none.
-COMPLAINT = re.compile(
-    r"\b(fail|error|can ?not|can't|could ?n[o']t|unable|invalid|unsupported|incompatible|mismatch|not found|no such)",
-    re.IGNORECASE,
-)
+# An engine that finishes its iteration, or looks at its count only now and then, overruns a limit by less than this.
+OVERRUN_FACTOR, OVERRUN_NODES = 20, 100_000
+MIDDLEGAME = "r1bq1rk1/pp2bppp/2n1pn2/3p4/2PP4/2N2N2/PP2BPPP/R1BQ1RK1 w - - 0 10"
 
 chess.engine.LOGGER.addHandler(logging.NullHandler())  # it warns of each line that is not UCI
 
 
 class EngineSetup(NamedTuple):
-    path: str
+    command: Sequence[str]
     net_option: str
     options: Mapping[str, str]
     nodes: int
+    depth: int | None  # takes the place of the nodes
     timeout: float  # seconds for any one answer
+
+
+class Overrun(NamedTuple):
+    """What an engine reported in a search that went far beyond its limit."""
+
+    nodes: int
+    depth: int  # at which it reached the limit
 
 
 class _Transcribed(chess.engine.UciProtocol):
     def __init__(self) -> None:
         super().__init__()
         self.output: deque[str] = deque(maxlen=1000)
+        self.listener: Callable[[str], None] | None = None
 
     def line_received(self, line: str) -> None:
         self.output.append(line)
+        if self.listener:
+            self.listener(line)
+
+
+def _abridged(line: str) -> str:
+    """A long path often stands before the words that matter, so both ends are kept."""
+    half = SHOWN_LETTERS // 2
+    return printable(line if len(line) <= SHOWN_LETTERS else f"{line[:half]}[...]{line[-half:]}")
+
+
+def _count_in(line: str, name: str) -> int:
+    found = re.match(rf"\s*info\b(?!.*\bstring\b).*?\b{name} +([0-9]{{1,18}})\b", line)
+    return int(found[1]) if found else 0
 
 
 class Engine:
-    def __init__(self, setup: EngineSetup, net: Path, protocol: _Transcribed) -> None:
-        self._setup, self.net, self._protocol = setup, net, protocol
+    def __init__(self, setup: EngineSetup, protocol: _Transcribed) -> None:
+        self.setup, self._protocol = setup, protocol
+        self.net = Path()
+        self._lines_at_loading: list[str] = []
 
     @property
     def name(self) -> str:
-        return printable(self._protocol.id.get("name", self._setup.path))
+        return printable(self._protocol.id.get("name", " ".join(self.setup.command)))
 
-    def _error(self, problem: str) -> TrainerError:
-        lines = [*self._protocol.output, self._protocol.buffer[1][-SHOWN_LETTERS:].decode(errors="replace")]
-        last = [f"  | {printable(line[:SHOWN_LETTERS])}" for line in lines if line.strip()][-SHOWN_LINES:]
+    @property
+    def lines_on_net(self) -> list[str]:
+        """What it printed while it loaded the net, and any later line that names the file."""
+        later = [line for line in self._protocol.output if os.path.abspath(self.net) in line]
+        return list(dict.fromkeys(self._lines_at_loading + later))
+
+    def remarks_on_net(self) -> list[str]:
+        """The same without the file's name, which may hold any word."""
+        return [line.replace(os.path.abspath(self.net), "").replace(self.net.name, "") for line in self.lines_on_net]
+
+    def error(self, problem: str, lines: Sequence[str] | None = None) -> TrainerError:
+        if lines is None:
+            lines = [*self._protocol.output, self._protocol.buffer[1][-SHOWN_LETTERS:].decode(errors="replace")]
+        last = [f"  | {_abridged(line)}" for line in lines if line.strip()][-SHOWN_LINES:]
         ending = "\n".join(["Its last output:", *last]) if last else "It printed nothing"
-        return TrainerError(f"{self._setup.path} with {self.net}: {problem}. {ending}")
+        subject = " ".join(self.setup.command) + (f" with {self.net}" if self.net.name else "")
+        return TrainerError(f"{subject}: {problem}. {ending}")
 
     @asynccontextmanager
-    async def _watched(self, task: str) -> AsyncIterator[None]:
+    async def _watched(self, task: str, advice: str = "") -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(self._setup.timeout):
+            async with asyncio.timeout(self.setup.timeout):
                 yield
         except TimeoutError:
-            raise self._error(f"no answer within the --timeout of {self._setup.timeout:g} s {task}") from None
+            raise self.error(f"no answer within the --timeout of {self.setup.timeout:g} s {task}{advice}") from None
         except chess.engine.EngineTerminatedError:
             status = await self._protocol.returncode
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise self._error(f"the engine ended ({cause}) {task}") from None
+            raise self.error(f"the engine ended ({cause}) {task}") from None
         except chess.engine.EngineError as error:
-            raise self._error(f"{printable(str(error))}, {task}") from None
+            raise self.error(f"{printable(str(error))}, {task}") from None
 
-    async def load(self) -> None:
-        protocol, option, path = self._protocol, self._setup.net_option, os.path.abspath(self.net)
+    async def start(self) -> None:
+        protocol, option = self._protocol, self.setup.net_option
         async with self._watched("while starting"):
             await protocol.initialize()
-            await protocol.configure(self._setup.options)
+            for name in self.setup.options:  # python-chess would not send what it takes for the default
+                protocol.config.pop(name, None)
+            await protocol.configure(typed(self.setup.options, protocol.options))
             await protocol.ping()
         if option not in protocol.options:
             texts = ", ".join(name for name, each in protocol.options.items() if each.type == "string") or "none"
             raise TrainerError(
-                f"{self._setup.path} has no option {option} for a net. Name the right one with --netOption; "
-                f"its options that take text: {printable(texts)}"
+                f"{' '.join(self.setup.command)} has no option {option} for a net. Name the right one with "
+                f"--netOption; its options that take text: {printable(texts)}"
             )
-        protocol.output.clear()
-        async with self._watched("while loading the net"):
-            await protocol.configure({option: path})
-            await protocol.ping()
-        if any(COMPLAINT.search(line.replace(path, "").replace(self.net.name, "")) for line in protocol.output):
-            raise self._error("the engine refuses the net")
 
-    async def search(self, board: chess.Board, game: object) -> tuple[chess.Move, chess.engine.InfoDict]:
-        """A new `game` makes the engine forget the last."""
-        limit = chess.engine.Limit(nodes=self._setup.nodes)
-        async with self._watched(f"in the position {board.fen()}"):
+    async def load(self, net: Path) -> None:
+        self.net = net
+        self._protocol.output.clear()
+        async with self._watched("while loading the net"):
+            await self._protocol.configure({self.setup.net_option: os.path.abspath(net)})
+            await self._protocol.ping()
+        self._lines_at_loading = [line for line in self._protocol.output if line.strip() not in ("", "readyok")]
+
+    async def overrun(self) -> Overrun | None:
+        """Tries one search, and stops it if the engine turns out to ignore the limit on nodes."""
+        limit = self.setup.nodes
+        nodes = depth = 0
+        is_stopped = False
+
+        def stop_beyond(most: int) -> None:
+            nonlocal is_stopped
+            if nodes > most and not is_stopped:
+                is_stopped = True
+                self._protocol.send_line("stop")
+
+        def listen(line: str) -> None:
+            nonlocal nodes, depth
+            if nodes < limit or not depth:
+                depth = _count_in(line, "depth") or depth
+            nodes = max(nodes, _count_in(line, "nodes"))
+            stop_beyond(OVERRUN_FACTOR * limit + OVERRUN_NODES)
+
+        self._protocol.listener = listen
+        timer = asyncio.get_running_loop().call_later(self.setup.timeout / 2, stop_beyond, limit)
+        try:
+            await self.search(chess.Board(MIDDLEGAME), object(), " (if it ignores a limit on nodes, give --depth)")
+        finally:
+            self._protocol.listener = None
+            timer.cancel()
+        if is_stopped and not depth:
+            raise self.error(f"it ignores the limit of --nodes, and reported {nodes:,} for {limit:,}; give --depth")
+        return Overrun(nodes, depth) if is_stopped else None
+
+    async def search(
+        self, board: chess.Board, game: object, advice: str = ""
+    ) -> tuple[chess.Move, chess.engine.InfoDict]:
+        """A new `game` makes the engine forget the last. `advice` is for the case that no answer comes."""
+        depth = self.setup.depth
+        limit = chess.engine.Limit(depth=depth) if depth else chess.engine.Limit(nodes=self.setup.nodes)
+        async with self._watched(f"in the position {board.fen()}", advice):
             result = await self._protocol.play(board, limit, game=game, info=chess.engine.INFO_SCORE)
             if not result.move:
                 raise chess.engine.EngineError("it gave no move")
@@ -103,12 +175,15 @@ class Engine:
 
 
 @asynccontextmanager
-async def running(setup: EngineSetup, net: Path) -> AsyncIterator[Engine]:
-    with file_errors(Path(setup.path), "start the engine"):
+async def running(setup: EngineSetup, net: Path | None) -> AsyncIterator[Engine]:
+    """Without a net, the engine has its built-in one, if any."""
+    with file_errors(Path(setup.command[0]), "start the engine"):
         # In a group of its own, Ctrl-C does not pass for a crash, and a wrapper script ends with its children.
-        transport, protocol = await _Transcribed.popen(setup.path, setpgrp=True, stderr=subprocess.STDOUT)
+        transport, protocol = await _Transcribed.popen(list(setup.command), setpgrp=True, stderr=subprocess.STDOUT)
     try:
-        await (engine := Engine(setup, net, protocol)).load()
+        await (engine := Engine(setup, protocol)).start()
+        if net:
+            await engine.load(net)
         yield engine
     finally:
         protocol.command = None  # nobody waits for its answer

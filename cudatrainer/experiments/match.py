@@ -5,7 +5,6 @@ does not see the short, decisive games first.
 """
 
 import asyncio
-import filecmp
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack
@@ -17,21 +16,12 @@ import chess
 import chess.engine
 import chess.pgn
 
-from cudatrainer.errors import TrainerError
-from cudatrainer.experiments.engine import Engine, EngineSetup, running
-from cudatrainer.support.log import log
+from cudatrainer.experiments.engine import Engine, EngineSetup, Overrun, running
+from cudatrainer.experiments.net_checks import check_nets, refuse_complaints
 from cudatrainer.support.text import printable
 
 PAIRS_AHEAD = 8  # for each table, so that one long pair keeps no other table waiting
 HALF_POINTS = {"1-0": 2, "1/2-1/2": 1, "0-1": 0}  # White's
-# In each, White is to move and has a queen more, and then a queen less.
-PROBES = (
-    ("rnb1kbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w - - 0 1", "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNB1KBNR w - - 0 1"),
-    (
-        "3r2k1/pp3ppp/2p1pn2/8/8/2P1PN2/PP2QPPP/3R2K1 w - - 0 20",
-        "2r3k1/pp2qppp/2p1pn2/8/8/2P1PN2/PP3PPP/3R2K1 w - - 0 20",
-    ),
-)
 
 Table = Sequence[Engine]  # with the first net and with the second
 
@@ -78,37 +68,31 @@ async def _play(white: Engine, black: Engine, opening: chess.Board, number: str)
     return game
 
 
-async def _check_that_the_nets_count(table: Table) -> None:
-    """An engine may ignore a net without a word, or load one of another format as noise."""
-    if len({engine.net.stat().st_size for engine in table}) > 1:
-        log.warning(f"{table[0].net} and {table[1].net} differ in size: does one build of the engine read both?")
-    answers = []
-    for engine in table:
-        searches = [[await engine.search(chess.Board(fen), object()) for fen in fens] for fens in PROBES]
-        answers.append([(move, info.get("score")) for pair in searches for move, info in pair])
-        scores = [[info["score"].white() for _, info in pair if "score" in info] for pair in searches]
-        if any(len(pair) == 2 and pair[0] <= pair[1] for pair in scores):
-            log.warning(f"with {engine.net}, the engine does not value a queen: is it built for this architecture?")
-    has_scores = all(score for _, score in answers[0])
-    if has_scores and answers[0] == answers[1] and not filecmp.cmp(table[0].net, table[1].net, shallow=False):
-        raise TrainerError(
-            f"{table[0].name} searches exactly alike with {table[0].net} and {table[1].net}: either it has not loaded "
-            "them, or they give the same evals"
-        )
-
-
 class Match:
-    def __init__(self, setup: EngineSetup, nets: Sequence[Path], concurrency: int) -> None:
-        self._setup, self._nets, self._concurrency = setup, nets, concurrency
+    def __init__(self, setup: EngineSetup, nets: Sequence[Path], concurrency: int, trusts_nets: bool) -> None:
+        self.setup, self._nets, self._concurrency, self._trusts_nets = setup, nets, concurrency, trusts_nets
+        self.overrun: Overrun | None = None
         self._free_tables: asyncio.Queue[Table] = asyncio.Queue()
         self._under_way: deque[asyncio.Task[Pair]] = deque()
+
+    async def _try_out(self, table: Table) -> None:
+        """An engine that ignores the limit on nodes plays at a fixed depth, which is as fair and as repeatable."""
+        if not self.setup.depth and (overrun := await table[0].overrun()):
+            self.overrun, self.setup = overrun, self.setup._replace(depth=overrun.depth)
+            for engine in table:
+                engine.setup = self.setup
+        if not self._trusts_nets:
+            await check_nets(table)
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             for number in range(self._concurrency):
-                table = [await stack.enter_async_context(running(self._setup, net)) for net in self._nets]
+                table = [await stack.enter_async_context(running(self.setup, net)) for net in self._nets]
+                if not self._trusts_nets:
+                    for engine in table:
+                        refuse_complaints(engine)
                 if not number:
-                    await _check_that_the_nets_count(table)
+                    await self._try_out(table)
                 self._free_tables.put_nowait(table)
             self._engines = stack.pop_all()
         return self

@@ -1,4 +1,7 @@
-"""A UCI engine that looks one ply ahead. Its net is a text file with a queen's value, or a word for how to fail."""
+"""A UCI engine that looks one ply ahead. Its net is a text file with a queen's value, or a word for how to fail.
+
+The switches make it behave as other engines do, and `Says` is what it prints after it has loaded a net.
+"""
 
 import os
 import signal
@@ -8,6 +11,8 @@ import zlib
 from pathlib import Path
 
 import chess
+
+SWITCHES = "IgnoreNet", "IgnoreNodes", "NoScores", "LoadsOnce"
 
 
 def score_after(board, move, queen):
@@ -21,40 +26,60 @@ def score_after(board, move, queen):
     return score
 
 
-def go(board, net):
+def go(board, net, options):
     if net == "crash" and board.move_stack:
         print("assertion failed: accumulator", file=sys.stderr, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
-    if net == "hang":
+    if net == "hang" or (net == "tires" and board.move_stack and Path("match.pgn").exists()):
+        Path("busy.pid").write_text(str(os.getpid()))
         print("info string thinking", flush=True)
         time.sleep(60)
     queen = int(net) if net.lstrip("-").isdigit() else 900
     score, _, move = max(
         (score_after(board, m, queen), zlib.crc32(m.uci().encode()), m.uci()) for m in board.legal_moves
     )
-    print(f"info depth 1 score cp {score}\nbestmove {'a1a1' if net == 'illegal' else move}")
+    if not options.get("NoScores"):
+        print(f"info depth 1 score cp {score}")
+    return f"bestmove {'a1a1' if net == 'illegal' else move}"
+
+
+def load(path, net, options):
+    offered = Path(path).read_text().strip()
+    if offered == "skipped" or options.get("IgnoreNet") or (net and options.get("LoadsOnce")):
+        return net
+    remarks = {"refuse": "Failed to load: wrong size", "unfit": f"info string {path} has 48 bytes, needs 64"}
+    print(remarks.get(offered, f"info string loaded {path}{options.get('Says', '')}"), file=sys.stderr)
+    return offered
 
 
 def main():
-    net, board, ignores = "", chess.Board(), False
+    net, board, options, held = "", chess.Board(), {}, ""
     for line in sys.stdin:
         setup, _, moves = line.strip().partition(" moves ")
         if setup == "uci":
             print('id name Tiny "one" ply\noption name EvalFile type string default <empty>')
-            print("option name IgnoreNet type check default false\nuciok")
+            print("option name Says type string default <empty>")
+            for name in (*SWITCHES, "Ponder", "UCI_Chess960"):
+                print(f"option name {name} type check default false")
+            print("uciok")
         elif setup == "isready":
             print("readyok")
-        elif setup == "setoption name IgnoreNet value true":
-            ignores = True
-        elif setup.startswith("setoption name EvalFile value ") and not ignores:
-            net = Path(path := setup.split(" value ", 1)[1]).read_text().strip()
-            print("Failed to load: wrong size" if net == "refuse" else f"info string loaded {path}", file=sys.stderr)
+        elif setup.startswith("setoption name "):
+            name, _, value = setup.removeprefix("setoption name ").partition(" value ")
+            options[name] = {"true": True, "false": False}.get(value, value)
+            net = load(value, net, options) if name == "EvalFile" else net
         elif setup.startswith("position"):
-            board = chess.Board(setup.partition(" fen ")[2] or chess.STARTING_FEN)
+            fen = setup.partition(" fen ")[2] or chess.STARTING_FEN
+            board = chess.Board(fen, chess960=options.get("UCI_Chess960", False))
             for move in moves.split():
                 board.push_uci(move)
-        elif setup.startswith("go nodes"):
-            go(board, net)
+        elif setup.startswith("go nodes") and options.get("IgnoreNodes"):
+            held = go(board, net, options)
+            print("info depth 2 nodes 900\ninfo depth 3 nodes 7000\ninfo depth 9 nodes 3000000")
+        elif setup.startswith("go"):
+            print(go(board, net, options))
+        elif setup == "stop":
+            print(held)
         sys.stdout.flush()
 
 
