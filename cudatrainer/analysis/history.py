@@ -1,5 +1,6 @@
 """All that a run's folder tells about the run. Nothing is locked or written, so the run may still be going."""
 
+import itertools
 import math
 import os
 import re
@@ -23,7 +24,7 @@ from cudatrainer.support.text import printable
 Process: TypeAlias = dict[str, str]  # one settings file
 
 TABLE_EXTENSIONS = (".tsv", ".csv", ".txt")  # the trainer's own first
-RUN_FILE = re.compile(rf"(?![.~])(.+?)(-({'|'.join(ALL_LAYOUTS)})\.(tsv|csv|txt)|{SETTINGS_FILES})")
+RUN_FILE = re.compile(rf"(.+?)(-({'|'.join(ALL_LAYOUTS)})\.(tsv|csv|txt)|{SETTINGS_FILES})", re.DOTALL)
 SEARCH_DEPTH = 3  # a folder of sweeps, their runs, and the runs' stages
 
 
@@ -62,11 +63,15 @@ class History:
         return np.where(np.isnan(sizes), np.median(spacings) if spacings.size else np.nan, sizes)
 
 
+def _is_an_editors_copy(prefix: str, folder: Path) -> bool:
+    return prefix.startswith((".", "~")) and prefix != Path(os.path.abspath(folder)).name
+
+
 def _files_by_prefix(folder: Path) -> dict[str, dict[str, Path]]:
     runs: dict[str, dict[str, Path]] = {}
     with file_errors(folder, "read the run"):
         for file in sorted(folder.iterdir()):
-            if found := RUN_FILE.fullmatch(file.name):
+            if (found := RUN_FILE.fullmatch(file.name)) and not _is_an_editors_copy(found[1], folder):
                 runs.setdefault(found[1], {})[found[2]] = file
     return runs
 
@@ -86,7 +91,7 @@ def _find_files(path: Path) -> tuple[Path, dict[str, Path]]:
     folder = path.parent if path.is_file() else path
     runs, folder = _files_by_prefix(folder), Path(os.path.abspath(folder))
     if path.is_file():
-        if not (named := RUN_FILE.fullmatch(path.name)):
+        if not (named := RUN_FILE.fullmatch(path.name)) or named[1] not in runs:
             raise TrainerError(f"{path}: expected a run's folder, or one of its tables")
         return folder if named[1] == folder.name else folder / named[1], runs[named[1]]
     if not runs:
@@ -117,13 +122,14 @@ def _read_history(label: str, files: dict[str, Path]) -> History:
 def _labels(paths: Sequence[Path]) -> list[str]:
     """As many trailing parts of each path as tell it from the others."""
     labels: list[str] = []
-    for index, path in enumerate(paths):
+    for path in paths:
         others = [other for other in paths if other != path]
         depth = 1
         while any(other.parts[-depth:] == path.parts[-depth:] for other in others):
             depth += 1
-        repeats = paths[:index].count(path)
-        labels.append(printable(str(Path(*path.parts[-depth:]))) + (f" ({repeats + 1})" if repeats else ""))
+        name = printable(str(Path(*path.parts[-depth:])))
+        numbered = (f"{name} ({number})" for number in itertools.count(2))
+        labels.append(next(label for label in itertools.chain([name], numbered) if label not in labels))
     return labels
 
 

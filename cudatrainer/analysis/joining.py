@@ -15,10 +15,16 @@ from cudatrainer.support.text import printable
 
 COUNTERS = ("iteration", "index")
 TIMING_SUFFIXES = ("_s", "_ms")
+# A spreadsheet computes a cell that begins with one of these, also behind spaces or within quotes.
+FORMULA_SIGNS = ("=", "+", "-", "@", '"')
 
 
 def _cell(number: float) -> str:
     return "" if math.isnan(number) else repr(number).removesuffix(".0")
+
+
+def _text_cell(text: str) -> str:
+    return printable(f"'{text}" if text.lstrip().startswith(FORMULA_SIGNS) else text)
 
 
 def joined_lines(runs: Sequence[History], table: str) -> Iterator[str]:
@@ -27,13 +33,13 @@ def joined_lines(runs: Sequence[History], table: str) -> Iterator[str]:
     keys = sorted(dict.fromkeys(key for sheet in sheets for key in sheet.keys), key=lambda key: key[0])
     columns = {"positions": [str(positions) for positions, _ in keys]}
     if subject:
-        columns[subject] = [key[1] for key in keys]
+        columns[subject] = [_text_cell(key[1]) for key in keys]
     rows = [np.array([sheet.rows.get(key, -1) for key in keys], int) for sheet in sheets]
     for name in dict.fromkeys(name for sheet in sheets for name in sheet.columns):
         for run, sheet, places in zip(runs, sheets, rows, strict=True):
             if name in sheet.columns:
                 columns[f"{run.label}:{name}"] = list(map(_cell, np.append(sheet[name], np.nan)[places].tolist()))
-    return ("\t".join(row) + "\n" for row in (columns, *zip(*columns.values(), strict=True)))
+    return ("\t".join(row) + "\n" for row in (map(_text_cell, columns), *zip(*columns.values(), strict=True)))
 
 
 class _Mismatch(NamedTuple):
