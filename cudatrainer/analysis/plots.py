@@ -23,6 +23,7 @@ WIDTH, LEFT, RIGHT, ABOVE, BELOW = 13.0, 0.7, 0.15, 0.3, 0.35
 HEADING, LEGEND_ROW, LETTER = 0.35, 0.25, 0.085
 MARKED_POINTS = 12
 LEADERS = 3
+BARS_WIDTH = 0.8  # of the room that a subject has
 WARNING_COLOUR, WARNING_LETTERS = "#b3261e", 160
 
 
@@ -110,6 +111,20 @@ def _draw_panel(axes: "Axes", panel: Panel, span: tuple[float, float], title_siz
         axes.set_ylim(0, 1.2 * max(curve.values.max() for curve in panel.curves))
 
 
+def _draw_bars(axes: "Axes", panel: Panel) -> None:
+    width = BARS_WIDTH / len(panel.curves)
+    for index, curve in enumerate(panel.curves):
+        places, colour = curve.positions + (index + 0.5) * width - BARS_WIDTH / 2, colour_of(curve.run)
+        # The edge keeps a bar without height visible, such as that of a single bias.
+        axes.bar(places, curve.high - curve.low, 0.85 * width, curve.low, color=colour, edgecolor=colour, linewidth=0.8)
+    axes.use_sticky_edges = False
+    axes.set_xticks(range(len(panel.subjects)), panel.subjects, fontsize=7)
+    axes.set_xlim(-0.5, len(panel.subjects) - 0.5)
+    axes.set_title(panel.title, y=1, pad=5)
+    axes.grid(axis="y")
+    axes.set_axisbelow(True)
+
+
 def _group_height(group: Group) -> float:
     return math.ceil(len(group.panels) / group.columns) * (ABOVE + group.height + BELOW)
 
@@ -125,7 +140,10 @@ def _draw_group(figure: "Figure", group: Group, settings: Sequence[Setting], top
         bottom = top - (row + 1) * (ABOVE + group.height + BELOW) + BELOW
         box = (column * pitch + LEFT) / WIDTH, bottom / height, (pitch - LEFT) / WIDTH, group.height / height
         title_size = min(10, 125 * (pitch - LEFT) / max(len(panel.title), 1))
-        _draw_panel(figure.add_axes(box), _by_setting(panel, settings), span, title_size)
+        if panel.subjects:
+            _draw_bars(figure.add_axes(box), _by_setting(panel, settings))
+        else:
+            _draw_panel(figure.add_axes(box), _by_setting(panel, settings), span, title_size)
 
 
 def group_figure(group: Group, settings: Sequence[Setting]) -> "Figure":
@@ -155,7 +173,7 @@ def whole_figure(groups: Sequence[Group], settings: Sequence[Setting], warnings:
     for group in groups:
         y = (top - HEADING + 0.08) / figure.get_figheight()
         figure.text(0.15 / WIDTH, y, group.title, fontsize=12, weight="bold")
-        figure.text(1 - RIGHT / WIDTH, y, "over positions trained", color=FAINT, ha="right")
+        figure.text(1 - RIGHT / WIDTH, y, group.caption, color=FAINT, ha="right")
         _draw_group(figure, group, settings, top - HEADING)
         top -= HEADING + _group_height(group)
     return figure

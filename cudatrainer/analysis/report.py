@@ -7,6 +7,7 @@ from html import escape
 from cudatrainer.analysis.comparison import Comparison
 from cudatrainer.analysis.drawing import render
 from cudatrainer.analysis.history import History
+from cudatrainer.analysis.lineage import last_stages
 from cudatrainer.analysis.output import Section
 from cudatrainer.analysis.panels import Group
 from cudatrainer.analysis.plots import colour_of, dashes_of, group_figure, legend_of
@@ -45,7 +46,7 @@ def _plot(number: int, group: Group, settings: Sequence[Setting]) -> str:
     svg = render(group_figure(group, settings), ".svg").decode()
     svg = re.sub(r' xmlns(:xlink)?="[^"]*"', "", svg[svg.index("<svg") :], count=2)
     svg = svg.replace('<g id="', f'<g id="plot{number}-')  # each figure numbers its parts from 1
-    return f"<h2>{escape(group.title)}<small>over positions trained</small></h2>{svg}"
+    return f"<h2>{escape(group.title)}<small>{escape(group.caption)}</small></h2>{svg}"
 
 
 def _legend_entry(index: int, setting: Setting) -> str:
@@ -55,6 +56,8 @@ def _legend_entry(index: int, setting: Setting) -> str:
 
 def web_page(runs: Sequence[History], groups: Sequence[Group]) -> bytes:
     comparison, labels, settings = Comparison(runs), [run.label for run in runs], settings_among(runs)
+    finals = last_stages(runs)  # the stages of one run are no rivals
+    rivals = Comparison(finals)
     rows = [_row([row.key, *row.values], is_marked=row.differs) for row in setting_rows(runs)]
     parts = [
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">',
@@ -62,9 +65,10 @@ def web_page(runs: Sequence[History], groups: Sequence[Group]) -> bytes:
         f"<title>{escape(', '.join(labels))}</title><style>{STYLE}</style></head><body><h1>Training runs</h1>",
         f"<header>{''.join(_legend_entry(*entry) for entry in enumerate(settings))}</header>",
         *(f'<p class="warning">Warning: {escape(text)}.</p>' for text in comparison.warnings()),
-        *map(_section, [*comparison.ranking(), comparison.settings()] if len(runs) > 1 else []),
+        *map(_section, rivals.ranking() if len(finals) > 1 else []),
+        *map(_section, [comparison.settings()] if len(runs) > 1 else []),
         *(_plot(number, group, settings) for number, group in enumerate(groups)),
-        *map(_section, comparison.headlines()),
+        *map(_section, rivals.headlines()),
         f"<h2>All settings</h2><table>{_row(['setting', *labels], 'th')}",
         *rows,
         "</table></body></html>\n",

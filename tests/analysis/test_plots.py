@@ -6,11 +6,13 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from cudatrainer import Trainer
 from cudatrainer.analysis.history import read_histories
+from cudatrainer.analysis.lineage import head_starts
 from cudatrainer.analysis.panels import MOST_POINTS, make_groups, thinned
 from cudatrainer.analysis.setups import settings_among
 from tests.analysis.folders import caissa_run
-from tests.support import ROOT, assert_refused, command, read_table
+from tests.support import ROOT, assert_refused, command, read_table, tiny
 
 image = pytest.importorskip("matplotlib.image")
 
@@ -127,3 +129,49 @@ sys.exit(main(["plotRuns", *sys.argv[1:], "--out", {str(tmp_path / "x.png")!r}])
     done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr.startswith("error: ") and "matplotlib" in done.stderr and done.stderr.count("\n") == 1
+
+
+@pytest.fixture(scope="module")
+def staged(tmp_path_factory):
+    """Three stages, whose names do not sort in their order, in a folder that was renamed afterwards."""
+    root = tmp_path_factory.mktemp("staged")
+    stages = [{"stop_at": 5120}, {"name": "b", "stop_at": 4096}, {"name": "a", "stop_at": 4096, "startFrom": "net"}]
+    with Trainer(tiny(root / "run", threads=1, stages=stages)) as trainer:
+        trainer.run()
+    return (root / "run").rename(root / "moved")
+
+
+def test_stages_are_drawn_end_to_end(staged, tmp_path):
+    (errors,) = make_groups(read_histories([staged]), ["errors"])
+    ends = [curve.positions[[0, -1]].tolist() for curve in errors.panels[0].curves]
+    assert ends == [[9216 + 3072, 9216 + 4096], [5120 + 3072, 9216], [3072, 5120]]
+    plot(staged, "--plots", "errors", "--out", tmp_path / "report.html")
+    assert not any(text.startswith("Ranking") for text in Page(tmp_path / "report.html").texts)
+
+
+def test_a_run_is_drawn_from_the_point_at_which_its_net_was_taken(tmp_path):
+    def branch(name, source):
+        caissa_run(tmp_path / name, range(2, 5), 1000, {"name": name, "net": source, "started": "2020"})
+
+    base = caissa_run(tmp_path / "base", range(2, 9), 1000, {"name": "base", "started": "2019"})
+    (base / "base-settings-resume-0B.txt").write_text("startPositions=6000\nstarted=2021\n")
+    branch("from-latest", "base/base.pnn")
+    branch("from-snapshot", "base/base-0.000004B.pnn")
+    branch("unrelated", "elsewhere/base/base.pnn")
+    assert head_starts(read_histories([tmp_path])) == [0, 6000, 4000, 0]
+
+
+def test_tables_of_one_row_become_bars(staged):
+    from cudatrainer.analysis.plots import whole_figure
+
+    histories = read_histories([staged / "stage1"])
+    ranges, deviations, evals = whole_figure(
+        make_groups(histories, ["weights", "tests"]), settings_among(histories)
+    ).axes
+    expected = [int(row["eval"]) for row in read_table(staged / "stage1/stage1-test-positions.tsv")]
+    assert [bar.get_height() for bar in evals.patches] == expected
+    assert evals.get_xticklabels()[0].get_text() == "start"
+    row, bar = read_table(staged / "stage1/stage1-weights.tsv")[0], ranges.patches[0]
+    assert ranges.get_xticklabels()[0].get_text() == f"{row['layer']} weights"
+    drawn = bar.get_y(), bar.get_y() + bar.get_height(), deviations.patches[0].get_height()
+    assert drawn == pytest.approx([float(row[column]) for column in ("w_min", "w_max", "w_std")])
