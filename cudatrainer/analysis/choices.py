@@ -1,9 +1,9 @@
 """The nets that the shell offers: those of one folder, or of all the runs in it."""
 
-import os
 from pathlib import Path
 
 from cudatrainer.analysis.history import read_histories, runs_within
+from cudatrainer.analysis.lineage import last_stages
 from cudatrainer.analysis.ranking import final_errors
 from cudatrainer.analysis.setups import validated_alike
 from cudatrainer.errors import TrainerError
@@ -16,12 +16,8 @@ def nets_within(folder: Path) -> list[Path]:
 
 def _last_stage(folder: Path) -> Path | None:
     """Of a folder whose runs have each begun from another of them, but for the first."""
-    runs = [run for run in read_histories(list(runs_within(folder))) if run.processes]
-    names = {run.stem.parent.name for run in runs}
-    sources = {Path(run.processes[0].get("net") or run.processes[0].get("resume", "")).parent.name for run in runs}
-    last = [run.stem.parent for run in runs if run.stem.parent.name not in sources]
-    is_chain = len(runs) > 1 and len(last) == 1 and len(names) == len(runs)
-    return folder / os.path.relpath(last[0], folder) if is_chain else None
+    last, *others = last_stages(read_histories(list(runs_within(folder))))
+    return None if others else last.stem.parent
 
 
 def best_net(folder: Path) -> Path:

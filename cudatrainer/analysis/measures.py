@@ -93,8 +93,9 @@ def speeds(run: History) -> dict[str, Numbers]:
     seconds = np.diff(progress["elapsed_s"], prepend=np.nan)
     seconds[np.diff(progress["iteration"], prepend=np.nan) <= 0] = np.nan  # a new process restarted the clock
     work = {"overall": (np.diff(progress.positions, prepend=0), seconds)}
+    scored = np.fmin(run.count_by_row("validationScored"), run.count_by_row("validationPositions"))
     for task, column in TASKS.items():
-        work[task] = run.count_by_row("validationPositions") if task == "validation" else sizes, progress[column] / 1000
+        work[task] = scored if task == "validation" else sizes, progress[column] / 1000
     return {task: count / np.where(time > 0, time, np.nan) for task, (count, time) in work.items()}
 
 

@@ -17,7 +17,7 @@ from cudatrainer.support.values import abbreviated
 
 ABSENT = "-"
 # These differ between any two runs.
-BOOKKEEPING = ("command", "started", "name", "run", TERMS_KEY)
+BOOKKEEPING = ("command", "started", "name", "run", TERMS_KEY, "validationScored")
 # These say how a process began or ended, so a resume changes them without changing the run.
 OF_ONE_PROCESS = (*BOOKKEEPING, "net", "resume", "restartSchedule", "startPositions", "warmupIterations")
 # A run of Caissa's trainer, or an older one of ours, lacks some keys, and behaves as their defaults say.

@@ -29,8 +29,8 @@ from cudatrainer.settings import (
 )
 from cudatrainer.support import values
 from cudatrainer.support.config import STAGES, Flags, at_line_of, entries_in, flags_in, setting_in
-from cudatrainer.support.text import read_text, suggestion
-from cudatrainer.support.yaml_text import parse_yaml, value_of
+from cudatrainer.support.text import suggestion
+from cudatrainer.support.yaml_text import read_yaml, value_of
 
 KEYS = "name", "config", "settings", "trials", "grid", "seeds", "devices"
 RESERVED = {
@@ -83,7 +83,7 @@ def _names(tried: Sequence[object]) -> Iterator[str]:
 class _SweepFile:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._entries = entries_in(parse_yaml(read_text(path), path), path, "seeds: [1, 2, 3]")
+        self._entries = entries_in(read_yaml(path), path, "seeds: [1, 2, 3]")
         for name, (key, _) in self._entries.items():
             if name not in KEYS:
                 with at_line_of(key, path):

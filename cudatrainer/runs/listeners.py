@@ -39,7 +39,7 @@ class ConsoleReport(Listener):
         tasks = {
             "training": (iteration.size, iteration.train_ms),
             "loading": (iteration.size, iteration.loader_ms),
-            "validation": (len(self._run.training_data.validation.targets), validation.milliseconds),
+            "validation": (self._run.validation.size, validation.milliseconds),
         }
         speeds = (f"{task} {abbreviated(1000 * n / max(ms, 1e-3))}" for task, (n, ms) in tasks.items())
         limit = max(tasks, key=lambda task: tasks[task][1])

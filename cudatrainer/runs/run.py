@@ -35,7 +35,7 @@ from cudatrainer.training.loader import Loader, pinned_ring
 from cudatrainer.training.objective import optimizer_of
 from cudatrainer.training.scoring import ResidentPositions
 from cudatrainer.training.shards import join
-from cudatrainer.training.validation import Errors, Validation
+from cudatrainer.training.validation import Errors, Validation, without_repeats
 from cudatrainer.weights_storage import Extent, HostCopy
 
 
@@ -56,7 +56,7 @@ class Run:
         exchange = SumExchange(ranks, self.device, settings.cuda_aware_mpi) if ranks.count > 1 else already_complete
         kind = network_type(shard.architecture)
         self.network = kind(self.device, shard.architecture, settings.batch_size, optimizer_of(settings), exchange)
-        self.validation = Validation(self.network, self.training_data.validation)
+        self.validation = Validation(self.network, *without_repeats(self.training_data.validation))
         self._tests = ResidentPositions.beside(self.network, make_examples(parse_fens(TEST_FENS), self.architecture))
         self._ring = pinned_ring(
             self.device, shard.architecture.topology, settings.batch_size, self.device.loader_threads
@@ -169,6 +169,7 @@ class Run:
             "validationFingerprint": self.state.fingerprints[1],
             "run": self.state.run_id,
             WORTH_KEY: self.worth,
+            "validationScored": self.validation.size,
         }
         if self.state.terms:
             facts[TERMS_KEY] = self.state.terms.as_json()
