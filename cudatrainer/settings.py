@@ -63,12 +63,13 @@ RECIPES = CAISSA, _, _, AUTO = "caissa", "bullet", "nnue-pytorch", "auto"
 # A stage has these besides the recipe and the start options.
 STAGE_KEYS = {"name": values.matching(r"\w[\w.-]{0,63}", "a folder's name, of letters, digits, ., _ and -")}
 STAGE_KEYS["startFrom"] = values.word_of(["checkpoint", "net"])
-FIRST_STAGE_ONLY = "net", "resume", "restart_schedule", "ft_init", "factorizer_init", "arch", "accumulator_size"
+RANDOM_START = "ft_init", "factorizer_init", "threat_init"
+FIRST_STAGE_ONLY = "net", "resume", "restart_schedule", *RANDOM_START, "arch", "accumulator_size"
 # A value of each of these goes with the values that those others had when it was given.
 GOVERNORS = {
     "stop_at": ("training_length",),
     **dict.fromkeys(("lr_step", "lr_gamma", "end_lr"), ("lr_schedule", "recipe")),
-    **dict.fromkeys(("ft_init", "factorizer_init"), ("net",)),
+    **dict.fromkeys(RANDOM_START, ("net", "arch")),
     "win_curve": ("loss", "recipe"),
     "lambda_fade": ("start_lambda", "end_lambda", "recipe"),
     "ft_decay": ("tensor_decays", "recipe"),
@@ -116,6 +117,8 @@ class Settings:
         "ftInit", 0.1, number(0, 6), "SD", "spread of the initial FT weights; other presets have their own")
     factorizer_init: float = start(
         "factorizerInit", 0.0, number(0, 6), "SD", "spread of the initial factorizer; a net without one gets one")
+    threat_init: float | None = start(
+        "threatInit", None, number(0, 6), "SD", "spread of the initial threat weights; else the architecture's")
     arch: str | Path | None = of_the_recipe(
         "arch", None, spelling, "NAME|FILE.yaml",
         f"{', '.join(PRESETS)} or a file; else the loaded net's, or {DEFAULT_PRESET.name}")

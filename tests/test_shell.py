@@ -47,7 +47,7 @@ def test_switching_changes_the_eval(run, shell):
 def test_the_list_marks_the_active_net_and_zero_cancels(run, shell):
     outcome = shell("/bin", "0", KEPT, "/bin", "8", KEPT)
     (active,) = {line for line in outcome.out.splitlines() if line.startswith("*")}
-    assert active.split()[:6] == ["*", "4", "run-0.000004096B.pnn", "4,096", "positions", "train_rmse"]
+    assert active.split()[:6] == ["*", "4", "run-0.000004096B.pnn", "4,096", "positions", "val_rmse"]
     assert printed_evals(outcome) == evals_of(run, "run-0.000004096B.pnn", "run.pnn")
 
 

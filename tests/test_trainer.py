@@ -131,6 +131,7 @@ def test_listeners_get_each_iteration_as_a_frozen_record(tmp_path):
 
 def test_it_learns(tmp_path):
     recipe = {"startLambda": 1, "endLambda": 1, "ftInit": 0.01, "positionsPerIteration": "25K", "LR": 3e-3}
+    recipe |= {"factorizerInit": 0.01, "tensorRates": "FT.weights=0.02"}  # or little of it would hold for other games
     with Trainer(tiny(tmp_path / "run", iterations=0, **recipe), quiet=True) as trainer:
         before = trainer.run().val_rmse
     with Trainer(tiny(tmp_path / "run", iterations=4, **recipe), quiet=True) as trainer:
@@ -159,8 +160,8 @@ def test_schedules(tmp_path, warms_up):
     progress = results(tmp_path / "run")[0]
     assert len(progress) == 53
     for k, row in enumerate(progress, 3):
-        t = min(1, 256 * (k - 1) / 1e4)
-        rate = (1e-4 + 9e-4 * (1 + math.cos(math.pi * t)) / 2) * (min(1, k / 50) if warms_up else 1)
+        t = min(1, 256 * (k - 1) / 1e4)  # so the schedule has 40 iterations, and the warm-up a tenth of them
+        rate = (1e-4 + 9e-4 * (1 + math.cos(math.pi * t)) / 2) * (min(1, k / 4) if warms_up else 1)
         assert (float(row["learning_rate"]), float(row["lambda"])) == pytest.approx((rate, 0.9 - 0.4 * t))
 
 

@@ -24,9 +24,17 @@ def initial_deviations(architecture: Architecture) -> list[float]:
     return [deviation or math.sqrt(2 / layer.weights.shape[1]) for layer, deviation in layers]
 
 
-def random_model(architecture: Architecture, seed: int, ft_deviation: float, factorizer_deviation: float = 0) -> Model:
+def random_model(
+    architecture: Architecture,
+    seed: int,
+    ft_deviation: float,
+    factorizer_deviation: float = 0,
+    ti_deviation: float | None = None,
+) -> Model:
     """The biases start from zero."""
     model, deviations = Model.untrained(architecture, {}), [ft_deviation, *initial_deviations(architecture)[1:]]
+    if ti_deviation is not None and architecture.topology.has_threats:
+        deviations[1] = ti_deviation
     for number, (layer, deviation) in enumerate(zip(architecture.topology.layers, deviations, strict=True)):
         shape = layer.weights.shape[1:] if architecture.variants_start_equal else layer.weights.shape
         random = np.random.default_rng([seed, number])

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from cudatrainer.errors import TrainerError
-from cudatrainer.settings import OPTIONS, Settings, schedule_positions
+from cudatrainer.settings import OPTIONS, RANDOM_START, Settings, architecture_of, schedule_positions
 from cudatrainer.support.values import abbreviated
 
 MOST_BILLIONS = 10_000
@@ -23,7 +23,9 @@ def idle_settings(settings: Settings) -> Iterator[tuple[str, str]]:
     if settings.lambda_fade and not (settings.start_lambda or settings.end_lambda):
         yield "lambda_fade", "while --startLambda and --endLambda are 0"
     if settings.net and not settings.resume:
-        yield from ((name, "beside --net, which gives the weights") for name in ("ft_init", "factorizer_init"))
+        yield from ((name, "beside --net, which gives the weights") for name in RANDOM_START)
+    elif not settings.resume and not architecture_of(settings).topology.has_threats:
+        yield "threat_init", "in a net without threats"
     if any(entry.partition("=")[0] in DECAYED_BY_FT_DECAY for entry in settings.tensor_decays):
         yield "ft_decay", "since --tensorDecays, or the recipe's, gives FT its decay"
     if len(settings.data_weights) == 1:
@@ -35,7 +37,7 @@ def _mistaken_counts(settings: Settings, names: Collection[str]) -> Iterator[str
     if "training_length" in names and billions > MOST_BILLIONS:
         yield (
             f"--trainingLength {billions:.0f}: a bare number counts billions, and at most {MOST_BILLIONS:,} of them. "
-            f"For so many positions, write {billions / 1000:g}K"
+            "Write a number of positions with K, M or B"
         )
     if {"training_length", "batch_size"} & set(names) and length < settings.batch_size:
         yield f"--trainingLength: {length:,} positions are less than one batch of {settings.batch_size:,}"

@@ -36,7 +36,7 @@ def new_model(settings: Settings) -> Model:
         raise TrainerError(f"--factorizerInit: {architecture.name} has no factorizer, or it is off")
     if not settings.ft_init and not settings.factorizer_init:
         raise TrainerError("--ftInit 0 needs a --factorizerInit above 0, or no gradient would ever reach FT")
-    model = random_model(architecture, settings.seed, settings.ft_init, settings.factorizer_init)
+    model = random_model(architecture, settings.seed, settings.ft_init, settings.factorizer_init, settings.threat_init)
     if RULES[settings.optimizer].looks_ahead:
         # As in bullet, the slow weights begin at 0. That halves the first ones, so a loaded net's begin at its own.
         model.extras[SLOW] = Model.untrained(architecture, {}).weights

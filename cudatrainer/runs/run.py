@@ -1,8 +1,10 @@
 """A run that is ready to train: its weights on a device, its data, and its state."""
 
+import copy
 import weakref
 import zlib
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import numba
 
@@ -23,6 +25,7 @@ from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.identity import as_text
 from cudatrainer.runs.settings_file import TERMS_KEY, WORTH_KEY, write_settings_file
 from cudatrainer.runs.start import Fresh, Start
+from cudatrainer.runs.state import RunState
 from cudatrainer.runs.tables import TEST_FENS
 from cudatrainer.settings import NAMES, architecture_of, schedule_positions
 from cudatrainer.support.log import log
@@ -152,8 +155,11 @@ class Run:
         asked = self.settings.warmup_iterations
         return self.state.warmup_iterations if asked is None else asked
 
+    def state_to_save(self) -> RunState:
+        return replace(copy.deepcopy(self.state), metric=self.metric())
+
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.network.read_model(), self.positions, self.state.as_trailer())
+        return Checkpoint(self.network.read_model(), self.positions, self.state_to_save().as_trailer())
 
     def write_settings(self, folder: RunFolder) -> None:
         data, keep = self.start.data.training, self.training_data.keep_by_piece_count

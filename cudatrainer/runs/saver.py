@@ -1,12 +1,8 @@
 """Decides when a run saves what, and takes the weights off the device for it."""
 
-import copy
-from dataclasses import replace
-
 from cudatrainer.runs.early_best import EarlyBest
 from cudatrainer.runs.run import Run
 from cudatrainer.runs.start import Fresh
-from cudatrainer.runs.state import RunState
 from cudatrainer.runs.writer import Details, Save, Writer
 from cudatrainer.training.iteration import Iteration, Listener
 
@@ -29,7 +25,7 @@ class Saver(Listener):
     def begin(self) -> None:
         start = self._run.start
         if isinstance(start, Fresh) and start.own_source:  # it began from a file that it replaces
-            self._save(Save(0, net=True, state=self._state()))
+            self._save(Save(0, net=True, state=self._run.state_to_save()))
             if self._writer:
                 self._writer.remove_source(start.own_source)
 
@@ -41,7 +37,13 @@ class Saver(Listener):
         details = self._details() if iteration.milestone(settings.details_interval) else None
         if net_is_due or details:
             self._save(
-                Save(iteration.positions, net_is_due, self._state() if self._is_saved else None, milestone, details)
+                Save(
+                    iteration.positions,
+                    net_is_due,
+                    self._run.state_to_save() if self._is_saved else None,
+                    milestone,
+                    details,
+                )
             )
         if net_is_due:
             self._net_saved_at = now
@@ -57,14 +59,11 @@ class Saver(Listener):
         milestone = incomplete.milestone if incomplete and incomplete.positions == run.positions else None
         # Even if nothing was trained: an earlier process may have left a net from further on.
         net_is_due = not self._is_saved or run.positions == run.start.positions
-        state = None if self._is_saved else self._state()
+        state = None if self._is_saved else self._run.state_to_save()
         self._save(Save(run.positions, net_is_due, state, milestone, None if has_details else self._details()))
 
     def _details(self) -> Details:
         return Details(self._run.test_evals(), self._run.errors())
-
-    def _state(self) -> RunState:
-        return replace(copy.deepcopy(self._run.state), metric=self._run.metric())
 
     def _save(self, save: Save) -> None:
         """Returns as soon as the weights are off the device."""

@@ -37,7 +37,9 @@ def without_repeats(examples: Examples) -> tuple[Examples, NDArray[np.int64]]:
     hashes += rest.targets.view(np.uint32) * factors[0] + rest.variants * factors[1]
     _, firsts, counts = np.unique(hashes, return_index=True, return_counts=True)
     subset = np.arange(len(examples.targets) - len(rest.targets))
-    return examples.part(np.concatenate([subset, FLOAT_SUBSET + firsts])), np.concatenate([np.ones_like(subset), counts])
+    return examples.part(np.concatenate([subset, FLOAT_SUBSET + firsts])), np.concatenate(
+        [np.ones_like(subset), counts]
+    )
 
 
 class Validation:

@@ -17,7 +17,7 @@ def runs(tmp_path_factory):
     train(root / "resumed", **RECIPE | {"iterations": 6})
     train(root / "resumed", **RECIPE | {"iterations": 6}, resume="auto")
     train(root / "coarse", **RECIPE | {"iterations": 7}, positionsPerIteration=1536)
-    train(root / "reseeded", **RECIPE, seed=7)
+    train(root / "reseeded", **RECIPE, seed=7, validationSeed=7)
     return root
 
 

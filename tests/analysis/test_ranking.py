@@ -10,6 +10,7 @@ def sweep(folder, **errors):
     for number, (name, by_seed) in enumerate(errors.items(), 1):
         for seed, error in enumerate(by_seed, 1):
             settings = {"seed": seed, "validationSeed": 9, "LR": number, "stopAt": 8 * ITERATION, "threads": seed}
+            settings |= {"validationData": "held-out"}
             run = caissa_run(folder / f"{name},seed={seed}", range(2, 8 if error else 5), settings=settings)
             if error:
                 cells = 8 * ITERATION, *(error if isinstance(error, tuple) else (error, ""))
@@ -48,14 +49,18 @@ def test_the_average_is_ranked_beside_its_run(tmp_path):
     assert [row[0] for row in section(out, "Ranking")] == ["a (average)", "b", "a"]
 
 
-def test_twins_are_no_two_seeds_and_other_validation_sets_give_no_verdict(runs):
+def test_twins_are_no_two_seeds_and_other_validation_sets_are_ranked_apart(runs):
     assert [row[:2] for row in section(succeed("compareRuns", runs / "base", runs / "twin"), "Ranking")] == [
         ["base", "1"],
         ["twin", "1"],
     ]
     outcome = command("compareRuns", runs / "base", runs / "reseeded", runs / "fast")
     assert_warned(outcome, "--validationSeed")
-    assert "may say nothing" in outcome.out and "leads" not in outcome.out
+    first, second = (
+        section(outcome.out, f"Ranking by the final validation error, on validation set {k}") for k in (1, 2)
+    )
+    assert [[row[0] for row in rows] for rows in (first, second)] == [["fast", "base"], ["reseeded"]]
+    assert "fast leads base" in outcome.out and outcome.out.count("leads") == 1
 
 
 def test_runs_without_results_are_ranked_where_all_have_been(tmp_path):

@@ -6,8 +6,9 @@ from cudatrainer.dataset.damage import DamageReport
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.filters import SkipRules
 from cudatrainer.dataset.mix import Mix
+from cudatrainer.dataset.order import permute
 from cudatrainer.dataset.sampler import Sampler
-from cudatrainer.dataset.windows import WINDOW_RECORDS, permute
+from cudatrainer.dataset.windows import WINDOW_RECORDS
 from tests.dataset.positions import records_of
 
 SIZES = [1, 5000, 2 * WINDOW_RECORDS + 77]

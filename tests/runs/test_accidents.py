@@ -276,7 +276,7 @@ def test_an_accumulator_that_overflows_is_warned_of_once(flags):
     assert "overflows" not in train("sound", iterations=3).err
 
 
-@pytest.mark.parametrize("flags", [{"iterations": 999999999999999999}, {"trainingLength": 1e9}], ids=str)
+@pytest.mark.parametrize("flags", [{"iterations": 999999999999999999}, {"stopAt": 999999999999999999}], ids=str)
 def test_an_endless_run_has_a_time_left(flags):
     with before_step(5, lambda: signal.raise_signal(signal.SIGTERM)):
         assert "century" in train("run", **flags).out

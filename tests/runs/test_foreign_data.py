@@ -62,7 +62,7 @@ def test_the_paths_of_a_glob_are_those_of_repeated_flags(tmp_path, folder):
 def test_beside_caissas_records_only_a_named_file_counts(folder, warnings):
     sample_records(1000).tofile(folder / "own.dat")
     assert DataSet([folder]).fingerprint == DataSet([folder / "own.dat"]).fingerprint
-    assert len(warnings) == 1 and "and 4 more" in warnings[0]
+    assert len(warnings) == 1 and "bin.bin, marlin.bin, binpack.binpack, bullet.data, viri.vf" in warnings[0]
     assert [file.format.name for file in DataSet([folder, folder / "bin.bin"]).members] == ["caissa", "bin"]
 
 

@@ -144,13 +144,14 @@ def test_a_file_that_grows_in_a_run_changes_no_bit(growth, warnings):
     ("first", "change", "is_anew"),
     [
         ({"bestBy": "val_rmse"}, {"data": "other.dat"}, True),
-        ({"bestBy": "val_rmse"}, {"seed": 2}, True),
+        ({}, {"validationSeed": 2}, True),
+        ({}, {"seed": 2, "endLambda": 1}, False),
         ({"bestBy": "val_rmse"}, {"validationPositions": 600}, True),
         ({"bestBy": "val_rmse"}, {"decisiveSkip": True}, True),
         ({"bestBy": "val_rmse", "validationData": "held-out.dat"}, {"data": "other.dat"}, False),
-        ({}, {"data": "other.dat"}, True),
-        ({}, {"endLambda": 1}, True),
-        ({}, {"validationData": "held-out.dat"}, False),
+        ({"bestBy": "train_rmse"}, {"data": "other.dat"}, True),
+        ({"bestBy": "train_rmse"}, {"endLambda": 1}, True),
+        ({"bestBy": "train_rmse"}, {"validationData": "held-out.dat"}, False),
     ],
     ids=str,
 )
@@ -163,18 +164,15 @@ def test_the_best_is_chosen_anew_when_its_measure_changes(first, change, is_anew
     assert saved("run/run-best.ckpt").positions == (16384 if is_anew else 8192)
 
 
-def test_every_start_prints_its_paths_and_a_restart_warns_of_what_it_drops():
+def test_every_start_prints_its_paths_and_a_restart_keeps_them():
     first = train("old", **ON_DATA, validationData="held-out.dat", bucketLeak=0.5, iterations=1).out
     again = command("trainCudaNetwork", "--name", "old", "--resume", "auto", "--iterations", 0, "--device", "cpu").out
-    for out in (first, again):
+    restart = "--resume", "old/old.ckpt", "--restartSchedule", "--LR", 0.5
+    restarted = command("trainCudaNetwork", "--name", "new", *restart, "--iterations", 0, "--device", "cpu").out
+    for out in (first, again, restarted):
         lines = dict(line.split(": ", 1) for line in out.splitlines() if line.startswith(("Data", "Validation")))
         assert lines["Data"].endswith("data") and lines["Validation"].endswith("held-out.dat")
-    outcome = train("new", resume="old/old.ckpt", restartSchedule=True, iterations=0)
-    assert "trainingData" in outcome.out and "Validation: drawn from the training data" in outcome.out
-    assert_warned(outcome, "--restartSchedule", os.path.abspath("data"), "trainingData")
-    assert_warned(outcome, "held-out.dat", "-> none")
-    assert_warned(outcome, "bucketLeak 0.5 -> 0")
-    assert outcome.err.count("--restartSchedule") == 4  # and the iteration's size
+    assert "Changing LR 0.001 -> 0.5\n" in restarted
 
 
 @pytest.mark.parametrize("flag", ["data", "validationData"])

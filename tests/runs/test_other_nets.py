@@ -34,6 +34,7 @@ from tests.support import (
 pytestmark = pytest.mark.long
 
 RECIPE = {"LR": 0.01, "startLambda": 1, "endLambda": 1, "bucketLeak": 0.2, "checkpointInterval": 4096}
+RECIPE |= {"recipe": "caissa"}  # auto would add a factorizer to some
 ITERATIONS = 12
 
 

@@ -38,15 +38,15 @@ def history(name, **flags):
 @pytest.mark.parametrize(
     ("flags", "rates"),
     [
-        ({"lrSchedule": "linear"}, [8, 6.125, 4.25, 2.375, 0.5, 0.5]),
-        ({"lrSchedule": "exponential"}, [8, 4, 2, 1, 0.5, 0.5]),
+        ({"lrSchedule": "linear", "endLR": 5e-5}, [8, 6.125, 4.25, 2.375, 0.5, 0.5]),
+        ({"lrSchedule": "exponential", "endLR": 5e-5}, [8, 4, 2, 1, 0.5, 0.5]),
         ({"lrSchedule": "step", "lrStep": 512, "lrGamma": 0.25}, [8, 8, 2, 2, 2, 2]),
         ({"lrSchedule": "constant", "warmupIterations": 4}, [2, 4, 6, 8, 8, 8]),
     ],
     ids=["linear", "exponential", "step", "constant"],
 )
 def test_schedules(tmp_path, flags, rates):
-    flags |= {"LR": 8e-4, "endLR": 5e-5, "trainingLength": "1.024K", "positionsPerIteration": 256, "iterations": 6}
+    flags |= {"LR": 8e-4, "trainingLength": "1.024K", "positionsPerIteration": 256, "iterations": 6}
     assert [1e4 * record.learning_rate for record in history(tmp_path / "run", **flags)] == pytest.approx(rates)
 
 
@@ -83,7 +83,7 @@ def test_without_the_fade_lambda_1_trains_on_scores():
 def test_all_recipes_and_seeds_are_scored_on_one_validation_set(tmp_path):
     train(tmp_path / "first", iterations=1)
     shared = {"net": tmp_path / "first/first.pnn", "iterations": 1, "pieceCountTarget": True}
-    recipes = {"seed": 5}, UNUSUAL | {"seed": 6, "validationSeed": 5}, {"seed": 6}
+    recipes = {"seed": 5}, UNUSUAL | {"seed": 6}, {"validationSeed": 6}
     usual, unusual, other = (history(tmp_path / str(n), **shared, **flags)[0] for n, flags in enumerate(recipes))
     assert usual.val_rmse == unusual.val_rmse != other.val_rmse
 

@@ -74,11 +74,20 @@ def test_a_plain_resume_takes_the_recipe_from_the_trailer(run, tmp_path):
     assert len(list(run.glob("run-settings*.txt"))) == 3
 
 
-def test_restart_schedule_keeps_adam_and_takes_the_defaults(old, tmp_path):
+def test_restart_schedule_keeps_adam_and_the_recipe(old, tmp_path):
     train(tmp_path / "run", resume=old / "run.ckpt", restartSchedule=True, iterations=1)
     checkpoint = read_checkpoint(tmp_path / "run/run.ckpt")
     assert (checkpoint.positions, checkpoint.model.steps["FT"]) == (1024, 20)
-    assert (checkpoint.run["settings"]["bucketLeak"], checkpoint.run["warmup_iterations"]) == (0, 50)
+    assert (
+        checkpoint.run["settings"] | {"resume": None, "restartSchedule": False}
+        == read_summary(old / "run.ckpt").run["settings"]
+    )
+
+
+def test_restart_schedule_with_a_recipe_of_its_own_takes_that_ones_defaults(old, tmp_path):
+    train(tmp_path / "run", resume=old / "run.ckpt", restartSchedule=True, recipe="caissa", iterations=1)
+    run = read_summary(tmp_path / "run/run.ckpt").run
+    assert (run["settings"]["bucketLeak"], run["warmup_iterations"]) == (0, 50)
 
 
 def test_a_checkpoint_without_a_trailer_resumes(old, tmp_path):

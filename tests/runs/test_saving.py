@@ -33,8 +33,8 @@ from tests.support import (
 PLENTY = 5000  # iterations of a run that the test stops; without a limit, a failing test would hang
 
 
-def test_the_best_has_the_lowest_interval_mean_and_survives_a_resume(tmp_path):
-    run, flags = tmp_path / "run", {"checkpointInterval": 2048, "bestBy": "val_rmse"}
+def test_the_best_has_the_lowest_held_out_error_and_survives_a_resume(tmp_path):
+    run, flags = tmp_path / "run", {"checkpointInterval": 2048}
     train(run, iterations=8, **flags)
     train(run, iterations=4, resume="auto", LR=1)  # ruins the net
     metrics = {path: read_summary(path).run["metric"] for path in sorted(run.glob("run-0*.ckpt"))}
@@ -42,9 +42,15 @@ def test_the_best_has_the_lowest_interval_mean_and_survives_a_resume(tmp_path):
     assert len(metrics) == 6 and read_summary(best).positions <= 8192
     assert same_bytes(best, run / "run-best.ckpt") and same_bytes(best.with_suffix(".pnn"), run / "run-best.pnn")
     assert same_bytes(run / "run.ckpt", run / "run-0.000012288B.ckpt")
-    second_interval = [float(row["val_rmse"]) for row in results(run)[0][:2]]
-    assert metrics[run / "run-0.000004096B.ckpt"] == pytest.approx(np.mean(second_interval))
+    (after_the_second,) = (row for row in results(run)[0] if row["positions"] == "5120")  # it scores the net before it
+    assert metrics[run / "run-0.000004096B.ckpt"] == pytest.approx(float(after_the_second["val_rmse"]))
     assert f"{run / 'run-best.ckpt'} at" in train(run, resume="best", iterations=0, overwrite=True).out
+
+
+def test_by_the_training_error_a_snapshot_counts_with_the_mean_of_its_interval(tmp_path):
+    train(run := tmp_path / "run", iterations=4, checkpointInterval=2048, bestBy="train_rmse")
+    second_interval = [float(row["train_rmse"]) for row in results(run)[0]]
+    assert read_summary(run / "run-0.000004096B.ckpt").run["metric"] == pytest.approx(np.mean(second_interval))
 
 
 def test_pruning_spares_the_latest_and_the_best(tmp_path):

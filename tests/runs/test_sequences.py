@@ -8,7 +8,7 @@ import pytest
 
 from cudatrainer.formats.checkpoint import read_checkpoint, read_summary, write_checkpoint
 from cudatrainer.runs.catalogue import describe
-from tests.support import SAMPLE, assert_refused, assert_warned, command, contents, same_bytes, train, train_arguments
+from tests.support import SAMPLE, assert_refused, command, contents, same_bytes, train, train_arguments
 
 EACH = {"checkpointInterval": 1024}
 
@@ -71,7 +71,9 @@ def test_two_nets_at_one_path_begin_different_runs():
         shutil.copy(net, "start.pnn")
         train(name, net="start.pnn", iterations=1)
     assert_refused(command(*train_arguments("b", resume="c/c.ckpt")), "--overwrite")
-    assert_warned(train("b", net="start.pnn", iterations=1), "start.pnn")
+    assert_refused(command(*train_arguments("b", net="start.pnn")), "another start.pnn", "--resume auto")
+    os.remove("start.pnn")
+    assert "continuing" in train("b", net="start.pnn", iterations=1).out
 
 
 def test_the_first_command_means_its_whole_recipe():
@@ -101,8 +103,9 @@ def test_taking_over_a_folder_of_caissas(tmp_path):
     before = contents(folder)
     train("c", resume="auto", stopAt="20B")
     assert contents(folder) == before
-    warnings = train("c", resume="auto", iterations=1).err
-    assert "c-20B.ckpt: startLambda 0.9 -> 0\n" in warnings and "memorising" not in warnings
+    assert "memorising" not in train("c", resume="auto", iterations=1, LR=None, batchSize=None).err
+    settings = read_checkpoint(folder / "c.ckpt").run["settings"]
+    assert [settings[flag] for flag in ("LR", "startLambda", "batchSize")] == [1e-3, 0.9, 256]
 
 
 def test_a_net_that_is_newer_than_its_checkpoint_is_listed_without_its_facts(tmp_path):
