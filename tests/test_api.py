@@ -1,6 +1,7 @@
 """What programs and people see of a run: the Python API for experiments, the console and TensorBoard."""
 
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,18 @@ import cudatrainer
 from cudatrainer import Settings, Trainer, TrainerError, load_net, read_run
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.tables import PROGRESS_COLUMNS, TEST_FENS, TEST_LABELS
-from tests.support import ROOT, assert_refused, assert_same_state, command, eval_net, read_table, tiny, train
+from tests.support import (
+    ROOT,
+    SAMPLE,
+    assert_refused,
+    assert_same_state,
+    command,
+    eval_net,
+    read_table,
+    sample_records,
+    tiny,
+    train,
+)
 
 
 def test_a_callback_gets_each_record_and_may_stop_the_run(tmp_path):
@@ -94,3 +106,31 @@ def test_tensorboard_gets_the_progress_columns(tmp_path):
         last |= {"positions": event.step} | {value.tag: value.simple_value for value in event.summary.value}
     (row,) = read_table(tmp_path / "run/run-progress.tsv")
     assert last == pytest.approx({name: float(cell) for name, cell in row.items()}, rel=1e-5, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "fact"),
+    [
+        (lambda: Settings(LR=1e-3), "did you mean lr"),
+        (lambda: Settings("x.yaml"), "from_config"),
+        (lambda: Settings().changed(rate=1), "unknown setting"),
+        (lambda: Settings.from_config(None), "expected a path"),
+        (lambda: Trainer("x.yaml"), "from_config"),
+        (lambda: Trainer(Settings(data=SAMPLE, accumulator_size=32, training_length=2_000_000)), "billions"),
+    ],
+)
+def test_a_wrong_call_raises_the_trainers_error(call, fact):
+    with pytest.raises(TrainerError, match=fact):
+        call()
+
+
+def test_a_run_stays_in_its_folder_when_the_program_leaves_it(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    sample_records(3000).tofile("data.dat")
+    with Trainer(tiny("run", data="data.dat", iterations=40), quiet=True) as trainer:
+        assert trainer.run(lambda _: monkeypatch.chdir(tmp_path / "elsewhere")).net == tmp_path / "run/run.pnn"
+        assert trainer.run().positions == 81920
+        monkeypatch.chdir(tmp_path)
+        assert trainer.run().net == Path("run/run.pnn")
+    assert not list((tmp_path / "elsewhere").iterdir())

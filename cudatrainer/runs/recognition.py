@@ -5,6 +5,7 @@ A finished stage, or a run of a sweep, may have lost its checkpoints and its dat
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.runs.folder import RunFolder
@@ -49,6 +50,13 @@ def _changes_from(record: dict[str, str], asked: Settings, is_later_stage: bool)
         was = record.get(flag)
         if was and source and (not os.path.exists(was) or os.path.abspath(was) == os.path.abspath(source)):
             free.add(flag)  # a start file may have moved
+        if (
+            is_later_stage
+            and source
+            and record.get("startPositions") == "0"
+            and Path(was or "").name != Path(source).name
+        ):
+            free.remove(flag)  # it is named after the stage before
     entries = entries_of(settings) | {"positionsPerIteration": settings.iteration_size}
     if settings.warmup_iterations is None:  # on record is what the run made of it
         free.add("warmupIterations")

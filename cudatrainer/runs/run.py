@@ -106,11 +106,13 @@ class Run:
         """With those of its choices that are in force, as flags."""
         settings, chosen = self.settings, self.state.terms.chosen if self.state.terms else {}
         values = {flag: getattr(settings, NAMES[flag]) for flag in chosen if flag not in ("recipe", "validationSeed")}
-        shown = {flag: as_text(value) for flag, value in values.items() if as_text(value) == as_text(chosen[flag])}
+        shown = {
+            flag: as_text(value) for flag, value in values.items() if as_text(value) == as_text(chosen[flag]) != ""
+        }
         if "trainingLength" in shown:
             shown["trainingLength"] = f"{schedule_positions(settings) / 1e6:.9g}M"
         lead = f"Recipe: {settings.recipe}" + (", with " if shown else "")
-        return flowed(lead, (f"--{flag} {text.replace(';', ',') or 'none'}" for flag, text in shown.items()))
+        return flowed(lead, (f"--{flag} {text.replace(';', ',')}" for flag, text in shown.items()))
 
     def loader(self) -> AbstractContextManager[Loader]:
         cursor = Cursor(*self.state.cursor)

@@ -33,7 +33,7 @@ class Terms:
         return terms
 
     def as_json(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
+        return json.dumps(asdict(self), separators=(",", ":"), sort_keys=True)
 
 
 def read_under(asked: Settings, terms: Terms | None) -> Settings:

@@ -29,6 +29,9 @@ CAISSAS_PRESETS = "caissa-12", "caissa-15", "caissa-17", "threats"
 # Up to the first amount of data, `auto` has what was measured best. From the second on it has the published values.
 LITTLE, PLENTY = 1e6, 1e9
 FILLS_EVERY_ROW = 5e7  # positions. With fewer, the rows that few positions use learn more slowly
+SLOWEST_THREATS, THREAT_DECAY = 0.04, 100
+WIDEST_AT_FULL_RATE = 384  # L1's sums move with the number of its inputs
+SMALL_START = 0.005  # larger random weights would outweigh what little data can teach
 LONGEST = 160e9
 
 
@@ -70,23 +73,34 @@ def _pace(is_caissas: bool, positions: int, is_tuning: bool) -> Pace:
 
 def _rates_and_start(asked: Settings, architecture: Architecture, positions: int, is_tuning: bool) -> Values:
     """Little data cannot fill the king buckets or the threats, so the net learns in the rows that all share."""
-    topology, slow = architecture.topology, _rounded(min(positions / FILLS_EVERY_ROW, 1))
-    has_buckets = topology.ft.buckets > 1
-    can_share = topology.ft.is_factorized or (has_buckets and asked.factorizer and not is_tuning)
-    rates = {"FT.weights": slow} if can_share else {}
-    rates |= {"TI": _rounded(math.sqrt(slow) / 4 + slow * 3 / 4)} if topology.has_threats else {}
-    values: Values = {"tensor_rates": rates} if rates and slow < 1 else {}
+    topology, filled = architecture.topology, min(positions / FILLS_EVERY_ROW, 1)
+    can_share = topology.ft.is_factorized or (topology.ft.buckets > 1 and asked.factorizer and not is_tuning)
+    rates = {
+        "FT.weights": filled if can_share else 1,
+        "TI": max(filled, SLOWEST_THREATS) if topology.has_threats else 1,
+        "L1": max(WIDEST_AT_FULL_RATE / architecture.width, filled),
+    }
+    values: Values = {"tensor_rates": {name: _rounded(rate) for name, rate in rates.items() if rate < 1}}
     if is_tuning:
         return values
+    if topology.has_threats:
+        decay = _rounded(THREAT_DECAY * min(LITTLE / positions, 1) * (1 - filled))
+        values |= {"threat_init": 0, "tensor_decays": {"TI": decay} if decay else {}}
     starts_shared = can_share and asked.given().get("factorizer_init") != 0
-    return values | ({"ft_init": 0, "factorizer_init": 0.005} if starts_shared else {"ft_init": 0.005})
+    return values | ({"ft_init": 0, "factorizer_init": SMALL_START} if starts_shared else {"ft_init": SMALL_START})
+
+
+def _batch_size(architecture: Architecture, positions: int, largest: int) -> int:
+    """A step costs a net with king buckets much, however small its batch."""
+    wanted = math.sqrt(positions) * (2 if architecture.topology.is_flat else 4)
+    return int(min(max(2 ** round(math.log2(wanted)), 64), largest))
 
 
 def _auto(asked: Settings, architecture: Architecture, positions: int, is_tuning: bool) -> Values:
     """A value that depends on another follows the one that was asked for."""
     is_caissas, given = architecture.eval_rule is EvalRule.CAISSA, asked.given()
     pace, largest_batch = _pace(is_caissas, positions, is_tuning), 32768 if is_caissas else 16384
-    batch = given.get("batch_size", min(max(2 ** round(math.log2(2 * math.sqrt(positions))), 64), largest_batch))
+    batch = given.get("batch_size", _batch_size(architecture, positions, largest_batch))
     wanted = max(given["training_length"] * 1e9 if "training_length" in given else pace.passes * positions, batch)
     iteration = given.get("positions_per_iteration") or fitting_iteration(round(wanted), batch)
     size = asked.changed(batch_size=batch, positions_per_iteration=iteration).iteration_size

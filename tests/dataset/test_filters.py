@@ -5,7 +5,7 @@ import pytest
 
 from cudatrainer.board.records import BLACK_WINS, DRAW, WHITE_WINS
 from cudatrainer.dataset.files import DataSet
-from cudatrainer.dataset.filters import TARGET_SHARES, SkipRules, filter_and_shuffle
+from cudatrainer.dataset.filters import TARGET_SHARES, SkipRules, filter_and_shuffle, keep_as_nnue_pytorch
 from cudatrainer.settings import Settings
 from cudatrainer.training.data import TrainingData
 from tests.dataset.positions import KEPT, records_of
@@ -61,3 +61,8 @@ def test_piece_count_target_reaches_its_shares():
     shares = np.bincount(pieces // 2, minlength=17) / len(pieces)
     np.testing.assert_allclose(shares, TARGET_SHARES / TARGET_SHARES.sum(), atol=0.003)
     assert data.keep_by_piece_count.max() == data.keep_by_piece_count[0] == 1
+
+
+def test_nnue_pytorch_keeps_a_fortieth_of_the_most_over_represented_piece_count():
+    by_pieces, shares = np.array([0, 1000, 100, 1, 50]), np.array([1, 1, 0.5, 1, 0])
+    assert keep_as_nnue_pytorch(by_pieces, shares) == pytest.approx([1, 0.025, 0.125, 1, 0])

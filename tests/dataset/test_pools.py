@@ -138,3 +138,21 @@ def test_a_file_that_is_still_being_written_gives_its_whole_games(tmp_path, warn
     with sampler_of(path) as sampler:
         assert sorted(take(sampler, len(left := converted(path)))) == sorted(left)
     assert any("cut short" in line for line in warnings)
+
+
+@pytest.mark.parametrize("weights", [(1000, 1), (1e6, 1), (1e9, 1e-9)])
+def test_a_tiny_weight_takes_no_memory(tmp_path, monkeypatch, weights):
+    monkeypatch.setattr(pools, "LARGEST_WINDOW", 8 * 128)
+    paths = [saved(tmp_path / f"{k}.bin", WRITERS["marlin"](games)) for k, games in enumerate((GAMES[:1], GAMES))]
+    with sampler_of(*paths, weights=weights) as sampler:
+        assert 128 <= len(sampler._next_window()) <= 8 * 128 + 8
+
+
+def test_caissas_records_are_mixed_too_if_they_are_in_game_order(tmp_path):
+    def windows_of(path):
+        with Sampler(Mix(DataSet([path]), KEEP_ALL), KEEP_ALL.rules, 1, DamageReport()) as sampler:
+            return type(sampler._windows).__name__
+
+    in_order = saved(tmp_path / "games.dat", WRITERS["caissa"](GAMES))
+    succeed("shuffleData", "--out", shuffled := tmp_path / "shuffled.dat", in_order)
+    assert [windows_of(in_order), windows_of(shuffled)] == ["PoolWindows", "BlockWindows"]

@@ -7,6 +7,7 @@ import yaml
 from cudatrainer import Settings, TrainerError
 from cudatrainer.experiments.grid import read_sweep
 from cudatrainer.runs.folder import RunFolder
+from cudatrainer.runs.stages import stages_of
 from tests.analysis.folders import section
 from tests.support import (
     ROOT,
@@ -129,3 +130,44 @@ def test_the_shipped_files_are_sound(monkeypatch):
     monkeypatch.chdir(ROOT)
     assert all(read_sweep(path).runs for path in (ROOT / "data/sweeps").glob("*.yaml"))
     assert all(Settings.from_config(path).given() for path in (ROOT / "data/configs").glob("*.yaml"))
+
+
+def test_an_edited_setting_is_refused_before_anything_changes(tmp_path):
+    succeed("sweep", sweep_file(tmp_path, {"recipe": "auto", "trainingLength": "2K"}))
+    before = contents(run := tmp_path / "runs/seed=12345")
+    assert "finished" in before
+    outcome = command("sweep", sweep_file(tmp_path, {"recipe": "auto", "trainingLength": "2K", "beta1": 0.5}))
+    assert_refused(outcome, "beta1 0.9 -> 0.5", "`name`")
+    assert contents(run) == before
+
+
+def test_every_value_that_names_a_run_holds(tmp_path):
+    runs = read_sweep(sweep_file(tmp_path, grid={"stopAt": ["16K", "32K"], "trainingLength": ["64K"]})).runs
+    assert [(run.stop_at, run.is_outdated("stop_at")) for run in runs] == [(16000, False), (32000, False)]
+    file = sweep_file(tmp_path, trials={"slow": {"LR": 1e-4}}, grid={"LR": [1e-3]})
+    assert_refused(command("sweep", file), "slow", "grid", "LR")
+
+
+def test_a_runs_config_says_what_the_order_of_its_changes_meant(tmp_path):
+    def as_read_again(**keys):
+        (run,) = read_sweep(sweep_file(tmp_path, **keys)).runs
+        return Settings(**run.given())
+
+    cosine = as_read_again(config=str(ROOT / "data/configs/nnue-pytorch.yaml"), grid={"lrSchedule": ["cosine"]})
+    assert cosine.lr_step is None
+    staged = as_read_again(config=str(ROOT / "data/configs/caissa.yaml"), grid={"stopAt": ["8K"]})
+    assert [(s.settings.stop_at, s.settings.is_outdated("stop_at")) for s in stages_of(staged)] == [(8000, False)] * 2
+    trial = {"staged": {"stages": [{"trainingLength": "8M"}]}}
+    (stage,) = stages_of(as_read_again(config=str(ROOT / "data/configs/small.yaml"), trials=trial))
+    assert stage.settings.is_outdated("stop_at")
+
+
+def test_values_in_another_script_get_names_of_their_own(tmp_path):
+    runs = read_sweep(sweep_file(tmp_path, grid={"data": ["партии", "игры"]})).runs
+    assert len({run.name for run in runs}) == 2
+
+
+def test_the_runs_are_counted_before_any_is_read(tmp_path):
+    aliases = "".join(f"  t{k}: *first\n" for k in range(200))
+    (tmp_path / "big.yaml").write_text(f"trials:\n  t: &first {{stages: [{'{LR: no},' * 100}]}}\n{aliases}")
+    assert_refused(command("sweep", tmp_path / "big.yaml"), "10,000", "20,100")

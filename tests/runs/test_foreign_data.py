@@ -1,5 +1,6 @@
 """Runs on other trainers' data, as it is."""
 
+import numpy as np
 import pytest
 
 pytest.importorskip("chess", reason="python-chess is not installed; the extra pgn has it")
@@ -113,3 +114,24 @@ def test_data_stats_shows_what_each_filter_drops(folder):
     rows = succeed("dataStats", folder / "viri.vf", "--filters", "none", "--minPly", 16)
     early = sum(ply.board.ply() < 16 for ply in plies_of(GAMES))
     assert f"skip rule\tply\t{early}\t" in rows and f"skip rule\tkept\t{len(plies_of(GAMES)) - early}\t" in rows
+
+
+def test_scores_are_fitted_to_the_nets_own_eval_scale(tmp_path):
+    sample_records(30_000).tofile(path := tmp_path / "own.dat")
+    caissas, bullets = (
+        scores_drawn(path, score_scale="auto", arch=arch)[1][str(path)] for arch in (None, "bullet-simple")
+    )
+    assert bullets / caissas == pytest.approx(np.log(10), rel=0.001)
+    assert not train(tmp_path / "run", data=path, arch="bullet-simple", scoreScale=3, iterations=0).err
+
+
+def test_data_that_a_folder_does_not_stand_for_is_named(tmp_path, warnings):
+    for name in ("a.dat", "gen2/b.dat", "c.dat.1", "xaa", "validation/v.dat"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        sample_records(500).tofile(tmp_path / name)
+    (tmp_path / "e.bullet").write_bytes(WRITERS["bullet"](GAMES))
+    (tmp_path / "notes").mkdir()
+    for name in ("README", "notes/todo.txt"):
+        (tmp_path / name).write_text("My own notes on these games.\n")
+    assert DataSet([tmp_path]).records == 500
+    assert [line.split("passing over ")[1].split(":")[0] for line in warnings] == ["c.dat.1, e.bullet, xaa", "gen2"]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.analysis.folders import section
 from tests.support import eval_net, read_table, succeed
 
 FIXTURES = Path(__file__).with_name("fixtures") / "d0f1221"
@@ -47,3 +48,24 @@ def test_a_released_run_has_its_evals_and_carries_on(unpack, name):
         assert [int(row["raw"]) for row in rows[::8]] == case["raw"]
     succeed(*words, "--iterations", case["next"])
     assert_went_on_as_released(case)
+
+
+def test_its_error_is_one_of_training_data_and_is_ranked_apart(unpack):
+    unpack("bullet-simple")
+    words = EXPECTED["bullet-simple"]["command"].split()
+    assert succeed(*words, "--iterations", 1).endswith("(a training error: it is of training data)\n")
+    succeed(*words, "--name", "new", "--recipe", "caissa", "--iterations", 3)
+    out = succeed("compareRuns", "bullet-simple", "new")
+    assert [row[0] for row in section(out, "Ranking by the final error on training data")] == ["bullet-simple"]
+    assert [row[0] for row in section(out, "Ranking by the final validation error")] == ["new"]
+
+
+def test_a_released_sweep_keeps_its_finished_run(unpack):
+    unpack("sweep")
+    (folder,) = Path("sweep").iterdir()
+    before = (folder / f"{folder.name}.ckpt").read_bytes()
+    assert (
+        section(succeed("sweep", "inputs/sweep.yaml"), "Ranking by the final error on training data")[0][2]
+        == "0.265414"
+    )
+    assert (folder / f"{folder.name}.ckpt").read_bytes() == before

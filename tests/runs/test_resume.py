@@ -79,7 +79,7 @@ def test_restart_schedule_keeps_adam_and_the_recipe(old, tmp_path):
     checkpoint = read_checkpoint(tmp_path / "run/run.ckpt")
     assert (checkpoint.positions, checkpoint.model.steps["FT"]) == (1024, 20)
     assert (
-        checkpoint.run["settings"] | {"resume": None, "restartSchedule": False}
+        checkpoint.run["settings"] | {"resume": None, "restartSchedule": False, "checkpointInterval": 1024}
         == read_summary(old / "run.ckpt").run["settings"]
     )
 

@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 
-from cudatrainer import Trainer
+from cudatrainer import Trainer, TrainerError
+from cudatrainer.analysis.choices import usual_net
 from cudatrainer.formats.exchange import read_any
 from tests.support import (
     ROOT,
@@ -99,3 +100,58 @@ def test_a_mistake_in_a_later_stage_shows_at_once(tmp_path, second, facts):
     flags = {"config": tmp_path / "recipe.yaml", "iterations": 1, "data": data}
     assert_refused(command(*train_arguments(tmp_path / "run", **flags)), *facts)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture
+def halfway(tmp_path):
+    """A recipe that is in its second stage, and whose first has data of its own."""
+    sample_records(3000).tofile(tmp_path / "early.dat")
+    stages = [STAGES[0] | {"data": tmp_path / "early.dat"}, STAGES[1]]
+    run(tmp_path / "run", stages, iterations=3)
+    return stages
+
+
+def test_a_later_end_leaves_a_finished_stage_alone(tmp_path, halfway):
+    before = contents(tmp_path / "run/stage1")
+    with Trainer(tiny(tmp_path / "run", stages=halfway).changed(stop_at="4K"), quiet=True) as trainer:
+        assert trainer.run().positions == 4096
+    assert contents(tmp_path / "run/stage1") == before
+    assert_refused(command(*train_arguments(tmp_path / "run/stage1", resume="auto", data=None)), "finished stage")
+    assert contents(tmp_path / "run/stage1") == before
+
+
+@pytest.mark.parametrize("removed", ["early.dat", "run/stage1/*.ckpt", "run/stage1/*"])
+def test_a_finished_stage_needs_neither_its_data_nor_its_files(tmp_path, halfway, removed):
+    whole, _ = run(tmp_path / "whole", halfway)
+    for path in tmp_path.glob(removed):
+        path.unlink()
+    result, history = run(tmp_path / "run", halfway)
+    assert [(record.stage, record.positions) for record in history] == [(2, 2048)]
+    assert_same_state(result.checkpoint, whole.checkpoint)
+
+
+def test_a_changed_stage_is_trained_again_only_under_overwrite_and_then_so_are_the_later_ones(tmp_path, halfway):
+    before = [contents(folder) for folder in (tmp_path / "run").iterdir()]
+    for stages, flags in ((halfway, {"seed": 2}), ([halfway[0], {"trainingLength": "1K"}, halfway[1]], {})):
+        with pytest.raises(TrainerError, match="--overwrite"):
+            run(tmp_path / "run", stages, **flags)
+    assert [contents(folder) for folder in (tmp_path / "run").iterdir()] == before
+    run(tmp_path / "run", halfway, seed=2, overwrite=True, iterations=1)
+    assert_same_state(*(run(tmp_path / name, halfway, seed=2)[0].checkpoint for name in ("run", "whole")))
+
+
+def test_the_stages_have_one_lock(tmp_path, halfway):
+    def intrude(_):
+        with pytest.raises(TrainerError, match="locked"):
+            run(tmp_path / "run", halfway, seed=2, overwrite=True)
+
+    before = contents(tmp_path / "run/stage1")
+    with Trainer(tiny(tmp_path / "run", stages=halfway), quiet=True) as trainer:
+        assert trainer.run(intrude).iterations == 1
+    assert contents(tmp_path / "run/stage1") == before
+
+
+def test_a_resume_without_the_config_names_the_stages_and_the_shell_opens_the_last(tmp_path, halfway):
+    outcome = command(*train_arguments(tmp_path / "run", resume="auto"))
+    assert_refused(outcome, "--config", f"--name {tmp_path / 'run/tune'}")
+    assert usual_net(tmp_path / "run") == tmp_path / "run/tune/tune.pnn"
