@@ -20,7 +20,7 @@ from cudatrainer.device.base import Device, Event, Pinned, PinnedBatch, Stream, 
 from cudatrainer.device.timing import StepTimer
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import AVERAGE, FloatTensors, Model, pack
-from cudatrainer.optimizers import OptimizerSettings
+from cudatrainer.optimizers import OptimizerSettings, as_trained
 from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, WeightsStorage, layer_layouts
 from kernels.buffers import MAX_TURNS, Buffer, FtStep, LayerBuffers, PlannedBatch, Room, Workspace
 from kernels.formulas import LayerStep
@@ -99,6 +99,8 @@ class Network:
         self._batches = deque(PlannedBatch(topology, batch_size, self.device.allocate) for _ in range(3))
 
     def load(self, model: Model) -> None:
+        """A step never brings a weight back within its clip, so a clip that the recipe lowers is applied here."""
+        model = as_trained(model, self._optimizer)
         packed = pack(model)
         for storage in self._layers:
             storage.load(self._main, model, packed)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cudatrainer.nets.clipping import within_clips, within_types
+from cudatrainer.nets.model import Model
 from kernels.formulas import AdamStep, LayerStep, Loss
 from kernels.spec import Layer, Tensor
 
@@ -76,6 +78,16 @@ class OptimizerSettings:
 USUAL = OptimizerSettings()
 
 
+def as_trained(model: Model, settings: OptimizerSettings) -> Model:
+    """The model that the first step finds. The recipe's clips hold for all that it trains, and for nothing else."""
+    topology = model.architecture.topology
+    idle = None if topology.ft.is_factorized else topology.table_layers[0].factorizer
+    layers = topology.layers if settings.trains_ft else topology.dense_layers
+    trained = [t.name for layer in layers for t in layer.tensors if t is not idle and settings.rates.get(t.name, 1)]
+    clips = {name: settings.clips[name] for name in trained if name in settings.clips}
+    return within_types(within_clips(model, clips, settings.frozen_variants))
+
+
 class LayerSteps:
     """Makes the constants of a layer's steps."""
 
@@ -83,8 +95,7 @@ class LayerSteps:
         def pace(tensor: Tensor) -> tuple[float, float, float]:
             usual_decay = settings.ft_decay if is_ft and tensor is not layer.biases else 0
             rate, decay = settings.rates.get(tensor.name, 1), settings.decays.get(tensor.name, usual_decay)
-            usual_clip = tensor.quantization.clip
-            return rate, decay, settings.clips.get(tensor.name, usual_clip) if rate else usual_clip
+            return rate, decay, settings.clips.get(tensor.name, tensor.quantization.clip)
 
         self._rule, self._betas = settings.rule, settings.betas
         self._epsilon = EPSILON * (batch_size if settings.rule.is_on_the_mean else 1)

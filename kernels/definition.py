@@ -60,6 +60,16 @@ def _clamp(value: float, low: float, high: float) -> float:
 
 
 @device_function
+def _larger(value: float, bound: float) -> float:
+    return max(value, bound)
+
+
+@device_function
+def _smaller(value: float, bound: float) -> float:
+    return min(value, bound)
+
+
+@device_function
 def _where(condition: bool, chosen: float, otherwise: float) -> float:
     return chosen if condition else otherwise
 
@@ -92,6 +102,8 @@ def _unchanged(value: float) -> float:
 device_formula = formulas.formula_compiler(
     device_function,
     clamp=_clamp,
+    larger=_larger,
+    smaller=_smaller,
     where=_where,
     sigmoid=_sigmoid,
     power=_power,

@@ -32,6 +32,14 @@ def clamp(value: Value, low: float, high: float) -> Value:
     return np.clip(value, low, high)
 
 
+def larger(value: Value, bound: float) -> Value:
+    return np.maximum(value, bound)
+
+
+def smaller(value: Value, bound: float) -> Value:
+    return np.minimum(value, bound)
+
+
 def where(condition: bool, chosen: Value, otherwise: float) -> Value:
     return cast(Value, np.where(condition, chosen, otherwise))
 
@@ -75,7 +83,7 @@ def flush(value: Value) -> Value:
 
 
 OPERATIONS = (
-    *(clamp, where, sigmoid, power),
+    *(clamp, larger, smaller, where, sigmoid, power),
     *(multiply, multiply_add, scaled_square, quotient_plus_product, square_root, flush),
 )
 
@@ -208,12 +216,12 @@ class LayerStep(NamedTuple, Generic[Step]):
 
 
 def adamw(weight: Value, first: Value, second: Value, gradient: Value, step: AdamStep) -> tuple[Value, Value, Value]:
-    """The weight and its two moments after a step."""
+    """The weight and its two moments after a step. A weight that is beyond its clip can only move inwards."""
     first = flush(multiply_add(step.beta1, first, multiply(step.gain1, gradient)))
     second = flush(multiply_add(step.beta2, second, scaled_square(step.gain2, gradient)))
     deviation = square_root(multiply(second, step.unbias2)) + step.epsilon
     move = quotient_plus_product(multiply(step.rate, first), deviation, step.decay, weight)
-    return clamp(weight - move, -step.clip, step.clip), first, second
+    return clamp(weight - move, smaller(weight, -step.clip), larger(weight, step.clip)), first, second
 
 
 def look_ahead(weight: Value, slow_weight: Value) -> Value:

@@ -220,7 +220,7 @@ def _backward_kernel(l1: L1Pass, writes_deltas: bool) -> Kernel:
 
     @device_function
     def pair_deltas(at_inputs: Floats, columns: Four[int], k: int) -> int:
-        """Of the columns k and k + 1, as two float16. Only weights beyond their clip can reach the limit."""
+        """Of the columns k and k + 1, as two float16. Only a hidden L1 beyond its clip can reach the limit."""
         first = through_activation(at_inputs[k * inputs // 4], columns[k], columns[k + 1])
         second = through_activation(at_inputs[(k + 1) * inputs // 4], columns[k + 1], columns[k])
         limit = MAX_FLOAT16_TERM

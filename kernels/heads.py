@@ -8,14 +8,14 @@ from typing import Any
 from numba import cuda
 
 from kernels.buffers import GROUP, Batch, Buffer, LayerBuffers, Workspace
-from kernels.cuda_types import U32, F32s, GivenLoss, I32s, U32s, i32, u32
-from kernels.definition import WARP, Kernel, device_formula, kernel, kernel_factory, quantize
-from kernels.formulas import ACTIVATIONS, ZERO, Loss, error_and_delta, f32
+from kernels.cuda_types import U32, F32s, Floats, GivenLoss, I32s, U32s, i32, u32
+from kernels.definition import WARP, Kernel, device_formula, device_function, kernel, kernel_factory, quantize
+from kernels.formulas import ACTIVATIONS, ONE, ZERO, Loss, error_and_delta, f32
 from kernels.intrinsics import load2, load4, multiply_add, shuffle_xor
 from kernels.launchers import LaunchStream
 from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
 from kernels.spec import FLOAT_HEAD_SCALE, Hidden
-from kernels.units import MAX_LOGIT, MAX_SHORT, TINY, Units, trains_on_floats, units_of
+from kernels.units import MAX_LOGIT, MAX_SHORT, TINY, Units, seen_l1_clip, trains_on_floats, units_of
 
 GROUP_WARPS = GROUP // WARP
 
@@ -47,9 +47,19 @@ def score_one_layer(
 
 
 @kernel_factory
-def _one_layer_head_kernel(units: Units, has_floats: bool) -> Kernel:
+def _one_layer_head_kernel(units: Units, has_floats: bool, clip: float) -> Kernel:
     through_loss = device_formula(error_and_delta)
     Weights: Any = F32s if has_floats else I32s
+
+    @device_function
+    def excess_over_clip(l1: Floats, first: int, inputs: int, lane: int) -> float:
+        """The unit of the float16 deltas has room for weights within the clip. It must grow by this for the others."""
+        largest = ZERO
+        for k in range(lane, inputs, WARP):
+            largest = max(largest, abs(f32(l1[u32(first + k)])))
+        for step in range(5):
+            largest = max(largest, shuffle_xor(largest, 1 << step))
+        return largest / clip if largest > clip else ONE
 
     @kernel(GROUP)
     def _backpropagate_one_layer(
@@ -67,13 +77,14 @@ def _one_layer_head_kernel(units: Units, has_floats: bool) -> Kernel:
         warp_losses = cuda.shared.array(GROUP_WARPS, f32)
         thread, group, error = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x), ZERO
         variant, first, count, _ = load4(groups, 4 * group)
+        excess = excess_over_clip(l1, u32(variant * (inputs + 1)), inputs, u32(thread % WARP))
         if thread < count:
             position = u32(first + thread)
             logit = sums[position] + f32(l1[u32(variant * (inputs + 1) + inputs)]) * units.l1_bias
             error, delta = through_loss(logit, targets[position], loss)
             l1_deltas[position] = delta
             for slot in load2(slots, 2 * position):
-                slot_units[slot] = max(abs(delta), TINY) * (units.accumulator_delta / MAX_SHORT)
+                slot_units[slot] = max(abs(delta), TINY) * (units.accumulator_delta / MAX_SHORT) * excess
         for step in range(5):
             error += shuffle_xor(error, 1 << step)
         if thread % WARP == 0:
@@ -90,7 +101,7 @@ def backpropagate_one_layer(
     stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace, loss: Loss
 ) -> None:
     topology, inputs = batch.topology, (batch.groups, batch.slots, batch.targets, work.l1_sums, *seen.dense)
-    chosen = _one_layer_head_kernel(units_of(topology), trains_on_floats(topology))
+    chosen = _one_layer_head_kernel(units_of(topology), trains_on_floats(topology), seen_l1_clip(topology))
     outputs = work.l1_deltas, work.slot_units, work.losses
     stream.launch(chosen, batch.counts.groups, *inputs, *outputs, loss, 2 * topology.neurons)
 

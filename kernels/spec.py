@@ -44,7 +44,7 @@ class Activation(Enum):
 
 @dataclass(frozen=True)
 class Quantization:
-    """The engine holds round(value * scale) in the NumPy type `dtype`. Training keeps the value within +-clip."""
+    """The engine holds round(value * scale) in the NumPy type `dtype`. No step moves the value beyond +-clip."""
 
     dtype: str
     scale: float

@@ -4,6 +4,7 @@ A unit is what one step of an integer is worth. The passes work on the integers,
 """
 
 import functools
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -26,6 +27,12 @@ def _unit(topology: Topology, quantization: Quantization) -> float:
 def trains_on_floats(topology: Topology) -> bool:
     """Whether the training passes get the dense layers in buffers of float32."""
     return topology.has_float_head or not topology.is_rounded
+
+
+def seen_l1_clip(topology: Topology) -> float:
+    """The clip of L1's weights as the training passes get them. Rounding may take a weight a little further."""
+    weights = topology.dense[0].weights
+    return f32(math.ceil(weights.clip * weights.scale) if topology.is_rounded else weights.clip)
 
 
 class L1Pass(NamedTuple):

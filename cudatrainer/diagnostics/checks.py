@@ -15,7 +15,7 @@ from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import AVERAGE, SLOW, FloatTensors, Model, pack
 from cudatrainer.nets.presets import DEFAULT_PRESET
 from cudatrainer.network import Network
-from cudatrainer.optimizers import LOOKAHEAD_STEPS, RULES, USUAL, OptimizerSettings
+from cudatrainer.optimizers import LOOKAHEAD_STEPS, RULES, USUAL, OptimizerSettings, as_trained
 from cudatrainer.training.scoring import ResidentPositions
 from kernels.formulas import Loss, f32
 from kernels.spec import Topology
@@ -158,7 +158,7 @@ def check_kernels(harness: Harness, model: Model, examples: Examples) -> Iterato
 
 def check_unusual_recipe(device: Device, architecture: Architecture, positions: int) -> Iterator[Check]:
     """The kernels again, with another loss and another rule, and then the average of a few iterations."""
-    model, examples = lively_model(architecture), random_examples(architecture, positions)
+    model, examples = as_trained(lively_model(architecture), UNUSUAL), random_examples(architecture, positions)
     harness = Harness(device, model, [examples], UNUSUAL)
     for check in check_kernels(harness, model, examples):
         if check.kernel.startswith(("backpropagate", "update")):

@@ -211,7 +211,8 @@ def step(
                 factor, direction = _direction(rule, t, recipe.betas, first / count, second / count**2)
                 decay = recipe.decays.get(name, recipe.ft_decay * decays)
                 clip = recipe.clips.get(name, tensor.quantization.clip)
-                weights = (weights - own_rate * factor * (direction + decay * weights)).clip(-clip, clip)
+                moved = weights - own_rate * factor * (direction + decay * weights)
+                weights = moved.clip(np.minimum(weights, -clip), np.maximum(weights, clip))
                 if rule == "ranger" and t % 6 == 0:
                     weights = (weights + model.extras[SLOW][name]) / 2
         for arrays, array in zip(after, (weights, first, second), strict=True):

@@ -141,7 +141,7 @@ def _fits(value: float, quantization: Quantization) -> bool:
 
 
 def can_overflow(topology: Topology) -> bool:
-    """Whether the clips allow a value that its type cannot hold."""
+    """Whether the clips allow a value that its type cannot hold. `within_types` sees to a value beyond them."""
     shared = {topology.table_layers[0].weights: topology.ft.factorizer.clip} if topology.ft.factorizer else {}
     return not all(_fits(t.quantization.clip + shared.get(t, 0), t.quantization) for t in topology.packed_tensors)
 
@@ -158,7 +158,7 @@ def check_fits(topology: Topology, weights: FloatTensors, path: Path) -> None:
 
 
 def _move_excess_to_factorizer(model: Model) -> None:
-    """A packed net has the sum of the two, which may be beyond the weights' own clip. The first step would cut it."""
+    """A packed net has the sum of the two, which may be beyond the weights' own clip, where it could not grow."""
     ft = model.architecture.topology.table_layers[0]
     assert ft.factorizer
     by_bucket, clip = model.weights[ft.weights.name].reshape(-1, *ft.factorizer.shape[1:]), ft.weights.quantization.clip

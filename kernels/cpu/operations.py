@@ -6,7 +6,7 @@ import operator
 import numpy as np
 
 from kernels import formulas
-from kernels.cpu.simd import Vec, clamp, fma, inline, magnitude, sqrt, where
+from kernels.cpu.simd import Vec, clamp, fma, inline, larger, magnitude, smaller, sqrt, where
 
 # The moments of an unused row decay for ever, and a CPU is many times slower on denormal numbers.
 NEGLIGIBLE = 1e-30
@@ -41,6 +41,8 @@ def _flush(value: Vec) -> Vec:
 vector_formula = formulas.formula_compiler(
     inline,
     clamp=clamp,
+    larger=larger,
+    smaller=smaller,
     where=where,
     sigmoid=_sigmoid,
     power=_power,

@@ -135,6 +135,10 @@ def larger(a: Vec, b: Vec) -> Vec:
     """Compiled code only."""
 
 
+def smaller(a: Vec, b: Vec) -> Vec:
+    """Compiled code only."""
+
+
 def dot_pairs(a: Vec, b: Vec) -> Vec:
     """Each int32 lane holds two int16. This is their dot product, lane by lane. Compiled code only."""
 
@@ -154,9 +158,12 @@ def _larger(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value) -> 
     return builder.select(_comparison(">")(builder, vector, a, b), a, b)
 
 
+def _smaller(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(_comparison("<")(builder, vector, a, b), a, b)
+
+
 def _clamp(builder: ir.IRBuilder, vector: Vector, value: ir.Value, low: ir.Value, high: ir.Value) -> ir.Value:
-    value = _larger(builder, vector, value, low)
-    return builder.select(_comparison("<")(builder, vector, value, high), value, high)
+    return _smaller(builder, vector, _larger(builder, vector, value, low), high)
 
 
 _lanewise(operator.add, 2, _arithmetic("fadd", "add"))
@@ -176,6 +183,7 @@ _lanewise(operator.lt, 2, _comparison("<"), compares=True)
 _lanewise(operator.gt, 2, _comparison(">"), compares=True)
 _lanewise(clamp, 3, _clamp)
 _lanewise(larger, 2, _larger)
+_lanewise(smaller, 2, _smaller)
 _lanewise(dot_pairs, 2, _dot_pairs)
 _lanewise(fma, 3, _fma)
 _lanewise(sqrt, 1, lambda builder, _, a: _call(builder, "llvm.sqrt", a))

@@ -8,6 +8,7 @@ from cudatrainer.diagnostics.checks import GRADIENT_LIMIT
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
 from cudatrainer.diagnostics.reference import relative_error
 from cudatrainer.nets.model import AVERAGE
+from cudatrainer.optimizers import as_trained
 from cudatrainer.training.objective import optimizer_of
 from cudatrainer.training.schedule import learning_rate
 from tests.own_architectures import OTHERS
@@ -49,6 +50,7 @@ def test_a_rule_moves_the_weights_as_torch_optim_does(device, rule):
     decay = 0 if rule == "ranger" else 0.5
     flags = {"tensor_rates": "L1=3,FT.weights=0.25", "tensor_decays": {"all": decay}, "tensor_clips": "L2.weights=0.4"}
     recipe, before = optimizer_of(Settings(optimizer=rule, average_from=0, **flags)), lively_model(SMALL)
+    before = as_trained(before, recipe)
     harness, start = Harness(device, before, [random_examples(SMALL, POSITIONS)], recipe), before.weights
     module = torch.nn.ParameterDict({name: torch.tensor(each, dtype=torch.float64) for name, each in start.items()})
     groups = [{"params": [each], "lr": RATE * recipe.rates.get(name, 1)} for name, each in module.items()]

@@ -147,7 +147,7 @@ def test_frozen_tensors_stay_and_clips_hold(tmp_path):
         "tensorDecays": "all=1",
         "optimizer": "ranger",
     }
-    train(tmp_path / "start", iterations=0, **flags)
+    train(tmp_path / "start", iterations=0)
     train(tmp_path / "run", iterations=3, **flags)
     before, after = (read_any(tmp_path / name / f"{name}.ckpt").model.weights for name in ("start", "run"))
     assert [name for name in before if (before[name] == after[name]).all()] == ["factorizer", "L1 weights", "L1 biases"]
