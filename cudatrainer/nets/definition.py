@@ -2,14 +2,20 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
+import yaml
+
+from cudatrainer.errors import TrainerError
 from cudatrainer.nets.architecture import FEWEST_PIECES, Architecture, EvalRule, VariantTable, by_material
 from cudatrainer.nets.inputs import PieceSquares, Threats
 from cudatrainer.nets.layout import Field, Layout
 from cudatrainer.nets.rules import broken_rules
 from cudatrainer.support import values
+from cudatrainer.support.text import printable
 from cudatrainer.support.yaml_text import Section, parse_yaml
+from kernels.formulas import ACTIVATIONS
 from kernels.limits import MAX_VARIANTS, MAX_WIDTH, WIDTH_MULTIPLE
 from kernels.spec import MAX_PIECES, Activation, Dense, Factorizer, Quantization, ceil_div
 
@@ -20,6 +26,9 @@ KEYS = (
 DENSE_NAMES = "L1", "L2", "L3"
 ACTIVATION_NAMES = {"CReLU": Activation.CRELU, "SCReLU": Activation.SCRELU, "pairwise": Activation.PAIRWISE}
 TYPES = "int8", "int16", "int32", "float32"
+# The types that `rules.py` allows these tensors.
+FEWER_TYPES = {"FT weights": ["int16"], "FT biases": ["int16"], "TI weights": ["int8"], "L1 weights": ["int8", "int16"]}
+DEEPEST_KEY = 3  # as in L1.weights.scale
 # A field's run, and whether its variants lie inside.
 ORDERS = {
     "bucket-input-output": (1, False),
@@ -30,6 +39,34 @@ ORDERS = {
 PADDINGS = {"zeros": b"\0", "bullet": b"bullet"}
 SCALE, CLIP = values.ratio(1e-6, 2**31), values.ratio(1e-6, 1e9)
 DEVIATION = values.or_none(values.ratio(1e-9, 6), "auto")
+
+
+def _offering(parse: values.Parser, offer: str) -> values.Parser:
+    """A parser whose error offers only what would work. The rules refuse its other values, with their reasons."""
+
+    def parse_or_offer(value: object) -> object:
+        try:
+            return parse(value)
+        except ValueError:
+            raise ValueError(offer) from None
+
+    return parse_or_offer
+
+
+ACCUMULATOR_ACTIVATION = _offering(
+    values.word_of(ACTIVATION_NAMES), f"{' or '.join(ACTIVATION_NAMES)}, each of which clamps to 0..1 first"
+)
+
+
+def _refuse_blanks(node: yaml.Node | None, source: object, keys: Sequence[str] = ()) -> None:
+    """YAML reads a key with nothing after it as none, but it is more likely that a value was lost."""
+    for name, value in node.value if isinstance(node, yaml.MappingNode) and len(keys) < DEEPEST_KEY else ():
+        path = [*keys, name.value if isinstance(name, yaml.ScalarNode) else "?"]
+        if isinstance(value, yaml.ScalarNode) and not value.value:
+            place = f"{source}, line {name.start_mark.line + 1}: {printable('.'.join(path))}"
+            raise TrainerError(f"{place}: it has no value; give one, or leave the key out")
+        if len(value.value) <= len(KEYS):  # a longer mapping has unknown keys, and aliases could make it vast
+            _refuse_blanks(value, source, path)
 
 
 def _king_map(value: object) -> list[int]:
@@ -63,6 +100,7 @@ class _Layers:
 
     def __init__(self, root: Section) -> None:
         self._root = root
+        self.dense_names = DENSE_NAMES if root.has("L2") or root.has("L3") else DENSE_NAMES[:1]
         self.deviations: list[float | None] = []
         self.fields: dict[str, Field] = {}
 
@@ -73,11 +111,11 @@ class _Layers:
         order = ORDERS[weights.value("order", values.word_of(ORDERS), next(iter(ORDERS)))]
         for field in (Field(f"{name} weights", *order), Field(f"{name} biases")):
             self.fields[field.tensor] = field
-        return self._quantization(weights), self._quantization(biases)
+        return self._quantization(f"{name} weights", weights), self._quantization(f"{name} biases", biases)
 
     @staticmethod
-    def _quantization(tensor: Section) -> Quantization:
-        dtype = tensor.value("type", values.word_of(TYPES))
+    def _quantization(name: str, tensor: Section) -> Quantization:
+        dtype = tensor.value("type", _offering(values.word_of(TYPES), " or ".join(FEWER_TYPES.get(name, TYPES))))
         scale = tensor.value("scale", SCALE, 1.0) if dtype == "float32" else tensor.value("scale", SCALE)
         return Quantization(dtype, scale, tensor.value("clip", CLIP))
 
@@ -94,11 +132,13 @@ class _Layers:
         weights = self._root.section("TI", ("weights",)).section("weights", ("type", "scale", "clip", "init"))
         self.deviations.append(weights.value("init", DEVIATION, None))
         self.fields["TI weights"] = Field("TI weights")
-        return (Threats("TI", self._quantization(weights)),)
+        return (Threats("TI", self._quantization("TI weights", weights)),)
 
     def dense(self, name: str) -> Dense:
         layer = self._root.section(name, ("outputs", "activation", "weights", "biases"))
-        activation = layer.value("activation", values.or_none(values.word_of(ACTIVATION_NAMES)), None)
+        hidden = " or ".join(word for word, known in ACTIVATION_NAMES.items() if known in ACTIVATIONS)
+        offer = "none in the last layer" if name == self.dense_names[-1] else hidden
+        activation = layer.value("activation", _offering(values.or_none(values.word_of(ACTIVATION_NAMES)), offer), None)
         outputs, tensors = layer.value("outputs", values.integer(1, MAX_WIDTH)), self._tensors(name, layer)
         return Dense(name, outputs, ACTIVATION_NAMES.get(activation, Activation.NONE), *tensors)
 
@@ -121,15 +161,17 @@ def _layout(root: Section, fields: dict[str, Field]) -> Layout:
 
 def parse_definition(text: str, source: object) -> Architecture:
     """It is named by a hash of all that it says but the width, so comments, order and spelling do not count."""
-    root = Section(parse_yaml(text, source), KEYS, source)
-    layers, dense_names = _Layers(root), DENSE_NAMES if root.has("L2") or root.has("L3") else DENSE_NAMES[:1]
+    document = parse_yaml(text, source)
+    root = Section(document, KEYS, source)
+    _refuse_blanks(document, source)
+    layers = _Layers(root)
     unnamed = Architecture(
         name="",
         pieces=layers.pieces(),
         more_inputs=layers.threats(),
         width=root.value("width", values.integer(WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)),
-        activation=ACTIVATION_NAMES[root.value("activation", values.word_of(ACTIVATION_NAMES))],
-        dense=tuple(map(layers.dense, dense_names)),
+        activation=ACTIVATION_NAMES[root.value("activation", ACCUMULATOR_ACTIVATION)],
+        dense=tuple(map(layers.dense, layers.dense_names)),
         variant_table=_variant_table(root),
         is_rounded=root.value("rounded", values.switch),
         eval_scale=root.value("evalScale", values.ratio(1, 10000)),
