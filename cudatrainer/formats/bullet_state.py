@@ -11,7 +11,7 @@ from cudatrainer.formats.checkpoint import check_finite
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import FloatTensors, Model
 from cudatrainer.support.text import printable
-from kernels.spec import Tensor, Topology
+from kernels.spec import BUCKET_ROWS, Tensor, Topology
 
 FOLDER = "optimiser_state"
 FILES = "weights.bin", "momentum.bin", "velocity.bin"
@@ -44,6 +44,12 @@ def _bullets_names(topology: Topology) -> dict[str, Tensor]:
 def _arranged(path: Path, stored: FloatTensors, architecture: Architecture) -> FloatTensors:
     """bullet keeps a matrix as [input][variant][output]."""
     expected, tensors = _bullets_names(architecture.topology), {}
+    ft = architecture.topology.table_layers[0].weights
+    if "l0f" not in stored and np.size(stored.get("l0w", ())) == ft.size + BUCKET_ROWS * architecture.width:
+        raise TrainerError(
+            f"{path}: l0w has {BUCKET_ROWS} rows more than FT. That is the layout of bullet's Factorised inputs, whose "
+            "first rows are the factorizer, and it is not supported; start from quantised.bin with --net"
+        )
     if stored.keys() != expected.keys():
         found, needed = (", ".join(sorted(each)[:16]) or "none" for each in (stored, expected))
         raise TrainerError(f"{path}: it has the tensors {found}, and {architecture.name} needs {needed}")

@@ -3,14 +3,17 @@
 import bisect
 import os
 import struct
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from cudatrainer.errors import OverflowingValue, TrainerError, file_errors
+from cudatrainer.formats.odd_sizes import explain_size
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import PackedNet
-from cudatrainer.nets.presets import CAISSA_15, PRESETS
+from cudatrainer.nets.presets import ADDED_FACTORIZER, CAISSA_15, PRESETS
 from cudatrainer.support.atomic import atomic_write
 from kernels.limits import MAX_WIDTH, WIDTH_MULTIPLE
 
@@ -38,18 +41,32 @@ def file_size(architecture: Architecture) -> int:
     return len(header_of(architecture)) + sum(part.bytes for part in architecture.layout.parts(architecture.topology))
 
 
-def write_net(path: Path, net: PackedNet, version: int | None = None) -> None:
+def is_told_by_header(architecture: Architecture) -> bool:
+    """Whether its nets are read rightly with no word from outside."""
+    preset = BY_VERSION.get(architecture.layout.version or 0)
+    return preset is not None and architecture.name in (preset.name, preset.name + ADDED_FACTORIZER)
+
+
+def _pieces(path: Path, net: PackedNet, version: int | None) -> Iterator[bytes | memoryview]:
     layout = net.architecture.layout
+    yield header_of(net.architecture, version)
+    for part in layout.parts(net.architecture.topology):
+        values = part.within(net[part.tensor.name])
+        stored = np.ascontiguousarray(values, part.dtype)
+        if stored.dtype != values.dtype and (stored != values).any():
+            raise OverflowingValue(f"{path}: cannot pack the {part.tensor.name}: they do not fit {part.dtype}")
+        yield stored.data
+        yield (layout.padding * part.padding)[: part.padding]
+
+
+def write_net(path: Path, net: PackedNet, version: int | None = None) -> int:
+    """Returns the file's CRC-32. The net must have passed `runs.probes.check_sums`."""
+    checksum = 0
     with atomic_write(path) as file:
-        file.write(header_of(net.architecture, version))
-        for part in layout.parts(net.architecture.topology):
-            values = part.within(net[part.tensor.name])
-            stored = np.ascontiguousarray(values, part.dtype)
-            if stored.dtype != values.dtype and (stored != values).any():
-                raise OverflowingValue(f"{path}: cannot pack the {part.tensor.name}: they do not fit {part.dtype}")
-            file.write(stored.data)
-            if part.padding:
-                file.write((layout.padding * part.padding)[: part.padding])
+        for piece in _pieces(path, net, version):
+            file.write(piece)
+            checksum = zlib.crc32(piece, checksum)
+    return checksum
 
 
 def nearest_widths(architecture: Architecture, size: int) -> list[Architecture]:
@@ -66,11 +83,17 @@ def fits_size(architecture: Architecture, size: int) -> bool:
     return size in (file_size(architecture), unpadded, unpadded + -unpadded % 64)
 
 
+def has_net_of_size(architecture: Architecture, size: int) -> bool:
+    return any(fits_size(each, size) for each in nearest_widths(architecture, size))
+
+
 def _at_the_files_width(path: Path, architecture: Architecture, size: int) -> Architecture:
     nearest = nearest_widths(architecture, size)
     for each in nearest:
         if fits_size(each, size):
             return each
+    if architecture.layout.version is None and (explanation := explain_size(architecture, size)):
+        raise TrainerError(f"{path}: {explanation}")
     sizes = " and ".join(f"width {each.width} has {file_size(each)}" for each in nearest)
     problem = "truncated, damaged or another network"
     raise TrainerError(f"{path}: the net is {problem}: {architecture.name} has no net of {size} bytes; {sizes}")
