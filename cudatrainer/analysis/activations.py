@@ -1,7 +1,7 @@
 """What goes on inside a packed net. The devices' kernels clamp and discard just the values that a diagnosis needs."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from cudatrainer.dataset.features import Examples
 from cudatrainer.nets.accumulators import accumulate
 from cudatrainer.nets.model import PackedNet
-from kernels.formulas import ACCUMULATOR_ACTIVATIONS, ACTIVATIONS
+from cudatrainer.nets.sums import CHUNK, l1_inputs
 
-CHUNK = 512
 L1_GROUP = 4  # the engine skips this many aligned inputs at once if all are zero
 
 
@@ -25,26 +24,8 @@ class Transformed(NamedTuple):
 
 
 def transform(net: PackedNet, examples: Examples) -> Iterator[Transformed]:
-    """In chunks, so that memory does not grow with the positions. A formula runs in NumPy as it is."""
-    topology = net.architecture.topology
-    activate: Callable[..., Any] = ACCUMULATOR_ACTIVATIONS[topology.activation].forward
+    """In chunks, so that memory does not grow with the positions."""
     for first in range(0, len(examples.variants), CHUNK):
         span = slice(first, first + CHUNK)
         clamped, *extremes = accumulate(net, examples.features[span])
-        inputs = activate(clamped[..., : topology.neurons], clamped[..., -topology.neurons :]) >> topology.product_shift
-        yield Transformed(examples.variants[span], inputs, *extremes)
-
-
-def hidden_outputs(net: PackedNet, inputs: NDArray[np.int32], variant: int) -> Iterator[np.ndarray]:
-    """Of each hidden layer in turn. float64 holds integer sums exactly, and multiplies far faster than integers."""
-    topology, values = net.architecture.topology, inputs.astype(np.float64)
-    if topology.has_float_head:
-        values *= topology.l1_sum_unit
-    for layer, hidden in zip(topology.dense_layers, topology.hidden, strict=False):
-        (weights, biases), formulas = net.of_layer(layer), ACTIVATIONS[hidden.activation]
-        sums: Any = values @ weights[variant].astype(np.float64) + biases[variant]
-        if topology.has_float_head:
-            values = np.asarray(formulas.forward(sums))
-        else:
-            values = np.asarray(formulas.as_engine(sums.astype(np.int64) >> hidden.shift, hidden.one), np.float64)
-        yield values
+        yield Transformed(examples.variants[span], l1_inputs(net.architecture.topology, clamped), *extremes)

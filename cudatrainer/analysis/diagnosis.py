@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.analysis.activations import L1_GROUP, hidden_outputs, transform
+from cudatrainer.analysis.activations import L1_GROUP, transform
 from cudatrainer.analysis.output import Section, shown
 from cudatrainer.dataset.features import Examples
 from cudatrainer.nets.accumulators import headroom
@@ -11,6 +11,7 @@ from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.evals import score_of
 from cudatrainer.nets.initialization import dead_neurons, hidden_layers
 from cudatrainer.nets.model import PackedNet, Stored
+from cudatrainer.nets.sums import Reach, hidden_passes
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, MAX_THREATS, Tensor
 
 INT16 = np.iinfo(np.int16)
@@ -95,7 +96,7 @@ class Census:
             self.live_groups += int(np.count_nonzero(is_active.view(f"u{L1_GROUP}")))
             for variant in np.unique(chunk.variants) if layers else ():
                 own = inputs[chunk.variants == variant].reshape(-1, 2 * topology.neurons)
-                for values, extremes in zip(hidden_outputs(net, own, variant), self.hidden, strict=True):
+                for (_, values), extremes in zip(hidden_passes(net, own, variant), self.hidden, strict=True):
                     extremes.add(variant, values.min(axis=0), values.max(axis=0))
 
     @property
@@ -126,6 +127,11 @@ class Census:
 def headroom_section(reaches: dict[str, tuple[int, int]]) -> Section:
     rows = [[name, f"{low:+}", f"{high:+}", str(headroom(low, high))] for name, (low, high) in reaches.items()]
     return Section("The int16 accumulator", [["over", "min", "max", "headroom"], *rows])
+
+
+def sum_section(reaches: list[Reach], positions: str) -> Section:
+    rows = [[each.layer, f"{each.lowest:+}", f"{each.highest:+}", str(each.headroom)] for each in reaches]
+    return Section(f"The int32 sums, over {positions}", [["layer", "min", "max", "headroom"], *rows])
 
 
 def _material(architecture: Architecture, variant: int) -> str:

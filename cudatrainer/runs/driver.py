@@ -124,7 +124,7 @@ class Driver:
             if folder.contents() != self._seen:
                 raise TrainerError(f"{folder.path}: another process has changed the folder meanwhile; try again")
             self._has_run = True
-            writer = Writer(run.start, folder, self._console, run.training_data.validation.features)
+            writer = Writer(run.start, folder, self._console, run.training_data.validation)
             if limit != 0 or not run.start.is_saved:
                 run.write_settings(folder)
             with writer:

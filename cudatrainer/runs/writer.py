@@ -16,29 +16,28 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from cudatrainer.dataset.features import Examples
 from cudatrainer.errors import OverflowingValue, TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, writing_checkpoint
 from cudatrainer.formats.exchange import exported
 from cudatrainer.formats.pnn import read_net, write_net
-from cudatrainer.nets.accumulators import accumulate, headroom
 from cudatrainer.nets.model import AVERAGE, Model, PackedNet, can_overflow, check_fits
 from cudatrainer.nets.summaries import LayerSummary, summarise
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
+from cudatrainer.runs.probes import check_sums, probes_among
 from cudatrainer.runs.repair import repair
 from cudatrainer.runs.space import Space
 from cudatrainer.runs.start import Start
 from cudatrainer.runs.state import RunState
 from cudatrainer.runs.tables import TEST_FENS, Tables
+from cudatrainer.settings import architecture_of
 from cudatrainer.support.atomic import atomic_copy
 from cudatrainer.support.log import log, only_reporting
 from cudatrainer.training.validation import Errors
 from cudatrainer.weights_storage import Extent, HostCopy
 from kernels.spec import Topology
-
-CHECKED_POSITIONS = 1024
 
 
 class Details(NamedTuple):
@@ -63,13 +62,13 @@ class Save(NamedTuple):
 
 
 class Writer:
-    def __init__(self, start: Start, folder: RunFolder, console: Console, features: NDArray[np.uint16]) -> None:
-        """`features` are of positions on which each net is checked."""
+    def __init__(self, start: Start, folder: RunFolder, console: Console, validation: Examples) -> None:
+        """Each net is checked on the first positions of `validation`."""
         self._start, self._folder, self._console, self._space = start, folder, console, Space(start, folder)
-        self._features: NDArray[np.uint16] | None = features[:CHECKED_POSITIONS]
+        self._probes = probes_among(validation, architecture_of(start.settings))
         self._worker = ThreadPoolExecutor(1, "writer")
         self._pending: Future[None] | None = None
-        self._overflow: OverflowingValue | None = None  # of the last net that was due
+        self._overflows: dict[Path, OverflowingValue] = {}  # of the last net that was due under each name
         self._failures: list[Exception] = []
         self._incomplete: Save | None = None
         self._is_saved = False  # whether the last checkpoint that was due is there, under some name
@@ -107,14 +106,17 @@ class Writer:
         return self._incomplete
 
     def finish(self) -> None:
-        """Waits for the last save. A run goes on past a net that cannot be packed, but fails if it ends with one."""
+        """Waits for the last save. A run goes on past a net that overflows, but fails if it ends with one."""
         self.wait()
         for failure in self._failures:
             if not isinstance(failure, TrainerError):
                 raise failure
             raise TrainerError(f"{failure}{'. The checkpoint is saved' * self._is_saved}") from failure
-        if self._overflow:
-            raise TrainerError(f"{self._overflow}. The checkpoint is saved, and convertCheckpoint --arch can export it")
+        if self._overflows:
+            overflow = self._overflows[min(self._overflows, key=lambda path: len(path.name))]  # the latest net's first
+            raise TrainerError(
+                f"{overflow}. The checkpoint is saved, and convertCheckpoint --arch can export it in other scales"
+            )
 
     def has_details(self, positions: int) -> bool:
         self.wait()
@@ -141,16 +143,23 @@ class Writer:
             names.append(self._folder.file(f"-best{extension}"))
         return [*names, self._folder.file(extension)]
 
-    def _fits(self, copy: HostCopy) -> bool:
-        topology, earlier, self._overflow = copy.architecture.topology, self._overflow, None
+    @contextmanager
+    def _unless_overflowing(self, suffix: str) -> Iterator[Path]:
+        """Gives a net's path. If the block finds that the net overflows its types or its sums, the run goes on."""
+        path = self._folder.file(suffix + self._start.net_suffix)
+        earlier = self._overflows.pop(path, None)
         try:
-            if can_overflow(topology):
-                check_fits(topology, copy.weights(), self._folder.file(self._start.net_suffix))
+            yield path
         except OverflowingValue as error:
-            self._overflow = error
+            self._overflows[path] = error
             if not earlier:
-                log.warning(f"{error}. Until it fits, only checkpoints are written")
-        return not self._overflow
+                log.warning(f"{error}. The run goes on, and writes this net again once it fits")
+
+    def _checked_net(self, copy: HostCopy, path: Path) -> PackedNet:
+        if can_overflow(copy.architecture.topology):
+            check_fits(copy.architecture.topology, copy.weights(), path)
+        check_sums(net := copy.packed(), path, self._probes)
+        return net
 
     def _has_net(self, save: Save, net: PackedNet) -> bool:
         """A process that trains nothing should need no room on the disk."""
@@ -160,7 +169,7 @@ class Writer:
                 return all(np.array_equal(saved[name], integers) for name, integers in net.tensors.items())
         return False
 
-    def _write_as(self, names: list[Path], write: Callable[[Path], None]) -> list[Path]:
+    def _write_as(self, names: list[Path], write: Callable[[Path], object]) -> list[Path]:
         """Writes the first of the names that works, and copies that to the others. Returns those that worked."""
         written: list[Path] = []
         for name in names:
@@ -181,40 +190,21 @@ class Writer:
         self.tables.test_positions.append(positions, ([positions, index, *row] for index, row in evals))
 
     def _write_net(self, save: Save, copy: HostCopy) -> None:
-        if save.net and self._fits(copy) and not self._has_net(save, net := copy.packed()):
-            self._write_as(self._names(save, self._start.net_suffix), lambda name: write_net(name, net))
-            with only_reporting():
-                self._warn_if_wrapping(net)
-
-    @contextmanager
-    def _side_net(self, suffix: str) -> Iterator[Path]:
-        """A net beside the latest. If it cannot be packed, the run is none the worse."""
-        with self.attempt():
-            try:
-                yield self._folder.file(suffix + self._start.net_suffix)
-            except OverflowingValue as error:
-                log.warning(str(error))
+        if save.net:
+            with self._unless_overflowing("") as path:
+                if not self._has_net(save, net := self._checked_net(copy, path)):
+                    for name in self._write_as(self._names(save, path.suffix), lambda name: write_net(name, net)):
+                        self._overflows.pop(name, None)  # a snapshot takes the place of an early best
 
     def _write_best(self, copy: HostCopy) -> None:
-        with self._side_net("-best") as path:
-            if can_overflow(copy.architecture.topology):
-                check_fits(copy.architecture.topology, copy.weights(), path)
-            write_net(path, copy.packed())
+        with self.attempt(), self._unless_overflowing("-best") as path:
+            write_net(path, self._checked_net(copy, path))
 
     def _write_average(self, model: Model) -> None:
         if AVERAGE in model.extras:
-            with self._side_net("-average") as path:
-                write_net(path, exported(model.average(), path))
-
-    def _warn_if_wrapping(self, net: PackedNet) -> None:
-        if self._features is not None:
-            _, lowest, highest = accumulate(net, self._features)
-            if headroom(int(lowest.min()), int(highest.max())) < 0:
-                self._features = None
-                log.warning(
-                    "the int16 accumulator overflows on the validation positions, so the engine misjudges some. "
-                    "The usual causes are too high an --LR and too low a --beta2; inspectNet shows more"
-                )
+            with self.attempt(), self._unless_overflowing("-average") as path:
+                check_sums(net := exported(model.average(), path), path, self._probes)
+                write_net(path, net)
 
     def _write_checkpoint(self, save: Save, copy: HostCopy, state: RunState) -> None:
         checkpoint = Checkpoint(copy.take_model(), save.positions, state.as_trailer())

@@ -269,10 +269,14 @@ def test_nor_does_an_export(layout, fifo):
 @pytest.mark.parametrize(
     "flags", [{"LR": 1, "endLR": 1, "iterations": 30}, {"beta2": 0, "LR": 0.03, "iterations": 60}], ids=str
 )
-def test_an_accumulator_that_overflows_is_warned_of_once(flags):
-    err = train("run", **flags, checkpointInterval=10240).err
-    assert err.count("int16 accumulator overflows") == 1
-    assert_warned(command("inspectNet", "--net", "run/run.pnn", "--data", SAMPLE, "--maxPositions", "2K"), "overflows")
+def test_a_run_goes_on_past_an_accumulator_that_overflows_and_fails_at_its_end(flags):
+    outcome = command(*train_arguments("run", **flags, checkpointInterval=10240))
+    assert_refused(outcome, "FT's int16 accumulator overflows", "checkpoint is saved")
+    assert (
+        outcome.err.count("int16 accumulator overflows") == 2
+        and read_any(LATEST).positions == 1024 * flags["iterations"]
+    )
+    assert_warned(command("inspectNet", "--net", LATEST, "--data", SAMPLE, "--maxPositions", "2K"), "overflows")
     assert "overflows" not in train("sound", iterations=3).err
 
 

@@ -36,7 +36,7 @@ PLENTY = 5000  # iterations of a run that the test stops; without a limit, a fai
 def test_the_best_has_the_lowest_interval_mean_and_survives_a_resume(tmp_path):
     run, flags = tmp_path / "run", {"checkpointInterval": 2048, "bestBy": "val_rmse"}
     train(run, iterations=8, **flags)
-    train(run, iterations=4, resume="auto", LR=1)  # ruins the net
+    train(run, iterations=4, resume="auto", LR=0.3)  # ruins the net, though no sum wraps
     metrics = {path: read_summary(path).run["metric"] for path in sorted(run.glob("run-0*.ckpt"))}
     best = min(metrics, key=metrics.get)
     assert len(metrics) == 6 and read_summary(best).positions <= 8192
