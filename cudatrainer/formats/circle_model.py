@@ -7,10 +7,19 @@ from typing import Any
 
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.formats import circle
-from cudatrainer.formats.checkpoint import MAX_TRAILER, Checkpoint, Trailer, candidates, check_finite, verified
+from cudatrainer.formats.checkpoint import (
+    MAX_TRAILER,
+    Checkpoint,
+    Trailer,
+    candidates,
+    check_finite,
+    presets_of_width,
+    verified,
+)
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import FloatArray, Model
 from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.file_kinds import starts_as
 from cudatrainer.support.log import log
 
 SIDE_FILE_VERSION = 1
@@ -19,6 +28,10 @@ EPOCH = 2097152  # positions; a default iteration
 
 def side_file(path: Path) -> Path:
     return Path(f"{path}.json")
+
+
+def is_circle_side_file(path: Path) -> bool:
+    return starts_as(path, r'\A\{"checksum": [0-9]+, "positions": ')
 
 
 def _side_file_bytes(extras: dict[str, Any], circle_checksum: int) -> bytes:
@@ -68,17 +81,21 @@ def _read_side_file(path: Path, content: bytes) -> dict[str, Any]:
     )
 
 
-def fitting_architectures(path: Path, weights: list[FloatArray], run: Trailer | None = None) -> list[Architecture]:
+def fitting_architectures(
+    path: Path, weights: list[FloatArray], run: Trailer | None = None, asked: Architecture | None = None
+) -> list[Architecture]:
     """Those whose tensors have these sizes. The file has no shapes, but FT's biases are as many as it is wide."""
     sizes = [tensor.size for tensor in weights]
-    possible = (each for width in set(sizes) for each in candidates(path, width, run))
+    possible = [asked.with_width(width) for width in set(sizes) if asked and presets_of_width(width)]
+    possible += (each for width in set(sizes) for each in candidates(path, width, run))
     return [each for each in possible if [tensor.size for tensor in each.topology.tensors] == sizes]
 
 
-def read_circle_model(path: Path) -> Checkpoint:
+def read_circle_model(path: Path, asked: Architecture | None = None) -> Checkpoint:
+    """Without a side file, `asked` comes before the presets if its sizes fit."""
     found, content = circle.read_circle(path)
     extras = _read_side_file(path, content) if side_file(path).exists() else {}
-    if not (fitting := fitting_architectures(path, found.weights, extras.get("run"))):
+    if not (fitting := fitting_architectures(path, found.weights, extras.get("run"), None if extras else asked)):
         floats = sum(tensor.size for tensor in found.weights)
         raise TrainerError(f"{path}: another network's checkpoint ({len(found.weights)} tensors, {floats} weights)")
     model = Model.untrained(fitting[0], {})

@@ -60,6 +60,10 @@ def _function_of(architecture: Architecture) -> tuple[object, ...]:
     return architecture.pieces.king_map, shapes, activations, architecture.eval_scale
 
 
+def have_same_layers(first: Architecture, second: Architecture) -> bool:
+    return _function_of(first) == _function_of(second.with_width(first.width))
+
+
 def _packing_of(architecture: Architecture) -> list[tuple[str, float]]:
     tensors = replace(architecture, more_inputs=()).topology.packed_tensors  # TI's follows from FT's
     return [(tensor.quantization.dtype, tensor.quantization.scale) for tensor in tensors]
@@ -69,7 +73,7 @@ def upgraded(net: Net, preset: Architecture) -> Net:
     """The same net in an architecture that splits its variants, adds threats or stores it otherwise; or ValueError."""
     old = net.architecture
     new = preset.with_width(old.width).with_factorizer(old.topology.ft.is_factorized)
-    if _function_of(old) != _function_of(new):
+    if not have_same_layers(old, new):
         raise ValueError("their layers differ")
     if old.topology.has_threats and not new.topology.has_threats:
         raise ValueError("it would lose its threats")

@@ -1,0 +1,53 @@
+"""Whether two architectures read a file alike, and whether two sets of weights have one origin."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.layout import Part
+from kernels.limits import WIDTH_MULTIPLE
+from kernels.spec import Topology
+
+# Training leaves weights far more alike than this. Unrelated ones, or ones in another order, are near 0.
+KIN_COSINE = 0.25
+COMPARED_VALUES = 1 << 18
+
+
+def _place_of(part: Part) -> tuple[object, ...]:
+    """Orders that differ only along an axis of length 1 are the same."""
+    places = np.arange(part.tensor.size, dtype=np.int32).reshape(part.tensor.shape)
+    view = part.within(places)
+    steps = [(length, stride) for length, stride in zip(view.shape, view.strides, strict=True) if length > 1]
+    return part.tensor.name, int(view.flat[0]), steps, part.padding
+
+
+def _reading_of(architecture: Architecture) -> tuple[object, ...]:
+    topology = architecture.with_width(WIDTH_MULTIPLE).topology
+    tensors, (*parts, last) = topology.packed_tensors, architecture.layout.parts(topology)
+    if architecture.layout.version is None:  # such a file may end in any padding
+        last = last._replace(padding=0)
+    return (
+        [(tensor.name, tensor.shape, tensor.quantization.dtype, tensor.quantization.scale) for tensor in tensors],
+        [architecture.activation, *(dense.activation for dense in architecture.dense)],
+        (architecture.pieces.king_map, architecture.variant_table, architecture.eval_scale, architecture.eval_rule),
+        [_place_of(part) for part in (*parts, last)],
+        architecture.layout.version,
+    )
+
+
+def read_alike(first: Architecture, second: Architecture) -> bool:
+    """Whether a packed net has the same evals under both. Clips, starts and the factorizer count only in training."""
+    return _reading_of(first) == _reading_of(second)
+
+
+def _cosine(first: np.ndarray, second: np.ndarray) -> float:
+    rows = slice(None, None, 1 + first.size // COMPARED_VALUES)
+    one, other = (array[:, rows].astype(np.float64).ravel() for array in (first, second))
+    return float(one @ other / (np.linalg.norm(one) * np.linalg.norm(other) or 1))
+
+
+def are_kin(topology: Topology, first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> bool:
+    """Whether one may have been trained from the other. Runs that began with the same seed are kin too."""
+    names = topology.table_layers[0].weights.name, topology.dense_layers[0].weights.name
+    return all(_cosine(first[name], second[name]) > KIN_COSINE for name in names)
