@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Self
 
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.exchange import write_any
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.driver import Caller, Driver, Result
+from cudatrainer.runs.export import export_run
 from cudatrainer.runs.stages import check_ahead, stages_of
 from cudatrainer.settings import Settings
 from cudatrainer.support.interrupts import deferring_interrupt
 from cudatrainer.support.outputs import reserve_standard_descriptors
+from cudatrainer.support.path_arguments import path_argument
 from cudatrainer.support.ranks import ALONE, Ranks
 from cudatrainer.training.iteration import Iteration, Listener, Record
 
@@ -67,17 +68,18 @@ class Trainer:
         """Makes `run` finish its iteration, save and return. Safe in a callback, a signal handler or another thread."""
         self._stopping = True
 
-    def export_checkpoint(self, path: str | Path, layout: str = "caissa") -> None:
+    def export_checkpoint(self, path: str | Path, layout: str = "caissa", *, overwrite: bool = False) -> None:
         """Writes the present state in the layout `caissa` or `circle`, or the engine's file as `pnn`."""
         with self._alone():
             if not self._driver.run.is_whole:
                 raise TrainerError("the run was interrupted within an iteration, so its state is not whole")
-            write_any(Path(path), self._driver.run.checkpoint(), layout)
+            stages = [stage.settings for stage in self._stages]
+            export_run(self._driver.run, stages, path_argument("path", path), layout, overwrite)
 
     def import_checkpoint(self, path: str | Path) -> None:
         """Takes over a checkpoint of either layout, as --resume would. If that fails, nothing has changed."""
         with self._alone():
-            self._driver.take_over(Path(path))
+            self._driver.take_over(path_argument("path", path))
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

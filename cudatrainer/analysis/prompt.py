@@ -11,8 +11,8 @@ from cudatrainer.analysis.choices import best_net, nets_within, usual_net
 from cudatrainer.board.fen import parse_fens
 from cudatrainer.device.base import Device
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.exchange import read_packed
-from cudatrainer.runs.catalogue import architecture_beside, describe
+from cudatrainer.runs.catalogue import describe
+from cudatrainer.runs.loading import load_packed
 from cudatrainer.runs.tables import TEST_FENS, TEST_LABELS
 from cudatrainer.training.scoring import Evaluator
 
@@ -156,5 +156,5 @@ class Shell(cmd.Cmd):
             path = (usual_net if choice == "auto" else best_net)(self._folder)
         else:
             path = self._folder / choice if os.path.exists(self._folder / choice) else Path(os.path.expanduser(choice))
-        self._active = path, Evaluator(self._device, read_packed(path, architecture_beside(path)))
+        self._active = path, Evaluator(self._device, load_packed(path))
         print(f"Active net: {path}")

@@ -9,6 +9,7 @@ from cudatrainer.analysis.history import read_histories
 from cudatrainer.analysis.output import some_of
 from cudatrainer.analysis.sheets import ALL_LAYOUTS, WHOLE_COLUMNS, Sheet, SheetLayout
 from cudatrainer.errors import TrainerError
+from cudatrainer.support.path_arguments import path_argument
 
 Table: TypeAlias = dict[str, np.ndarray]  # by column, as `pandas.DataFrame` takes it
 
@@ -30,7 +31,7 @@ def _table(sheet: Sheet, layout: SheetLayout) -> Table:
 
 def read_run(folder: str | Path) -> RunTables:
     """Of this trainer or Caissa's, finished or not. A missing table has no rows, and a missing number is NaN."""
-    run, *others = read_histories([Path(folder).expanduser()])
+    run, *others = read_histories([path_argument("folder", folder)])
     if others:
         raise TrainerError(f"{folder}: it holds several runs, {some_of([r.label for r in (run, *others)])}; give one")
     progress, weights, tests, results = (_table(run.tables[name], layout) for name, layout in ALL_LAYOUTS.items())

@@ -8,10 +8,11 @@ from cudatrainer.analysis.comparison import Comparison
 from cudatrainer.analysis.history import read_histories
 from cudatrainer.analysis.joining import check_agreement, joined_lines
 from cudatrainer.analysis.sheets import LAYOUTS
-from cudatrainer.cli.options import RUNS_HELP, checked
+from cudatrainer.cli.options import RUNS_HELP, add_overwrite, checked
 from cudatrainer.errors import TrainerError
 from cudatrainer.support import values
 from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.file_kinds import starts_as
 from cudatrainer.support.log import log
 from cudatrainer.support.outputs import check_output
 
@@ -32,6 +33,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="with --check: the largest difference; relative for values above 1 and for learning_rate (default: 0)",
     )
+    add_overwrite(parser)
+
+
+def _is_joined_table(path: Path) -> bool:
+    """Only its columns are named RUN:COLUMN."""
+    return starts_as(path, r"\Apositions(\t\w+)?(\t[^\t]+:[^\t\n]+)*\n")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -50,7 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
             sys.stdout.write(text)
             messages = sys.stderr
         else:
-            check_output(arguments.tsv, (path for history in runs for path in history.files))
+            inputs = (path for history in runs for path in history.files)
+            check_output(arguments.tsv, inputs, is_earlier_output=_is_joined_table, overwrite=arguments.overwrite)
             with atomic_write(arguments.tsv) as file:
                 file.write(text.encode())
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cudatrainer.cli.options import checked
+from cudatrainer.cli.options import add_overwrite, checked
 from cudatrainer.dataset.importers.catalogue import Dialect, Format, column_names, result_codes
 from cudatrainer.settings import OPTIONS, Settings
 from cudatrainer.support import values
@@ -49,6 +49,7 @@ def add_conversion(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--estimateMoveNumbers", action="store_true", help="for data whose move numbers are dummies")
     parser.add_argument("--noShuffle", action="store_true", help="keep the order of the inputs")
     add_shuffle(parser)
+    add_overwrite(parser)
 
 
 def shuffle_of(arguments: argparse.Namespace) -> "Shuffle":
@@ -67,5 +68,6 @@ def convert_and_report(
     treatment = Treatment(arguments.keepAll, 1.0 if fit_scale else arguments.scoreScale, arguments.estimateMoveNumbers)
     shuffle = None if arguments.noShuffle else shuffle_of(arguments)
     dialect = Dialect(arguments.scoresFor, arguments.resultsFor, arguments.resultCodes, arguments.columns)
-    summary = convert(inputs, output, Job(format, dialect, treatment, fit_scale, arguments.allowFew, shuffle))
+    job = Job(format, dialect, treatment, fit_scale, arguments.allowFew, shuffle)
+    summary = convert(inputs, output, job, arguments.overwrite)
     print(*summary.lines(), f"output: {output}", sep="\n")

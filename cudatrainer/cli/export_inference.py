@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from cudatrainer.cli.options import add_setting, net_of, settings_of
+from cudatrainer.cli.options import add_overwrite, add_setting, net_inputs, net_of, settings_of
 from cudatrainer.formats.c_header import c_header
 from cudatrainer.nets.presets import DEFAULT_PRESET
 from cudatrainer.settings import architecture_of
@@ -17,10 +17,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shape = parser.add_mutually_exclusive_group()
     add_setting(shape, "accumulator_size", None, "FT width; else the architecture's")
     shape.add_argument("--net", type=Path, metavar="FILE", help="take the architecture and the width from this net")
+    add_overwrite(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    check_output(arguments.output, [arguments.net] if arguments.net else [], (".h", ".hpp"))
+    check_output(arguments.output, net_inputs(arguments), (".h", ".hpp"), overwrite=arguments.overwrite)
     architecture = net_of(arguments).architecture if arguments.net else architecture_of(settings_of(arguments))
     with atomic_write(arguments.output) as file:
         file.write(c_header(architecture).encode())

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cudatrainer.cli.options import add_setting, asked_by
-from cudatrainer.formats import exchange, pnn
+from cudatrainer.formats import pnn
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary
 from cudatrainer.formats.circle import read_circle
 from cudatrainer.formats.circle_model import fitting_architectures, side_file
@@ -20,7 +20,7 @@ Facts = Iterator[tuple[str, object]]
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE")
-    add_setting(parser, "arch", None, "of a net without a header")
+    add_setting(parser, "arch", None, "of a file that does not tell its own")
 
 
 def _architecture_facts(architecture: Architecture) -> Facts:
@@ -47,9 +47,11 @@ def _checkpoint_facts(path: Path, checkpoint: Checkpoint) -> Facts:
 
 
 def _facts(path: Path, asked: Architecture | None) -> Facts:
-    layout, has_checksum = exchange.layout_of(path, asked), False
+    from cudatrainer.runs.loading import layout_at, load_checkpoint, load_packed
+
+    layout, has_checksum = layout_at(path, asked), False
     if layout == "pnn":
-        net = pnn.read_net(path, asked)
+        net = load_packed(path, asked)
         has_header = net.architecture.layout.version is not None
         yield "layout", f"packed net (.pnn), format {pnn.read_version(path)}" if has_header else "packed net, no header"
         yield from _architecture_facts(net.architecture)
@@ -62,15 +64,15 @@ def _facts(path: Path, asked: Architecture | None) -> Facts:
         yield "layout", f"Caissa checkpoint, {'with' if has_checksum else 'without'} a trailer"
         if summary.foreign_bytes:
             yield f"unknown bytes after {summary.architecture.dense[-1].name}", summary.foreign_bytes
-        yield from _checkpoint_facts(path, exchange.read_any(path))
+        yield from _checkpoint_facts(path, load_checkpoint(path))
     else:
         circle, has_checksum = read_circle(path)[0], side_file(path).exists()
         yield "layout", f"circle checkpoint, {'with' if has_checksum else 'without'} a side file"
         yield "tensors", f"{len(circle.weights)}, of {', '.join(str(t.size) for t in circle.weights)} floats"
         yield "optimizer state", "Adam" if circle.moments else "none"
         yield from (("step", circle.step), ("epoch", circle.epoch))
-        if has_checksum or fitting_architectures(path, circle.weights):
-            yield from _checkpoint_facts(path, exchange.read_any(path))
+        if has_checksum or fitting_architectures(path, circle.weights, asked=asked):
+            yield from _checkpoint_facts(path, load_checkpoint(path, asked))
         else:
             yield "network", "not Caissa's"
     yield "verified", "structure and checksum" if has_checksum else "structure (the file has no checksum)"

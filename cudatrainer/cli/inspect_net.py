@@ -1,10 +1,12 @@
 """Diagnoses a net from its weights and, with --data, from what it does on positions. --out draws FT weights."""
 
 import argparse
+from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cudatrainer.analysis.output import Section
-from cudatrainer.cli.options import add_device, add_net, checked, net_of
+from cudatrainer.cli.options import add_device, add_net, add_overwrite, checked, net_inputs, net_of
 from cudatrainer.errors import TrainerError
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.support import values
@@ -13,6 +15,9 @@ from cudatrainer.support.log import log
 from cudatrainer.support.outputs import check_output
 from cudatrainer.support.text import printable
 from kernels.limits import MAX_BUCKETS, MAX_WIDTH
+
+if TYPE_CHECKING:
+    from cudatrainer.dataset.features import Examples
 
 CASTLED_SQUARE = 1  # b1, which is g1 on a mirrored board
 MOST_NEURONS = 64
@@ -42,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the king bucket to draw, in Caissa's nets 4 * rank + file (default: that of a king on b1)",
     )
     add_device(parser, "cpu")
+    add_overwrite(parser)
 
 
 def _picture(net: PackedNet, arguments: argparse.Namespace) -> bytes:
@@ -60,42 +66,51 @@ def _picture(net: PackedNet, arguments: argparse.Namespace) -> bytes:
         return render(figure, arguments.out.suffix)
 
 
-def _on_data(net: PackedNet, arguments: argparse.Namespace) -> tuple[tuple[int, int], list[Section]]:
-    """How far the accumulator reaches, and the other findings."""
+def _on_data(net: PackedNet, arguments: argparse.Namespace) -> tuple["Examples", list[Section]]:
+    """The positions that it has drawn, and the findings on them."""
     from cudatrainer.analysis.diagnosis import Census, error_section
     from cudatrainer.analysis.positions import SEED, draw_positions
     from cudatrainer.dataset.features import make_examples
     from cudatrainer.dataset.files import DataSet
     from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
     from cudatrainer.device import open_device
-    from cudatrainer.nets.accumulators import headroom
     from cudatrainer.training.scoring import Evaluator
 
     records = draw_positions(DataSet(arguments.data), arguments.maxPositions)
     trainable = make_examples(filter_and_shuffle(records, SkipRules.of(), SEED)[0], net.architecture)
     with open_device(arguments.device, arguments.threads)[0] as device:
         raw = Evaluator(device, net).raw_outputs(trainable)
-    census = Census(net, make_examples(records, net.architecture))
-    if headroom(*census.reach) < 0:
-        log.warning("the int16 accumulator overflows on this data, so the engine misjudges some positions")
-    return census.reach, [*census.sections(), error_section(raw, trainable, net.architecture)]
+    examples = make_examples(records, net.architecture)
+    return examples, [*Census(net, examples).sections(), error_section(raw, trainable, net.architecture)]
+
+
+def _headroom_sections(net: PackedNet, examples: "Examples", positions: str) -> list[Section]:
+    from cudatrainer.analysis.diagnosis import accumulator_bounds, headroom_section, sum_section
+    from cudatrainer.nets.sums import first_overflow, reaches
+
+    accumulator, *sums = found = reaches(net, examples.features, examples.variants)
+    if wrapping := first_overflow(found):
+        log.warning(f"{wrapping.overflow} on {positions}, so the engine misjudges some positions")
+    ranges = {"any position (bound)": accumulator_bounds(net), positions: (accumulator.lowest, accumulator.highest)}
+    return [headroom_section(ranges), sum_section(sums, positions)]
 
 
 def run(arguments: argparse.Namespace) -> None:
     from cudatrainer.analysis import diagnosis
+    from cudatrainer.dataset.listing import list_any
+    from cudatrainer.runs.probes import built_in_probes
 
     if arguments.out:
-        check_output(arguments.out, [arguments.net, *(arguments.data or [])], (".png", ".svg"))
+        data = (file for place in arguments.data or () for file in list_any(place, None))
+        check_output(arguments.out, chain(net_inputs(arguments), data), (".png", ".svg"), overwrite=arguments.overwrite)
     elif arguments.neurons or arguments.bucket is not None:
         raise TrainerError("--neurons and --bucket choose what the picture shows; they need --out")
     net = net_of(arguments)
     picture = _picture(net, arguments) if arguments.out else None
-    reaches = {"any position (bound)": diagnosis.accumulator_bounds(net)}
-    findings: list[Section] = []
-    if arguments.data:
-        reaches["the data"], findings = _on_data(net, arguments)
+    examples, findings = _on_data(net, arguments) if arguments.data else (built_in_probes(net.architecture), [])
+    headroom = _headroom_sections(net, examples, "the data" if arguments.data else "the built-in positions")
     if picture:
         with atomic_write(arguments.out) as file:
             file.write(picture)
     dead = [diagnosis.dead_section(net)] if net.architecture.topology.hidden else []
-    print(diagnosis.weight_section(net), *dead, diagnosis.headroom_section(reaches), *findings, sep="\n\n")
+    print(diagnosis.weight_section(net), *dead, *headroom, *findings, sep="\n\n")

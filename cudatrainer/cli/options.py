@@ -5,10 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cudatrainer.formats.exchange import read_packed, require_architecture
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import PackedNet
-from cudatrainer.nets.presets import DEFAULT_PRESET, architecture_spelled
+from cudatrainer.nets.presets import DEFAULT_PRESET, architecture_spelled, files_of
 from cudatrainer.settings import DEVICE, NAMES, OPTIONS, THREADS, Settings
 from cudatrainer.support import values
 
@@ -72,9 +71,16 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
     return Settings.from_flags({flag: value for flag, value in vars(arguments).items() if flag in NAMES})
 
 
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    """For a command that passes it to `check_output`."""
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace a checkpoint or a file of another kind, but never an input"
+    )
+
+
 def add_net(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--net", type=Path, required=True, metavar="FILE", help="a packed net or a checkpoint")
-    add_setting(parser, "arch", None, "needed for a net without a header; a net of another is refused")
+    add_setting(parser, "arch", None, "needed if no header, checkpoint or side file tells it; another is refused")
 
 
 def asked_by(arguments: argparse.Namespace) -> Architecture | None:
@@ -82,6 +88,13 @@ def asked_by(arguments: argparse.Namespace) -> Architecture | None:
 
 
 def net_of(arguments: argparse.Namespace) -> PackedNet:
-    net = read_packed(arguments.net, asked_by(arguments))
-    require_architecture(asked_by(arguments), net.architecture, arguments.net)
-    return net
+    from cudatrainer.runs.loading import load_packed
+
+    return load_packed(arguments.net, asked_by(arguments))
+
+
+def net_inputs(arguments: argparse.Namespace) -> list[Path]:
+    """All the files that --net and --arch stand for."""
+    from cudatrainer.runs.neighbours import with_neighbours
+
+    return [*(with_neighbours(arguments.net) if arguments.net else ()), *files_of(arguments.arch)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cudatrainer.analysis.output import aligned_lines
-from cudatrainer.cli.options import add_device, add_net, checked, net_of
+from cudatrainer.cli.options import add_device, add_net, add_overwrite, checked, net_inputs, net_of
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats import pnn
 from cudatrainer.formats.exchange import layout_of
@@ -15,7 +15,6 @@ from cudatrainer.nets.reshaping import take_neurons
 from cudatrainer.runs.tables import TEST_FENS
 from cudatrainer.support import values
 from cudatrainer.support.log import log
-from cudatrainer.support.outputs import check_output
 
 HELD_OUT_ONE_IN = 5
 
@@ -32,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"positions to read; one in {HELD_OUT_ONE_IN} is held out to judge the result (default: %(default)s)",
     )
     add_device(parser, "cpu")
+    add_overwrite(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     from cudatrainer.dataset.features import make_examples
     from cudatrainer.dataset.files import DataSet
     from cudatrainer.device import open_device
+    from cudatrainer.runs.export import Output
     from cudatrainer.training.scoring import Evaluator
 
     source, data = arguments.net, DataSet(arguments.data)
@@ -51,7 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     layout = net.architecture.layout
     version = pnn.read_version(source) if layout.version and layout_of(source) == "pnn" else None
     out = arguments.out or source.with_name(f"{source.stem}-permuted{layout.suffix}")
-    check_output(out, [source, *data.files])
+    output = Output(out, [*net_inputs(arguments), *data.files], arguments.overwrite)
+    output.guard_net(net.architecture)
     records = draw_positions(data, arguments.maxPositions)
     held_out = len(records) // HELD_OUT_ONE_IN
     if not held_out:
@@ -66,11 +68,14 @@ def run(arguments: argparse.Namespace) -> None:
         before, after = (Evaluator(device, each).raw_outputs(probes) for each in (net, result))
     if changed := np.count_nonzero(before != after):
         raise TrainerError(f"{out}: not saved: the permuted net's output differs on {changed:,} positions")
-    pnn.write_net(out, result, version)
+    written = output.write_net(result, version=version)
 
     header = ["order", f"live groups, {held_out:,} held out", f"{len(records) - held_out:,} fitted"]
     rows = [[name, *(f"{each.live_share(order):.2%}" for each in (unseen, fitted))] for name, order in orders.items()]
     print(*aligned_lines([header, *rows]), sep="\n", flush=True)
     if unseen.live_share(orders["swapped"]) > unseen.live_share(orders["original"]):
         log.warning("the new order is worse on the held-out positions; keep the original, or fit on more positions")
-    print(f"Wrote {out}; its output is identical on {len(before):,} positions", file=sys.stderr)
+    print(
+        f"Wrote {' and '.join(map(str, written))}; its output is identical on {len(before):,} positions",
+        file=sys.stderr,
+    )

@@ -20,6 +20,6 @@ def run(arguments: argparse.Namespace) -> None:
     for path, output in outputs.items():
         if not path.is_file():
             raise TrainerError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
-        check_records_output(output, outputs)
+        check_records_output(output, outputs, arguments.overwrite)
     for path, output in outputs.items():
         convert_and_report(arguments, [path], output, FORMATS["caissa-text"])

@@ -6,7 +6,7 @@ from pathlib import Path
 from cudatrainer.analysis.history import read_histories
 from cudatrainer.analysis.panels import GROUPS, make_groups
 from cudatrainer.analysis.setups import settings_among, validation_warnings
-from cudatrainer.cli.options import RUNS_HELP, checked
+from cudatrainer.cli.options import RUNS_HELP, add_overwrite, checked
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.atomic import atomic_write
 from cudatrainer.support.log import log
@@ -28,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME,...",
         help="(default: %(default)s)",
     )
+    add_overwrite(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -36,7 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     from cudatrainer.analysis.report import web_page
 
     runs, out = read_histories(arguments.runs), arguments.out
-    check_output(out, (path for history in runs for path in history.files), (".html", ".png", ".svg"))
+    inputs = (path for history in runs for path in history.files)
+    check_output(out, inputs, (".html", ".png", ".svg"), overwrite=arguments.overwrite)
     groups = make_groups(runs, arguments.plots.split(","))
     if not groups:
         raise TrainerError("there are no rows to plot yet")

@@ -159,9 +159,9 @@ def _records(inputs: list[Input], job: Job, summary: Summary) -> Iterator[Record
         outcomes.warn_if_misscaled(f"{place}, as {format.title}", job.treatment.score_scale)
 
 
-def convert(paths: Sequence[Path], output: Path, job: Job) -> Summary:
+def convert(paths: Sequence[Path], output: Path, job: Job, overwrite: bool = False) -> Summary:
     files = list_files(paths)
-    check_records_output(output, (path for path, _ in files))
+    check_records_output(output, (path for path, _ in files), overwrite)
     inputs, summary = identify(files, FORMATS["csv"] if job.dialect.columns else job.format), Summary()
     if not inputs:
         raise TrainerError(f"{', '.join(map(str, paths))}: no training data there")

@@ -17,29 +17,23 @@ import numpy as np
 
 from cudatrainer.board.bits import random_bits, random_key
 from cudatrainer.board.records import RECORD, Records
+from cudatrainer.dataset.data_file import starts_like_records
 from cudatrainer.dataset.files import DataSet
-from cudatrainer.dataset.importers.unpacking import PACKED_SUFFIXES
+from cudatrainer.dataset.listing import CONVERTIBLE_SUFFIXES, FOREIGN_SUFFIXES
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.atomic import atomic_write
 from cudatrainer.support.compile_cache import compiled
+from cudatrainer.support.file_kinds import head_of
 from cudatrainer.support.outputs import check_output
 from cudatrainer.support.progress import progress
 from kernels.spec import ceil_div
 
 STRETCH_FILL = 0.9  # a stretch's size is random, so aim below the buffer's
 READ_RECORDS = 1 << 16
-SOURCE_SUFFIXES = (
-    ".pgn",
-    ".binpack",
-    ".plain",
-    ".txt",
-    ".bf",
-    ".vf",
-    ".epd",
-    ".book",
-    ".csv",
-    ".jsonl",
-    *PACKED_SUFFIXES,
+OTHER_FORMATS_SUFFIXES = (
+    *FOREIGN_SUFFIXES,
+    *CONVERTIBLE_SUFFIXES,
+    *(".bullet", ".marlin", ".txt", ".csv", ".tsv", ".jsonl", ".tar", ".zip", ".ckpt", ".pnn"),
 )
 
 
@@ -105,11 +99,19 @@ def shuffled(blocks: Iterable[Records], shuffle: Shuffle, scratch_folder: Path) 
             yield take_run()
 
 
-def check_records_output(output: Path, inputs: Iterable[Path]) -> None:
-    check_output(output, inputs, needs_folder=False)
-    # `pgnToTrainingData *.pgn` would take the first input for the output.
-    if output.exists() and output.suffix.lower() in SOURCE_SUFFIXES:
-        raise TrainerError(f"{output}: the output would replace what looks like an input; name a .dat file")
+def holds_records(path: Path) -> bool:
+    return len(head := head_of(path)) >= RECORD.itemsize and starts_like_records(head)
+
+
+def check_records_output(output: Path, inputs: Iterable[Path], overwrite: bool) -> None:
+    if output.suffix.lower() in OTHER_FORMATS_SUFFIXES:
+        # `pgnToTrainingData *.pgn` takes the first input for the output.
+        loss = ", and it would replace what looks like an input" if output.exists() else ""
+        raise TrainerError(
+            f"{output}: the output is Caissa's records, but {output.suffix} names another format{loss}; "
+            "name a .dat file"
+        )
+    check_output(output, inputs, is_earlier_output=holds_records, overwrite=overwrite, needs_folder=False)
 
 
 def write_records(output: Path, blocks: Iterable[Records], shuffle: Shuffle | None) -> None:
@@ -133,7 +135,7 @@ def _check_room(output: Path, size: int, shuffle: Shuffle) -> None:
                 raise TrainerError(f"{folder}: the shuffle needs {needed[device]:,} bytes, and {free:,} are free")
 
 
-def shuffle_data(data: DataSet, output: Path, shuffle: Shuffle) -> None:
+def shuffle_data(data: DataSet, output: Path, shuffle: Shuffle, overwrite: bool = False) -> None:
     """Records are copied as they are, valid or not."""
 
     def blocks() -> Iterator[Records]:
@@ -142,6 +144,6 @@ def shuffle_data(data: DataSet, output: Path, shuffle: Shuffle) -> None:
                 yield block.read()
                 advance(block.records)
 
-    check_records_output(output, data.files)
+    check_records_output(output, data.files, overwrite)
     _check_room(output, data.records * RECORD.itemsize, shuffle)
     write_records(output, blocks(), shuffle)

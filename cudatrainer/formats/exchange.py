@@ -1,4 +1,7 @@
-"""Any file that holds the network, as a checkpoint: Caissa's layout, circle with its side file, or a packed net."""
+"""Any file that holds the network, as a checkpoint: Caissa's layout, circle with its side file, or a packed net.
+
+These functions go by the file alone. `runs/loading.py` also asks the files beside it.
+"""
 
 import os
 from pathlib import Path
@@ -22,7 +25,7 @@ def layout_of(path: Path, asked: Architecture | None = None) -> str:
         head, size = file.read(4), os.fstat(file.fileno()).st_size
     found = [layout for layout, magic in MAGICS.items() if head.startswith(magic)]
     if asked and asked.layout.version is None:
-        fits = any(pnn.fits_size(each, size) for each in pnn.nearest_widths(asked, size))
+        fits = pnn.has_net_of_size(asked, size)
         if not found or (found == ["circle"] and fits):  # its first weight may look like circle's short magic
             return "pnn"
     if found:
@@ -44,10 +47,6 @@ def exported(model: Model, path: Path) -> PackedNet:
     return pack(model)
 
 
-def read_packed(path: Path, asked: Architecture | None = None) -> PackedNet:
-    return pnn.read_net(path, asked) if layout_of(path, asked) == "pnn" else exported(read_any(path).model, path)
-
-
 def require_architecture(asked: Architecture | None, found: Architecture, path: Path) -> None:
     """A file decides its architecture. --arch may only agree."""
     if asked and found.name not in (asked.name, with_added_factorizer(asked).name):
@@ -59,11 +58,5 @@ def require_architecture(asked: Architecture | None, found: Architecture, path: 
 
 
 def write_any(path: Path, checkpoint: Checkpoint, layout: str) -> None:
-    if layout == "caissa":
-        caissa.write_checkpoint(path, checkpoint)
-    elif layout == "circle":
-        write_circle_model(path, checkpoint)
-    elif layout in NET_LAYOUTS:
-        pnn.write_net(path, exported(checkpoint.model, path))
-    else:
-        raise TrainerError(f"unknown layout {layout!r}; expected one of {', '.join(MAGICS)}")
+    """In either layout of a checkpoint."""
+    {"caissa": caissa.write_checkpoint, "circle": write_circle_model}[layout](path, checkpoint)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.formats.checkpoint import read_summary
-from cudatrainer.nets.architecture import Architecture
+from cudatrainer.formats.net_side_file import has_net_side_file
 from cudatrainer.runs.folder import milestone_of
+from cudatrainer.runs.neighbours import checkpoint_beside
 
 
 class ListedModel(NamedTuple):
@@ -36,23 +37,11 @@ def describe(path: Path) -> ListedModel:
     return ListedModel(path, milestone_of(path), "")
 
 
-def _checkpoint_beside(net: Path) -> Path:
-    """An average or an early best has only that of the run's latest net."""
-    own = net.with_suffix(".ckpt")
-    return own if own.exists() else net.with_name(re.sub("-(best|average)$", "", net.stem) + ".ckpt")
-
-
-def architecture_beside(path: Path) -> Architecture | None:
-    """That of the checkpoint which was saved with a net. Only Caissa's nets can be read without it."""
-    with suppress(TrainerError, ValueError):
-        return read_summary(_checkpoint_beside(path)).architecture
-    return None
-
-
 def _is_model(path: Path) -> bool:
     """Training data may be called .bin too."""
     suffix = path.suffix.lower()
-    return path.is_file() and (suffix in (".pnn", ".ckpt") or (suffix == ".bin" and _checkpoint_beside(path).exists()))
+    is_told = suffix == ".bin" and (checkpoint_beside(path).exists() or has_net_side_file(path))
+    return path.is_file() and (suffix in (".pnn", ".ckpt") or is_told)
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.exchange import layout_of, read_any
 from cudatrainer.nets.model import Model
 from cudatrainer.runs.agreement import agree_on_start
 from cudatrainer.runs.console import Console
@@ -14,6 +13,7 @@ from cudatrainer.runs.early_best import EarlyBest
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.iterations import Iterations, SharedFailure
 from cudatrainer.runs.listeners import BestChoice, ConsoleReport, DataWarnings
+from cudatrainer.runs.loading import layout_at, load_checkpoint
 from cudatrainer.runs.planner import Planner
 from cudatrainer.runs.run import Run
 from cudatrainer.runs.saver import Saver
@@ -65,10 +65,11 @@ class Driver:
         return start, model
 
     def take_over(self, path: Path) -> None:
-        if layout_of(path, self.run.architecture) == "pnn":
+        if layout_at(path, self.run.architecture) == "pnn":
             raise TrainerError(f"{path}: a packed net is no checkpoint; start from it with Settings(net=...)")
         seen, planner = self._folder.contents(), Planner(self._folder, self._console)
-        self._switch_to(*planner.resume(self._asked.changed(net=None), path, read_any(path), None))
+        checkpoint = load_checkpoint(path, self.run.architecture)
+        self._switch_to(*planner.resume(self._asked.changed(net=None), path, checkpoint, None))
         self._seen = seen
 
     def _switch_to(self, start: Start, model: Model) -> None:

@@ -13,8 +13,7 @@ from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.windows import WINDOW_RECORDS
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary
-from cudatrainer.formats.exchange import layout_of, read_any
-from cudatrainer.formats.pnn import read_net
+from cudatrainer.formats.exchange import read_any
 from cudatrainer.nets.initialization import revive_dead_neurons
 from cudatrainer.nets.model import AVERAGE, SLOW, Model, unpack
 from cudatrainer.runs.changes import recipe_changes
@@ -22,12 +21,12 @@ from cudatrainer.runs.commands import Command
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.identity import Identity, anchored, as_stored, as_text, data_marks, differences, digest, identity
+from cudatrainer.runs.loading import layout_at, load_checkpoint, load_start_net
 from cudatrainer.runs.recipe import check_recipe, fit_together, new_model
 from cudatrainer.runs.replacing import RunIdRule, going_back, other_runs_files
 from cudatrainer.runs.settings_file import departures
 from cudatrainer.runs.start import Fresh, Resume, Start
 from cudatrainer.runs.state import RunState
-from cudatrainer.runs.upgrade import with_any_threats
 from cudatrainer.settings import OPTIONS, Kind, Settings, architecture_of, asked_architecture, for_random_weights
 from cudatrainer.support.log import log
 from cudatrainer.support.values import paths
@@ -132,12 +131,14 @@ class Planner:
         path = self._folder.file("-best.ckpt") if settings.resume == "best" else Path(str(settings.resume))
         if settings.resume == "best" and not path.exists():
             raise TrainerError(f"--resume best: there is no {path}; it is first written at --checkpointInterval")
-        layout = layout_of(path, asked_architecture(settings))
+        layout = layout_at(path, asked_architecture(settings))
         if layout == "pnn":
             raise TrainerError(f"{path}: a packed net is no checkpoint; start from it with --net")
         if layout == "caissa" and (foreign := read_summary(path).foreign_bytes):
             log.warning(f"{path}: ignoring {foreign} unknown bytes after the last layer")
-        return path, self._leading[1] if self._leading and path.samefile(self._leading[0]) else read_any(path)
+        if self._leading and path.samefile(self._leading[0]):
+            return path, self._leading[1]
+        return path, load_checkpoint(path, asked_architecture(settings))
 
     def _revive(self, model: Model, seed: int) -> None:
         model.extras.pop(SLOW, None)  # or they would pull the new neurons back
@@ -152,7 +153,7 @@ class Planner:
     ) -> tuple[Fresh, Model]:
         source, restarted = Path(settings.net) if settings.net else None, None
         if source:
-            net = with_any_threats(read_net(source, asked_architecture(settings)), asked_architecture(settings), source)
+            net = load_start_net(source, asked_architecture(settings))
             model = unpack(replace(net, architecture=net.architecture.with_factorizer(settings.factorizer)))
         elif settings.resume:
             source, checkpoint = self._read_source(settings)

@@ -54,6 +54,7 @@ def test_format_18_is_refused_until_a_file_gives_its_order(run, tmp_path):
     own = tmp_path / "engine.yaml"
     own.write_text(edited("threats", file__header=18, file__tensors=["TI weights", "FT weights", "FT biases"]))
     succeed("convertCheckpoint", run / "run.pnn", tmp_path / "18.pnn", "--to", "pnn", "--arch", own)
+    next(tmp_path.glob("*.pnn.json")).unlink()  # the side file would tell the order
     assert_refused(
         command("evalNet", "--net", tmp_path / "18.pnn", "8/8/k1K5/8/8/8/8/8 w"), "format 18", "not confirmed"
     )

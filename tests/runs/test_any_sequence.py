@@ -17,10 +17,11 @@ from tests.searching import search  # isort: split
 from hypothesis import strategies as draw
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from cudatrainer.formats.exchange import read_any, read_packed
+from cudatrainer.formats.exchange import read_any
 from cudatrainer.nets.presets import PRESETS
 from cudatrainer.runs.folder import RunFolder, milestone_of
 from cudatrainer.runs.iterations import Iterations
+from cudatrainer.runs.loading import load_packed
 from tests.support import assert_refused, before_step, command, contents, read_table, sample_records, train_arguments
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:.*fork")]
@@ -202,7 +203,7 @@ class OneRun(RuleBasedStateMachine):
         assert self.positions() >= self.furthest
         self.furthest = self.positions()
         assert (self.run / "run-notes.txt").read_text() == "mine"
-        assert all(read_packed(path, PRESETS[ARCH]) for path in self.run.glob("*.bin"))
+        assert all(load_packed(path, PRESETS[ARCH]) for path in self.run.glob("*.bin"))
         assert all(path.stat().st_nlink == 1 for path in RunFolder(self.run).files())
         now = {path: weights_of(path) for path in self.checkpoints() if milestone_of(path)}
         for path, weights in self.snapshots.items():

@@ -7,10 +7,11 @@ from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.sampler import Cursor
 from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.formats.checkpoint import write_checkpoint
-from cudatrainer.formats.exchange import read_any, read_packed
+from cudatrainer.formats.exchange import read_any
 from cudatrainer.formats.pnn import read_net
 from cudatrainer.nets.model import pack
 from cudatrainer.runs.folder import RunFolder
+from cudatrainer.runs.loading import load_packed
 from cudatrainer.runs.settings_file import read_settings_files
 from cudatrainer.settings import Settings
 from cudatrainer.training.data import TrainingData
@@ -108,7 +109,7 @@ def test_a_factorizer_that_is_off_is_not_read_trained_or_packed(device_name, old
     before, after = read_any(old).model, read_any(tmp_path / "a/run/run.ckpt").model
     for earlier, later in zip(before.floats, after.floats, strict=True):
         assert [name for name in earlier if np.array_equal(earlier[name], later[name])] == ["factorizer"]
-    assert_same_tensors(read_packed(tmp_path / "a/run/run.ckpt").tensors, read_net(tmp_path / "a/run/run.pnn").tensors)
+    assert_same_tensors(load_packed(tmp_path / "a/run/run.ckpt").tensors, read_net(tmp_path / "a/run/run.pnn").tensors)
 
 
 def test_a_run_without_the_factorizer_says_so_and_continues(old, tmp_path):

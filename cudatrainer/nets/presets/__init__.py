@@ -11,6 +11,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+import yaml
+
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.definition import parse_definition
 from cudatrainer.support import values
@@ -61,6 +63,20 @@ def architecture_spelled(spelling: str) -> Architecture:
     return PRESETS.get(spelling) or _parsed(spelling, "the architecture")
 
 
+class SpelledFile(str):
+    """The spelling of an architecture file. It remembers the file, so that no output replaces it."""
+
+    path: Path
+
+
+yaml.SafeDumper.add_representer(SpelledFile, yaml.SafeDumper.represent_str)  # a sweep writes its settings as YAML
+
+
+def files_of(spelled: object) -> list[Path]:
+    """The file, if any, that a value of `--arch` was read from."""
+    return [spelled.path] if isinstance(spelled, SpelledFile) else []
+
+
 def spelling(value: object) -> str:
     """The parser of `--arch`."""
     if isinstance(value, str) and (value in PRESETS or value.startswith('{"')):
@@ -70,7 +86,9 @@ def spelling(value: object) -> str:
         raise ValueError(f"{', '.join(PRESETS)} or a YAML file")
     path = Path(values.path(value))
     found = _parsed(read_text(path, MAX_DEFINITION_BYTES), path)
-    return found.name if found == PRESETS.get(found.name) else _with_width(found)
+    spelled = SpelledFile(found.name if found == PRESETS.get(found.name) else _with_width(found))
+    spelled.path = path.absolute()
+    return spelled
 
 
 def differing_keys(first: Architecture, second: Architecture) -> list[str]:
