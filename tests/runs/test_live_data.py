@@ -158,7 +158,7 @@ def test_the_best_is_chosen_anew_when_its_measure_changes(first, change, is_anew
     flags = ON_DATA | first | {"checkpointInterval": 8192}
     train("run", **flags, iterations=2)
     assert (
-        "chosen anew" in train("run", **flags | change, resume="auto", LR=1, iterations=2).out
+        "chosen anew" in train("run", **flags | change, resume="auto", LR=0.3, iterations=2).out
     ) == is_anew  # a worse net
     assert saved("run/run-best.ckpt").positions == (16384 if is_anew else 8192)
 
