@@ -19,6 +19,7 @@ from cudatrainer.nets.presets import (
 )
 from cudatrainer.support import values
 from cudatrainer.support.config import STAGES, Flags, flags_in
+from cudatrainer.support.path_arguments import path_argument
 from cudatrainer.support.text import suggestion
 from cudatrainer.support.values import by_name, count, integer, number
 from cudatrainer.support.yaml_text import read_yaml
@@ -264,7 +265,7 @@ class Settings:
             raise TrainerError(f"unknown setting {name!r}{suggestion(name, [*OPTIONS, STAGES])}")
         settings = super().__new__(cls)
         # Each value that was passed has its turn: a config's come before the flags that change it.
-        vars(settings).update(_turns=dict.fromkeys(given, 0.0), _is_from_a_config=False)
+        vars(settings).update(_turns=dict.fromkeys(given, 0.0), _config=None)
         return settings
 
     def __post_init__(self) -> None:
@@ -284,24 +285,21 @@ class Settings:
     @classmethod
     def from_config(cls, path: str | Path, **changes: Any) -> Self:
         """From a YAML config. The changes win over it, as flags do."""
-        try:
-            place = Path(values.path(path))
-        except ValueError:
-            raise TrainerError(f"from_config: expected a path, not {path!r}") from None
-        return cls.from_flags(read_config(place)).as_a_config().changed(**changes)
+        place = path_argument("path", path)
+        return cls.from_flags(read_config(place)).as_read_from(place).changed(**changes)
 
-    def _with_history(self, turns: dict[str, float], is_from_a_config: bool) -> Self:
+    def _with_history(self, turns: dict[str, float], config: Path | None) -> Self:
         """Only for an object that has just been made."""
-        vars(self).update(_turns=turns, _is_from_a_config=is_from_a_config)
+        vars(self).update(_turns=turns, _config=config)
         return self
 
-    def as_a_config(self) -> Self:
-        return self.changed()._with_history(vars(self)["_turns"], True)
+    def as_read_from(self, config: Path) -> Self:
+        return self.changed()._with_history(vars(self)["_turns"], config.absolute())
 
     @property
-    def is_from_a_config(self) -> bool:
-        """A config that names no recipe has Caissa's."""
-        return bool(vars(self)["_is_from_a_config"])
+    def config(self) -> Path | None:
+        """The file that these settings come from. One that names no recipe has Caissa's."""
+        return cast(Path | None, vars(self)["_config"])
 
     def is_outdated(self, name: str) -> bool:
         """Whether one of its GOVERNORS was given later than it."""
@@ -323,24 +321,24 @@ class Settings:
         stages = [{key: value for key, value in stage.items() if key not in overridden} for stage in self.stages]
         kept: dict[str, Any] = self.given() | ({STAGES: stages} if stages else {})
         turns = vars(self)["_turns"] | dict.fromkeys(changes, max(vars(self)["_turns"].values(), default=0) + 1)
-        return type(self)(**kept | changes)._with_history(turns, self.is_from_a_config)
+        return type(self)(**kept | changes)._with_history(turns, self.config)
 
     def respelled(self, values: Mapping[str, Any]) -> Self:
         """With other words for the same values, so that nothing counts as given later."""
         turns = dict.fromkeys(values, 0.0) | vars(self)["_turns"]
-        return type(self)(**self.given() | dict(values))._with_history(turns, self.is_from_a_config)
+        return type(self)(**self.given() | dict(values))._with_history(turns, self.config)
 
     def without(self, names: Collection[str]) -> Self:
         """As if these had not been passed."""
         turns = {name: turn for name, turn in vars(self)["_turns"].items() if name not in names}
         kept = {name: value for name, value in self.given().items() if name in turns}
-        return type(self)(**kept)._with_history(turns, self.is_from_a_config)
+        return type(self)(**kept)._with_history(turns, self.config)
 
     def of_stage(self, own: Mapping[str, Any]) -> Self:
         """A stage's own values come after those above it in the config, and before any flags."""
         shared, turn = self.without([STAGES]), vars(self)["_turns"][STAGES] + 0.5
         turns = vars(shared)["_turns"] | dict.fromkeys(own, turn)
-        return type(self)(**shared.given() | dict(own))._with_history(turns, self.is_from_a_config)
+        return type(self)(**shared.given() | dict(own))._with_history(turns, self.config)
 
     @property
     def batches_per_iteration(self) -> int:

@@ -114,7 +114,7 @@ def test_tensorboard_gets_the_progress_columns(tmp_path):
         (lambda: Settings(LR=1e-3), "did you mean lr"),
         (lambda: Settings("x.yaml"), "from_config"),
         (lambda: Settings().changed(rate=1), "unknown setting"),
-        (lambda: Settings.from_config(None), "expected a path"),
+        (lambda: Settings.from_config(None), "path"),
         (lambda: Trainer("x.yaml"), "from_config"),
         (lambda: Trainer(Settings(data=SAMPLE, accumulator_size=32, training_length=2_000_000)), "billions"),
     ],

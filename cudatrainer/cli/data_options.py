@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cudatrainer.cli.options import checked
+from cudatrainer.cli.options import add_overwrite, checked
 from cudatrainer.dataset.importers.catalogue import Dialect, Format, column_names, result_codes
 from cudatrainer.settings import OPTIONS, Settings
 from cudatrainer.support import values
@@ -47,8 +47,15 @@ def add_conversion(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--allowFew", action="store_true", help="accept a file that gives few positions for its size")
     parser.add_argument("--estimateMoveNumbers", action="store_true", help="for data whose move numbers are dummies")
+    parser.add_argument(
+        "--holdOut",
+        type=checked(values.number(0, 0.5, above=True)),
+        metavar="SHARE",
+        help="write this share of the games, such as 0.03, into the folder validation beside the output",
+    )
     parser.add_argument("--noShuffle", action="store_true", help="keep the order of the inputs")
     add_shuffle(parser)
+    add_overwrite(parser)
 
 
 def shuffle_of(arguments: argparse.Namespace) -> "Shuffle":
@@ -61,11 +68,15 @@ def convert_and_report(
     arguments: argparse.Namespace, inputs: Sequence[Path], output: Path, format: Format | None
 ) -> None:
     from cudatrainer.dataset.convert import Job, convert
+    from cudatrainer.dataset.held_games import validation_file
     from cudatrainer.dataset.importers.normalise import Treatment
 
     fit_scale = arguments.scoreScale == values.AUTO
     treatment = Treatment(arguments.keepAll, 1.0 if fit_scale else arguments.scoreScale, arguments.estimateMoveNumbers)
     shuffle = None if arguments.noShuffle else shuffle_of(arguments)
     dialect = Dialect(arguments.scoresFor, arguments.resultsFor, arguments.resultCodes, arguments.columns)
-    summary = convert(inputs, output, Job(format, dialect, treatment, fit_scale, arguments.allowFew, shuffle))
+    job = Job(format, dialect, treatment, fit_scale, arguments.allowFew, shuffle, arguments.holdOut)
+    summary = convert(inputs, output, job, arguments.overwrite)
     print(*summary.lines(), f"output: {output}", sep="\n")
+    if summary.held_out:
+        print(f"validation output: {validation_file(output)}")

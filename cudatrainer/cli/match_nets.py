@@ -86,7 +86,8 @@ def _check_files(arguments: argparse.Namespace, nets: list[Path], command: list[
                 raise TrainerError(f"{net}: expected a net as the engine loads it, such as a run's .pnn")
     engine = Path(shutil.which(command[0]) or command[0])
     scripts = [Path(word) for word in command[1:] if os.path.isfile(word)]
-    check_output(arguments.pgn, filter(None, [*nets, engine, *scripts, arguments.openings]), [".pgn"])
+    inputs = filter(None, [*nets, engine, *scripts, arguments.openings])
+    check_output(arguments.pgn, inputs, [".pgn"], overwrite=arguments.overwrite)
 
 
 def _openings(arguments: argparse.Namespace) -> list["chess.Board"]:

@@ -1,5 +1,6 @@
 """The whole job of convertData."""
 
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.board.records import Records, as_fields
+from cudatrainer.dataset.held_games import HeldGames, validation_file
 from cudatrainer.dataset.importers.catalogue import FORMATS, Dialect, Format
 from cudatrainer.dataset.importers.entries import KEPT, RULES
 from cudatrainer.dataset.importers.evidence import Evidence
@@ -20,7 +22,7 @@ from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.dataset.score_scale import CANNOT_FIT, Outcomes
 from cudatrainer.dataset.shuffle import Shuffle, check_records_output, write_records
-from cudatrainer.errors import TrainerError
+from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.log import log
 from cudatrainer.support.progress import progress
 from kernels.spec import ceil_div
@@ -40,6 +42,7 @@ class Job(NamedTuple):
     fits_scale: bool = False
     allows_few: bool = False
     shuffle: Shuffle | None = None
+    held_out_share: float | None = None
 
 
 @dataclass
@@ -50,6 +53,7 @@ class Summary:
     by_rule: NDArray[np.int64] = field(default_factory=lambda: np.zeros(len(RULES), np.int64))
     evidence: Evidence = field(default_factory=Evidence)
     outcomes: dict[Format, Outcomes] = field(default_factory=lambda: defaultdict(Outcomes))
+    held_out: int = 0  # positions
 
     def lines(self) -> Iterator[str]:
         yield from (f"files of {format.title}: {count}" for format, count in self.files.items())
@@ -57,7 +61,9 @@ class Summary:
         yield from (f"bad {unit}s skipped: {count}" for unit, count in self.skipped.items() if count)
         yield f"positions read: {self.by_rule.sum()}"
         yield from (f"dropped, {rule}: {count}" for rule, count in zip(RULES, self.by_rule, strict=True) if rule)
-        yield f"positions written: {self.by_rule[KEPT]}"
+        yield f"positions written: {self.by_rule[KEPT] - self.held_out}"
+        if self.held_out:
+            yield f"positions held out: {self.held_out}"
         for colour, votes in zip(("White", "Black"), self.evidence.votes(), strict=True):
             share = f"{votes.share:.1%}" if sum(votes) else "unknown"
             yield f"scores that favour the winner, {colour} to move: {share}"
@@ -136,7 +142,7 @@ def _records_of(format: Format, source: Source, treatment: Treatment, job: Job, 
     summary.evidence.counts += evidence.counts
 
 
-def _records(inputs: list[Input], job: Job, summary: Summary) -> Iterator[Records]:
+def _records(inputs: list[Input], job: Job, summary: Summary, held: HeldGames | None) -> Iterator[Records]:
     place = f"{inputs[0].path}{' and the other inputs' * (len(inputs) > 1)}"
     total = None if any(each.size is None for each in inputs) else sum(each.size or 0 for each in inputs)
     with progress("Converting", total, "bytes") as advance:
@@ -145,7 +151,8 @@ def _records(inputs: list[Input], job: Job, summary: Summary) -> Iterator[Record
                 if job.fits_scale and format not in summary.scales:
                     summary.scales[format] = _fit_scale(inputs, format, job.dialect)
                 treatment = job.treatment._replace(score_scale=summary.scales.get(format, job.treatment.score_scale))
-                for records in _records_of(format, source, treatment, job, summary):
+                blocks = _records_of(format, source, treatment, job, summary)
+                for records in held.rest_of(blocks, source.path) if held else blocks:
                     yield records
                     report()
     if not summary.by_rule[KEPT]:
@@ -155,18 +162,30 @@ def _records(inputs: list[Input], job: Job, summary: Summary) -> Iterator[Record
         )
         raise TrainerError(f"{place}: {cause}")
     summary.evidence.require_consistent(place)  # files of one game each tell only together
+    if held:
+        held.require_both_sides(place)
     for format, outcomes in () if job.fits_scale else summary.outcomes.items():
         outcomes.warn_if_misscaled(f"{place}, as {format.title}", job.treatment.score_scale)
 
 
-def convert(paths: Sequence[Path], output: Path, job: Job) -> Summary:
+def convert(paths: Sequence[Path], output: Path, job: Job, overwrite: bool = False) -> Summary:
     files = list_files(paths)
-    check_records_output(output, (path for path, _ in files))
+    for each in (output, validation_file(output)) if job.held_out_share else (output,):
+        check_records_output(each, (path for path, _ in files), overwrite)
     inputs, summary = identify(files, FORMATS["csv"] if job.dialect.columns else job.format), Summary()
     if not inputs:
         raise TrainerError(f"{', '.join(map(str, paths))}: no training data there")
     for format in dict.fromkeys(each.first_format for each in inputs if job.fits_scale):  # before the long part
         if format:
             summary.scales[format] = _fit_scale(inputs, format, job.dialect)
-    write_records(output, _records(inputs, job, summary), job.shuffle)
+    if not job.held_out_share:
+        write_records(output, _records(inputs, job, summary, None), job.shuffle)
+        return summary
+    with file_errors(output.parent, "use a temporary file"):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=output.parent) as spill:
+            held = HeldGames(job.held_out_share, spill)
+            write_records(output, _records(inputs, job, summary, held), job.shuffle)
+            write_records(validation_file(output), held.blocks(), job.shuffle)
+    summary.held_out = held.positions
     return summary

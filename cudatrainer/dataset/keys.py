@@ -12,6 +12,7 @@ from kernels.cpu.simd import inline, popcount
 
 FEWEST_PAWNS = 3  # with fewer, the pawns say too little about a position
 TELLING_PLY = 24  # by then, games that began alike have parted
+SHORTEST_GAMES = 8  # on average. What seem to be shorter games are loose positions
 
 
 @inline

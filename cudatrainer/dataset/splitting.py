@@ -12,11 +12,10 @@ from cudatrainer.dataset import hold_out
 from cudatrainer.dataset.data_file import DataFile
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.dataset.hold_out import HoldOut, Rule
-from cudatrainer.dataset.keys import game_keys, game_starts, record_keys
+from cudatrainer.dataset.keys import SHORTEST_GAMES, game_keys, game_starts, record_keys
 from cudatrainer.dataset.order import permute
 
 SAMPLED_POSITIONS = 500_000
-SHORTEST_GAMES = 8  # on average. Below that, a format that could hold games holds loose positions
 COMMON_SHARE, FEWEST_COMMON = 0.0005, 20
 MOST_HELD_OUT = 0.2  # data whose keys are too few to divide more finely is not divided
 

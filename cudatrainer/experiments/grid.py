@@ -208,7 +208,7 @@ def _is_released(folder: Path) -> bool:
 def read_sweep(path: Path) -> Sweep:
     file = _SweepFile(path)
     folder, config = Path(file.value("name", values.path, path.stem)), file.value("config", values.path, None)
-    base = Settings.from_flags(read_config(Path(config)) if config else {}).as_a_config().changed(iterations=None)
+    base = Settings.from_flags(read_config(Path(config)) if config else {}).as_read_from(path).changed(iterations=None)
     base = _with(base, file.settings())
     seeds = [Choice(f"seed={seed}", {"seed": seed}) for seed in file.value("seeds", values.several(SEED), [base.seed])]
     file.require_few(len(seeds))

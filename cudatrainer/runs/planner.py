@@ -14,8 +14,7 @@ from cudatrainer.dataset.hold_out import Rule
 from cudatrainer.dataset.windows import WINDOW_RECORDS
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary
-from cudatrainer.formats.exchange import layout_of, read_any
-from cudatrainer.formats.pnn import read_net
+from cudatrainer.formats.exchange import read_any
 from cudatrainer.nets.initialization import revive_dead_neurons
 from cudatrainer.nets.model import AVERAGE, SLOW, Model, unpack
 from cudatrainer.runs.changes import recipe_changes
@@ -23,6 +22,7 @@ from cudatrainer.runs.commands import Command
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.identity import Identity, anchored, as_stored, as_text, data_marks, differences, digest, identity
+from cudatrainer.runs.loading import layout_at, load_checkpoint, load_start_net
 from cudatrainer.runs.mistakes import refuse_mistakes
 from cudatrainer.runs.recipe import check_recipe, fit_together, new_model
 from cudatrainer.runs.replacing import RunIdRule, going_back, is_of_this_run, other_runs_files
@@ -32,7 +32,6 @@ from cudatrainer.runs.settling import Origin, own_recipe, settle, settle_midway,
 from cudatrainer.runs.start import Fresh, Resume, Start
 from cudatrainer.runs.state import RunState
 from cudatrainer.runs.terms import Terms, read_under
-from cudatrainer.runs.upgrade import with_any_threats
 from cudatrainer.settings import (
     CAISSA,
     OPTIONS,
@@ -156,12 +155,14 @@ class Planner:
         path = self._folder.file("-best.ckpt") if settings.resume == "best" else Path(str(settings.resume))
         if settings.resume == "best" and not path.exists():
             raise TrainerError(f"--resume best: there is no {path}; it is first written at --checkpointInterval")
-        layout = layout_of(path, asked_architecture(settings))
+        layout = layout_at(path, asked_architecture(settings))
         if layout == "pnn":
             raise TrainerError(f"{path}: a packed net is no checkpoint; start from it with --net")
         if layout == "caissa" and (foreign := read_summary(path).foreign_bytes):
             log.warning(f"{path}: ignoring {foreign} unknown bytes after the last layer")
-        return path, self._leading[1] if self._leading and path.samefile(self._leading[0]) else read_any(path)
+        if self._leading and path.samefile(self._leading[0]):
+            return path, self._leading[1]
+        return path, load_checkpoint(path, asked_architecture(settings))
 
     def _revive(self, model: Model, seed: int) -> None:
         model.extras.pop(SLOW, None)  # or they would pull the new neurons back
@@ -175,7 +176,7 @@ class Planner:
         """Random ones must wait for the recipe."""
         if asked.net:
             source = Path(asked.net)
-            net = with_any_threats(read_net(source, asked_architecture(asked)), asked_architecture(asked), source)
+            net = load_start_net(source, asked_architecture(asked))
             model = unpack(replace(net, architecture=net.architecture.with_factorizer(asked.factorizer)))
             return source, model, Origin(model.architecture, True, state_beside(source))
         if not asked.resume:

@@ -1,6 +1,8 @@
 """Decides when a run saves what, and takes the weights off the device for it."""
 
+from cudatrainer.formats.pnn import is_told_by_header
 from cudatrainer.runs.early_best import EarlyBest
+from cudatrainer.runs.neighbours import as_packed
 from cudatrainer.runs.run import Run
 from cudatrainer.runs.start import Fresh
 from cudatrainer.runs.writer import Details, Save, Writer
@@ -16,6 +18,8 @@ class Saver(Listener):
         self._run, self._writer, self._best = run, writer, best
         self._is_saved = run.start.is_saved
         self._saved_at = self._net_saved_at = 0.0
+        # Only a checkpoint beside such a net tells its architecture.
+        self._net_lacks_a_witness = not self._is_saved and not is_told_by_header(as_packed(run.architecture))
 
     @property
     def is_saved(self) -> bool:
@@ -34,6 +38,7 @@ class Saver(Listener):
         milestone = iteration.milestone(settings.checkpoint_interval)
         self._is_saved = milestone is not None or now - self._saved_at >= 60 * settings.save_every
         net_is_due = self._is_saved or now - self._net_saved_at >= NET_SECONDS
+        self._is_saved |= net_is_due and self._net_lacks_a_witness
         details = self._details() if iteration.milestone(settings.details_interval) else None
         if net_is_due or details:
             self._save(
@@ -48,7 +53,7 @@ class Saver(Listener):
         if net_is_due:
             self._net_saved_at = now
         if self._is_saved:
-            self._saved_at = now
+            self._saved_at, self._net_lacks_a_witness = now, False
 
     def end(self) -> None:
         run = self._run

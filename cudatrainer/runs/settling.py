@@ -11,6 +11,7 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import read_summary
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.runs.identity import data_marks, is_same_data
+from cudatrainer.runs.neighbours import checkpoint_beside
 from cudatrainer.runs.run_data import DataOpener, RunData, validation_folders
 from cudatrainer.runs.state import RunState
 from cudatrainer.runs.terms import Terms
@@ -47,14 +48,15 @@ def own_recipe(state: RunState) -> Values:
 def state_beside(net: Path) -> RunState | None:
     """Of the run that has written a net, if its checkpoint lies beside it."""
     with suppress(TrainerError):
-        checkpoint = net.with_suffix(".ckpt")
-        return RunState.from_trailer(checkpoint, read_summary(checkpoint).run or {})
+        checkpoint = checkpoint_beside(net)
+        if checkpoint.is_file():  # opening a FIFO would hang
+            return RunState.from_trailer(checkpoint, read_summary(checkpoint).run or {})
     return None
 
 
 def _kept(asked: Settings, earlier: Values) -> Values:
     """A command that has a recipe of its own keeps only the data, and new data keeps nothing of the old."""
-    said, has_own_recipe = asked.said(), asked.recipe or asked.is_from_a_config
+    said, has_own_recipe = asked.said(), asked.recipe or asked.config
     names = (*OF_THE_PATHS, "validation_data", "factorizer") if has_own_recipe else earlier.keys()
     dropped = {*said, *OF_THE_WEIGHTS, *(OF_THE_PATHS if "data" in said else ())}
     if "validation_data" in said and len(earlier.get("score_scale", ())) > 1:  # it has one for each path
@@ -69,7 +71,7 @@ def _of_validation(worth: Worth) -> Values:
 
 def chosen_for(asked: Settings, origin: Origin, positions: int, worth: Worth) -> Values:
     """The defaults that differ from those of `Settings`, for the settings that `asked` leaves open."""
-    usual = CAISSA if asked.is_from_a_config else usual_recipe(origin.architecture)
+    usual = CAISSA if asked.config else usual_recipe(origin.architecture)
     values = values_of(asked.recipe or usual, asked, origin.architecture, positions, origin.is_trained)
     filled = asked.changed(**values | asked.said())
     iteration = fitting_iteration(schedule_positions(filled), filled.batch_size)

@@ -104,8 +104,8 @@ def test_games_are_held_out_whole_also_once_the_file_has_grown(tmp_path, monkeyp
     rule, held_before = fit_hold_out(DataSet([path])), set()
     for count in (100, 110):
         path.write_bytes(WRITERS[name](games[:count]))
-        sides = (one_pass(DataSet([path]), rule, is_held_out) for is_held_out in (False, True))
+        sides = [one_pass(DataSet([path]), rule, is_held_out) for is_held_out in (False, True)]
         trained, held = (set(abs(records.view(np.int16)[:, 14]).tolist()) for records in sides)
         assert rule.by_games and not trained & held and len(trained | held) == count
-        assert 3 <= len(held) <= 6 and held_before <= held
+        assert 0.025 < len(sides[1]) / len(sides[0]) < 0.06 and held_before <= held
         held_before = held

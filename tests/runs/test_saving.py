@@ -36,7 +36,7 @@ PLENTY = 5000  # iterations of a run that the test stops; without a limit, a fai
 def test_the_best_has_the_lowest_held_out_error_and_survives_a_resume(tmp_path):
     run, flags = tmp_path / "run", {"checkpointInterval": 2048}
     train(run, iterations=8, **flags)
-    train(run, iterations=4, resume="auto", LR=1)  # ruins the net
+    train(run, iterations=4, resume="auto", LR=0.3)  # ruins the net, though no sum wraps
     metrics = {path: read_summary(path).run["metric"] for path in sorted(run.glob("run-0*.ckpt"))}
     best = min(metrics, key=metrics.get)
     assert len(metrics) == 6 and read_summary(best).positions <= 8192
@@ -185,3 +185,11 @@ def test_one_process_to_a_folder_and_a_kill_leaves_no_lock(tmp_path):
 
 def test_kills_at_random_moments(tmp_path):
     assert kill_at_random(tmp_path, kills=4, seed=1) >= 1
+
+
+@pytest.mark.parametrize(("arch", "saves"), [("caissa-15", 1), ("bullet-simple", 2)])
+def test_a_net_whose_header_does_not_tell_its_architecture_is_never_without_a_checkpoint(
+    tmp_path, monkeypatch, arch, saves
+):
+    monkeypatch.setattr("cudatrainer.runs.saver.NET_SECONDS", 0)
+    assert train(tmp_path / "run", arch=arch, iterations=3).out.count("Saved") == saves

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from cudatrainer.dataset.hold_out import VALIDATION_FOLDER
 from cudatrainer.dataset.importers.catalogue import Format
 from cudatrainer.dataset.importers.detect import UnknownFormatError, detect
 from cudatrainer.dataset.importers.source import Source
@@ -70,7 +71,9 @@ def _files_at(path: Path, aliases: Aliases) -> Iterator[Path]:
         with file_errors(path, "read the folder"):
             members = sorted(member for member in path.iterdir() if not member.name.startswith("."))
         for member in members:
-            if not (member.is_symlink() and member.is_dir() and path.resolve().is_relative_to(member.resolve())):
+            if member.name == VALIDATION_FOLDER and member.is_dir():
+                log.warning(f"{member}: passing over held-out data; name that folder to convert it")
+            elif not (member.is_symlink() and member.is_dir() and path.resolve().is_relative_to(member.resolve())):
                 yield from _files_at(member, aliases)  # not through a link that leads back up
 
 
