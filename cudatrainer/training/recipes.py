@@ -30,7 +30,7 @@ CAISSAS_PRESETS = "caissa-12", "caissa-15", "caissa-17", "threats"
 LITTLE, PLENTY = 1e6, 1e9
 FILLS_EVERY_ROW = 5e7  # positions. With fewer, the rows that few positions use learn more slowly
 SLOWEST_THREATS, THREAT_DECAY = 0.04, 100
-WIDEST_AT_FULL_RATE = 384  # L1's sums move with the number of its inputs
+WIDTH_AT_FULL_RATE, FASTEST_L1 = 384, 6  # a step moves L1's sums by more, the more inputs they have
 SMALL_START = 0.005  # larger random weights would outweigh what little data can teach
 LONGEST = 160e9
 
@@ -78,9 +78,9 @@ def _rates_and_start(asked: Settings, architecture: Architecture, positions: int
     rates = {
         "FT.weights": filled if can_share else 1,
         "TI": max(filled, SLOWEST_THREATS) if topology.has_threats else 1,
-        "L1": max(WIDEST_AT_FULL_RATE / architecture.width, filled),
+        "L1": min(WIDTH_AT_FULL_RATE / architecture.width, FASTEST_L1) ** (1 - filled),
     }
-    values: Values = {"tensor_rates": {name: _rounded(rate) for name, rate in rates.items() if rate < 1}}
+    values: Values = {"tensor_rates": {name: _rounded(rate) for name, rate in rates.items() if _rounded(rate) != 1}}
     if is_tuning:
         return values
     if topology.has_threats:
