@@ -3,7 +3,6 @@ name: sweeps/small
 config: data/configs/small-tuned.yaml
 settings:
   data: data/trainingData
-  validationData: data/validationData  # your own held-out games
 seeds: [1, 2, 3]
 trials:
   tuned: {averageFrom: 1M}

@@ -3,7 +3,6 @@ name: sweeps/threats
 config: data/configs/small-tuned.yaml
 settings:
   data: data/trainingData
-  validationData: data/validationData  # your own held-out games
   accumulatorSize: 768
 seeds: [1, 2, 3]
 trials:

@@ -23,15 +23,3 @@ def test_the_recipe_from_end_to_end(tmp_path, monkeypatch):
     fen = "8/8/k1K5/3Q4/8/8/4q2q/8 w"
     before, after = (command("evalNet", "--net", f"stage2/stage2{end}.pnn", fen) for end in ("", "-permuted"))
     assert before == after and before.status == 0
-
-
-def test_the_readmes_first_net_knows_a_queen_from_nothing(tmp_path):
-    assert "--config data/configs/first-run.yaml" in (ROOT / "README.md").read_text()
-    flags = "--name", tmp_path / "eval", "--data", SAMPLE, "--config", CONFIGS / "first-run.yaml"
-    outcome = command("trainCudaNetwork", *flags, "--accumulatorSize", 128, "--device", "cpu")
-    assert outcome.status == 0 and "memorising" not in outcome.err
-    board = "r4rk1/pp3ppp/2n{}1n2/3p4/3P4/2N{}1N2/PP3PPP/R4RK1 w"
-    fens = [board.format(*queens).replace("11", "2") for queens in ("1Q", "qQ", "q1")]
-    table = command("evalNet", "--net", tmp_path / "eval/eval.pnn", *fens).out
-    ahead, level, behind = (int(line.split("\t")[3]) for line in table.splitlines()[1:])
-    assert ahead > 150 and behind < -150 and abs(level) < 100

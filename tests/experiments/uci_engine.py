@@ -1,4 +1,5 @@
 """A UCI engine that looks one ply ahead. Its net is a text file with a queen's value, or a word for how to fail.
+A real net gives the queen a value of its own.
 
 The switches make it behave as other engines do, and `Says` is what it prints after it has loaded a net.
 """
@@ -44,7 +45,8 @@ def go(board, net, options):
 
 
 def load(path, net, options):
-    offered = Path(path).read_text().strip()
+    content = Path(path).read_bytes()
+    offered = str(900 + zlib.crc32(content) % 1000) if b"\0" in content else content.decode().strip()
     if offered == "skipped" or options.get("IgnoreNet") or (net and options.get("LoadsOnce")):
         return net
     remarks = {"refuse": "Failed to load: wrong size", "unfit": f"info string {path} has 48 bytes, needs 64"}
