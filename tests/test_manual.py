@@ -53,7 +53,9 @@ def write_the_readers_data():
     shutil.copytree(SAMPLE / "validation", "held-out")
     games = list(map(with_steady_scores, random_games(1, 100)))
     formats = {"public.binpack": "binpack", "own.vf": "viri", "baseline.data": "bullet", "games.pgn": "pgn"}
-    for name, format in (formats | {"positions.txt": "bullet-text", "positions.epd": "epd", "evals.csv": "csv"}).items():
+    for name, format in (
+        formats | {"positions.txt": "bullet-text", "positions.epd": "epd", "evals.csv": "csv"}
+    ).items():
         Path(name).write_bytes(WRITERS[format](games))
     Path("games.binpack.xz").write_bytes(lzma.compress(Path("public.binpack").read_bytes()))
     with tarfile.open("games.pgn.tar", "w") as archive:

@@ -93,11 +93,8 @@ class Ranking:
             for net in NETS.values():
                 if ranked := [run for run in runs if run in members and net in self._errors[run]]:
                     errors = np.array([self._errors[run][net] for run in ranked])
-                    own = (
-                        self._runs[ranked[0]].label
-                        if len(ranked) == 1 and not members.issuperset(runs) and len(self._groups) > 1
-                        else label
-                    )
+                    is_apart = len(ranked) == 1 and len(self._groups) > 1 and not members.issuperset(runs)
+                    own = self._runs[ranked[0]].label if is_apart else label  # its other seeds are in other tables
                     entries.append(Entry(own + " (average)" * bool(net), errors, ranked[0]))
         return sorted(entries, key=lambda entry: entry.mean)
 
@@ -117,10 +114,8 @@ class Ranking:
 
     def _section(self, group: list[int]) -> Section:
         entries, processes = self._entries(group), self._runs[group[0]].processes
-        rows, worth = (
-            [["setting", "seeds", "val_rmse", "spread", "behind"]],
-            worth_of(processes[-1]) if processes else None,
-        )
+        worth = worth_of(processes[-1]) if processes else None
+        rows = [["setting", "seeds", "val_rmse", "spread", "behind"]]
         for entry in entries:
             behind = f"{entry.mean - entries[0].mean:+.6f}" if entry is not entries[0] else ""
             rows.append([entry.label, str(len(entry.errors)), f"{entry.mean:.6f}", shown(entry.spread, ".6f"), behind])

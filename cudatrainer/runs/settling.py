@@ -1,5 +1,6 @@
 """Settles the terms of a run that begins."""
 
+import itertools
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from cudatrainer.training.lengths import fitting_iteration
 from cudatrainer.training.recipes import FIXED, Values, usual_recipe, values_of
 
 OF_THE_PATHS = "data", "data_format", "data_weights", "score_scale"
+ONLY_OF_AUTO = "tensor_rates", "bucket_leak"
 OF_THE_WEIGHTS = "arch", "accumulator_size"  # a checkpoint decides these by itself
 
 
@@ -119,5 +121,5 @@ def with_another_recipe(asked: Settings, recorded: Settings) -> Values:
         raise TrainerError(
             "--recipe auto fits a whole schedule, and this run's is under way; add --restartSchedule to begin a new one"
         )
-    own = FIXED.get(str(recorded.recipe), {}).keys() | FIXED["bullet"].keys() | {"lr_schedule", "tensor_rates"}
-    return {name: getattr(Settings, name) for name in own} | FIXED[str(asked.recipe)]
+    of_any_recipe = {*itertools.chain(*FIXED.values()), *ONLY_OF_AUTO}
+    return {name: getattr(Settings, name) for name in of_any_recipe} | FIXED[str(asked.recipe)]

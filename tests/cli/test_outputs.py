@@ -167,7 +167,7 @@ def test_an_export_replaces_none_of_the_trainers_inputs():
 
 
 def test_an_export_follows_its_run_through_the_stages_but_spares_a_finished_one():
-    stages = [{"trainingLength": "2K"}, {"trainingLength": "1K", "LR": 5e-4}]
+    stages = [{"trainingLength": "2.048K"}, {"trainingLength": "1.024K", "LR": 5e-4}]
     with Trainer(tiny("staged", stages=stages, iterations=2), quiet=True) as trainer:
         for _ in stages:
             trainer.run()

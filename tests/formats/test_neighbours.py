@@ -43,7 +43,8 @@ def originals(tmp_path_factory):
     train(folder / "preset", iterations=30, LR=0.03)
     for name, text in EDITS.items():
         (folder / f"{name}.yaml").write_text(text)
-        train(folder / name, arch=folder / f"{name}.yaml", iterations=2, bestBy="val_rmse", averageFrom=0)
+        flags = {"recipe": "caissa", "iterations": 2, "bestBy": "val_rmse", "averageFrom": 0}
+        train(folder / name, arch=folder / f"{name}.yaml", **flags)
     return folder
 
 

@@ -91,7 +91,7 @@ def test_a_bound_alone_refuses_nothing():
 
 
 def test_a_run_keeps_its_checkpoints_and_writes_no_net_that_wraps():
-    flags = {"arch": "large.yaml", "iterations": 3, "averageFrom": 0, "bestBy": "val_rmse"}
+    flags = {"arch": "large.yaml", "recipe": "caissa", "iterations": 3, "averageFrom": 0, "bestBy": "val_rmse"}
     outcome = command(*train_arguments("run", **flags))
     assert_refused(outcome, WRAPS, "checkpoint is saved")
     for name in ("run.bin", "run-best.bin", "run-average.bin"):
@@ -103,11 +103,12 @@ def test_a_run_keeps_its_checkpoints_and_writes_no_net_that_wraps():
 
 
 def test_no_export_writes_a_net_that_wraps():
-    train("run", arch="bullet-simple", iterations=0)
+    train("run", arch="bullet-simple", recipe="caissa", iterations=0)
     assert_refused(
         command("convertCheckpoint", "run/run.ckpt", "out.bin", "--to", "bin", "--arch", "large.yaml"), WRAPS
     )
-    with Trainer(tiny("api", arch="large.yaml"), quiet=True) as trainer, pytest.raises(TrainerError, match=WRAPS):
+    settings = tiny("api", arch="large.yaml", recipe="caissa")
+    with Trainer(settings, quiet=True) as trainer, pytest.raises(TrainerError, match=WRAPS):
         trainer.export_checkpoint("out.bin", "pnn")
     net = formula_net(32)
     net["L1 biases"][:] = 2**31 - 1

@@ -133,6 +133,6 @@ def test_a_table_that_cannot_work_is_refused(tmp_path, change, facts):
 
 def test_the_config_holds_the_published_recipe():
     first, second = (stage.settings for stage in stages_of(Settings.from_config(ROOT / "data/configs/threats.yaml")))
-    keys = "arch", "bucket_leak", "stop_at", "lr", "end_lr", "start_lambda", "end_lambda"
-    assert [getattr(first, key) for key in keys] == ["threats", 0.5, 100 * 10**9, 1e-3, 5e-6, 0.9, 0.5]
-    assert [getattr(second, key) for key in keys] == ["threats", 0.5, 120 * 10**9, 1e-4, 2.5e-6, 0, 0]
+    keys = "arch", "bucket_leak", "training_length", "lr", "end_lr", "start_lambda", "end_lambda"
+    assert [getattr(first, key) for key in keys] == ["threats", 0.5, 100, 1e-3, 5e-6, 0.9, 0.5]
+    assert [getattr(second, key) for key in keys] == ["threats", 0.5, 120, 1e-4, 2.5e-6, 0, 0]

@@ -130,6 +130,7 @@ def test_a_checkpoint_of_two_ranks_resumes_under_one_and_three(tmp_path):
 
 def test_batches_are_the_same_across_windows_and_with_data_in_two_places(tmp_path):
     flags = {"accumulatorSize": 64, "batchSize": 30000, "positionsPerIteration": 150000, "iterations": 3, "LR": 0}
+    flags["trainingLength"] = "450K"
     train(tmp_path / "one/run", **RECIPE | flags | {"endLR": 0})
     copy = {"data": shutil.copytree(SAMPLE, tmp_path / "copy"), "threads": 2}
     assert finish(launch(tmp_path / "two/run", {}, copy, **flags, endLR=0)).status == 0

@@ -59,6 +59,7 @@ class OneRun(RuleBasedStateMachine):
             RECORDS[3000 * number : 3000 * (number + 1)].tofile(self.data / f"{number}.dat")
         self.flags = {
             "arch": ARCH,
+            "recipe": "caissa",  # under which a run has no end
             "data": self.data,
             "positionsPerIteration": ITERATION,
             "threads": 1,

@@ -130,9 +130,9 @@ def test_an_endless_game_is_skipped(tmp_path):
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "marlin"])
 def test_the_wrong_format_is_refused_and_the_old_output_stays(tmp_path, name):
-    (tmp_path / "out.dat").write_bytes(b"old")
+    (tmp_path / "out.dat").write_bytes(old := WRITERS["caissa"](GAMES[:1]))
     assert_refused(attempt(tmp_path, WRITERS["marlin"](GAMES), "--format", name), "input.bin")
-    assert (tmp_path / "out.dat").read_bytes() == b"old"
+    assert (tmp_path / "out.dat").read_bytes() == old
     assert sorted(path.name for path in tmp_path.iterdir()) == ["input.bin", "out.dat"]
 
 

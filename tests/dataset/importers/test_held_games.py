@@ -13,8 +13,8 @@ from tests.dataset.importers.games import random_games
 from tests.dataset.importers.writers import WRITERS
 from tests.support import SAMPLE, assert_refused, assert_warned, command, succeed, train
 
-# A score tells its game.
-GAMES = [[ply._replace(score=k + 1) for ply in game] for k, game in enumerate(random_games(5, 40))]
+# A score tells its game. All begin with a full board, since bulletformat has no move numbers to part them by.
+GAMES = [[ply._replace(score=k + 1) for ply in game] for k, game in enumerate(random_games(5, 80)[::2])]
 
 
 def games_in(path):
