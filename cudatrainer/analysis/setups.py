@@ -17,7 +17,7 @@ from cudatrainer.support.values import abbreviated
 
 ABSENT = "-"
 # These differ between any two runs.
-BOOKKEEPING = ("command", "started", "name", "run", TERMS_KEY, "validationScored")
+BOOKKEEPING = ("command", "started", "name", "run", TERMS_KEY, "validationScored", "validationFilters")
 # These say how a process began or ended, so a resume changes them without changing the run.
 OF_ONE_PROCESS = (*BOOKKEEPING, "net", "resume", "restartSchedule", "startPositions", "warmupIterations")
 # A run of Caissa's trainer, or an older one of ours, lacks some keys, and behaves as their defaults say.
@@ -138,6 +138,8 @@ def _validation_recipe(process: Process) -> dict[str, str]:
     if recipe["frozenVariantsMask"] != "0":  # which positions that leaves out depends on the architecture
         recipe["frozenVariantsMask"] += process.get("arch", "")
     recipe["pieceCountKeepProb"] = process.get("pieceCountKeepProb", "")
+    if filters := process.get("validationFilters"):
+        recipe |= {"filters": filters, "pieceCountKeepProb": ""}
     recipe["trainer"] = "cudatrainer" if process.get("build", "").startswith("cudatrainer") else "Caissa"
     recipe["held out"] = worth_of(process)
     if not process.get("validationFingerprint"):
@@ -200,8 +202,10 @@ def validation_warnings(runs: Sequence[History], positions: int | None = None) -
     for run in known[1:]:
         if causes := _causes(_process_at(known[0], positions), _process_at(run, positions)):
             unlike.setdefault(tuple(causes), []).append(run.label)
+    has_changed = any(_causes(_process_at(run, positions), _process_at(run, None)) for run in known)
+    when = f" at {positions:,} positions" if positions and has_changed else ""
     for reasons, labels in unlike.items():
         yield (
-            f"the validation sets of {known[0].label} and {some_of(labels)} differ ({', '.join(reasons)}): their "
+            f"the validation sets of {known[0].label} and {some_of(labels)} differ ({', '.join(reasons)}){when}: their "
             f"validation errors are not comparable{'; give them one --validationSeed' * (reasons == ('seed',))}"
         )

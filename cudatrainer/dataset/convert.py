@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.board.records import Records, as_fields
-from cudatrainer.dataset.held_games import HeldGames, validation_file
+from cudatrainer.dataset.held_games import HeldGames, apart_from_held_games, validation_file
 from cudatrainer.dataset.importers.catalogue import FORMATS, Dialect, Format
 from cudatrainer.dataset.importers.entries import KEPT, RULES
 from cudatrainer.dataset.importers.evidence import Evidence
@@ -179,7 +179,7 @@ def convert(paths: Sequence[Path], output: Path, job: Job, overwrite: bool = Fal
         if format:
             summary.scales[format] = _fit_scale(inputs, format, job.dialect)
     if not job.held_out_share:
-        write_records(output, _records(inputs, job, summary, None), job.shuffle)
+        write_records(output, apart_from_held_games(_records(inputs, job, summary, None), output), job.shuffle)
         return summary
     with file_errors(output.parent, "use a temporary file"):
         output.parent.mkdir(parents=True, exist_ok=True)

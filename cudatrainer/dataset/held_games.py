@@ -9,15 +9,34 @@ import numpy as np
 from cudatrainer.board.records import RECORD, Records, as_fields, as_words
 from cudatrainer.dataset.hold_out import KEYS, VALIDATION_FOLDER
 from cudatrainer.dataset.keys import SHORTEST_GAMES, game_keys, game_starts
-from cudatrainer.errors import TrainerError
+from cudatrainer.errors import TrainerError, file_errors
 
 LONGEST_GAME = 1 << 16
 JUDGED_POSITIONS = 100_000  # so many show whether an input is in the order of its games
+PROBED_POSITIONS = 4096
 READ_BYTES = RECORD.itemsize << 16
 
 
 def validation_file(output: Path) -> Path:
     return output.parent / VALIDATION_FOLDER / output.name
+
+
+def apart_from_held_games(blocks: Iterable[Records], output: Path) -> Iterator[Records]:
+    """For a conversion without --holdOut. It must not bring back the games that an earlier one has held out."""
+    held = validation_file(output)
+    with file_errors(held, "read"):
+        content = (
+            np.fromfile(held, np.uint8, PROBED_POSITIONS * RECORD.itemsize) if held.is_file() else np.empty(0, np.uint8)
+        )
+    missing = boards = np.unique(as_words(content[: len(content) - len(content) % RECORD.itemsize])[:, 0])
+    for records in blocks:
+        missing = missing[~np.isin(missing, records[:, 0])] if len(missing) else missing
+        yield records
+    if 10 * len(missing) < len(boards):
+        raise TrainerError(
+            f"{output}: it would have the games that {held} holds out, and a run would then be scored on what it has "
+            "seen. Give --holdOut again, or remove that file"
+        )
 
 
 class HeldGames:

@@ -20,7 +20,7 @@ def _amount(fingerprint: str) -> str:
 
 
 def _data_change(name: str, states: tuple[RunState, RunState], fingerprints: tuple[str, str]) -> str:
-    places = [as_text(getattr(anchored(state.recorded_settings()), name)) for state in states]
+    places = [as_text(getattr(anchored(state.recorded_settings()), name)) or "in the data" for state in states]
     amounts = list(map(_amount, fingerprints))
     if places[0] == places[1]:
         change = f"{amounts[0]} -> {amounts[1]}" if amounts[0] != amounts[1] else "other records, and as many"
@@ -34,6 +34,12 @@ def _data_change(name: str, states: tuple[RunState, RunState], fingerprints: tup
 def recipe_changes(old: RunState, new: RunState) -> list[str]:
     before, after = old.identity(), new.identity()
     recipe = [option.flag for option in OPTIONS.values() if option.kind == Kind.RECIPE]
+    for each in (before, after):
+        each["trainingLength"] = (
+            f"{float(each['trainingLength']) * 1000:.9g}M"
+            if float(each["trainingLength"]) < 1
+            else each["trainingLength"]
+        )
     changes = differences(before, {flag: after[flag] for flag in recipe if flag in after})
     for name, key in zip(DATA_NAMES, FINGERPRINT_KEYS, strict=True):
         if before[key] != after[key]:

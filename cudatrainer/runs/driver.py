@@ -14,6 +14,7 @@ from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.iterations import Iterations, SharedFailure
 from cudatrainer.runs.listeners import BestChoice, ConsoleReport, DataWarnings
 from cudatrainer.runs.loading import layout_at, load_checkpoint
+from cudatrainer.runs.neighbours import last_positions
 from cudatrainer.runs.planner import Place, Planner
 from cudatrainer.runs.run import Run
 from cudatrainer.runs.saver import Saver
@@ -98,7 +99,8 @@ class Driver:
             if writer:
                 writer.finish()
         net_file = folder.file(run.architecture.layout.suffix)
-        net = run.start.own_source if self._only_reports() else net_file
+        is_behind = self._only_reports() and last_positions(folder.file("-progress.tsv")) > run.positions
+        net = run.start.own_source if is_behind or (self._only_reports() and not net_file.exists()) else net_file
         self._console.say(f"Final net: {net}, {run.positions:,} positions, validation RMSE {val_rmse:.6f}{run.caveat}")
         if of_average is not None:
             average = folder.file(f"-average{net_file.suffix}")
@@ -146,6 +148,8 @@ class Driver:
         if self.is_finished:
             end = "--stopAt is reached" if self._asked.stop_at == settings.stop_at else "its schedule has ended"
             self._console.say(f"The run is already at {positions:,} positions: {end}")
+            if self._asked.stop_at != settings.stop_at:
+                self._console.say("To train on, give --resume auto and a longer --trainingLength")
             return 0
         length = schedule_positions(settings)
         if settings.stop_at < length / 10 and settings.lr_schedule != "constant" and not self._trained:

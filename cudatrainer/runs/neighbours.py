@@ -68,7 +68,7 @@ def is_packed_from(net: PackedNet, model: Model) -> bool:
     return any(all(np.array_equal(each[name], net[name]) for name in net.tensors) for each in packings)
 
 
-def _last_positions(table: Path) -> int:
+def last_positions(table: Path) -> int:
     with suppress(OSError, ValueError, IndexError):
         if table.is_file():
             with open(table, "rb") as file:
@@ -84,7 +84,7 @@ def _is_of_another_moment(net: Path, checkpoint: Checkpoint) -> bool:
     if net.stem not in (prefix.name, f"{prefix.name}-average"):
         return True
     tables = (Path(f"{prefix}-{name}.tsv") for name in ("progress", "results"))
-    return max(map(_last_positions, tables)) > checkpoint.positions
+    return max(map(last_positions, tables)) > checkpoint.positions
 
 
 def relation_of(path: Path, net: PackedNet, checkpoint: Checkpoint) -> Relation:

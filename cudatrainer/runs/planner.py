@@ -28,7 +28,15 @@ from cudatrainer.runs.recipe import check_recipe, fit_together, new_model
 from cudatrainer.runs.replacing import RunIdRule, going_back, is_of_this_run, other_runs_files
 from cudatrainer.runs.run_data import DataOpener, RunData, lost_folder, validation_paths
 from cudatrainer.runs.settings_file import read_settings_files, recipe_beside, terms_in
-from cudatrainer.runs.settling import Origin, own_recipe, settle, settle_midway, state_beside, with_another_recipe
+from cudatrainer.runs.settling import (
+    Origin,
+    has_trained_on,
+    own_recipe,
+    settle,
+    settle_midway,
+    state_beside,
+    with_another_recipe,
+)
 from cudatrainer.runs.start import Fresh, Resume, Start
 from cudatrainer.runs.state import RunState
 from cudatrainer.runs.terms import Terms, read_under
@@ -72,6 +80,8 @@ class Planner:
         if not (state := self._leading_state):
             return self._begin(asked)
         settings = self._read(asked, state.terms)
+        if asked.restart_schedule and "data" not in asked.said() and (state.terms or not os.path.exists(Settings.data)):
+            settings = settings.changed(data=state.recorded_settings().data)  # a restart keeps the data
         options, marks = self._identity(settings, state.terms), self._marks(settings, state.terms)
         command, source = Command.of(as_stored(options)), settings.net or settings.resume
         if not (command.marked(marks).is_among(state.commands) or state.has_recipe(options, marks)):
@@ -274,6 +284,9 @@ class Planner:
         if terms and terms.hold_out.rule == Rule.FOLDER and not data.validation:
             raise TrainerError(lost_folder(settings))
         fingerprints = data.fingerprints
+        if terms and state and state.is_of_a_run and data.validation and fingerprints[1] != state.fingerprints[1]:
+            was_trained_on = has_trained_on(state, data, self._opener)
+            terms = replace(terms, hold_out=replace(terms.hold_out, was_trained_on=was_trained_on))
         before, now = copy.deepcopy(state), identity(settings, fingerprints)
 
         def changes_with(data: Identity) -> list[str]:

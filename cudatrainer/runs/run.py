@@ -23,6 +23,7 @@ from cudatrainer.runs.agreement import require_alike
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.identity import as_text
+from cudatrainer.runs.run_data import validation_folders
 from cudatrainer.runs.settings_file import TERMS_KEY, WORTH_KEY, write_settings_file
 from cudatrainer.runs.start import Fresh, Start
 from cudatrainer.runs.state import RunState
@@ -51,8 +52,10 @@ class Run:
         self.device, reason = open_device(settings.device, self._threads, ranks.local_rank)
         self.close = weakref.finalize(self, self.device.close)
         require_alike(ranks, {"device": "cpu" if self.device.is_host else "cuda"}, "kinds of device")
+        terms, threads = self.state.terms, self.device.loader_threads
+        self.validation_filters = terms.validation_filters(settings) if terms else None
         self.training_data = TrainingData(
-            settings, *start.data, self.device.loader_threads, self.state.hold_out, is_released=not self.state.terms
+            settings, *start.data, threads, self.state.hold_out, not terms, self.validation_filters
         )
         self.worth, self.caveat = start.data.worth(self.state.hold_out)
 
@@ -77,6 +80,8 @@ class Run:
         if left_out := start.data.training.left_out:
             console.say(flowed("Not trained on, since it is validation data: ", map(str, left_out)))
         console.say(f"Validation: {self._validation_source()}")
+        if not start.data.validation and (folders := validation_folders(settings)):
+            console.say(f"The run began without {folders[0]}; to validate on that, give it as --validationData")
         console.say(self._recipe())
         for place, scale in self.training_data.fitted_scales.items():
             console.say(f"Fitted score scale of {place}: {scale:g}")
@@ -111,7 +116,8 @@ class Run:
         }
         if "trainingLength" in shown:
             shown["trainingLength"] = f"{schedule_positions(settings) / 1e6:.9g}M"
-        lead = f"Recipe: {settings.recipe}" + (", with " if shown else "")
+        began = ", with " if isinstance(self.start, Fresh) else "; the run began with "
+        lead = f"Recipe: {settings.recipe}" + (began if shown else "")
         return flowed(lead, (f"--{flag} {text.replace(';', ',')}" for flag, text in shown.items()))
 
     def loader(self) -> AbstractContextManager[Loader]:
@@ -178,6 +184,7 @@ class Run:
             "run": self.state.run_id,
             WORTH_KEY: self.worth,
             "validationScored": self.validation.size,
+            "validationFilters": self.validation_filters,
         }
         if self.state.terms:
             facts[TERMS_KEY] = self.state.terms.as_json()

@@ -22,13 +22,11 @@ class RunData(NamedTuple):
 
     def worth(self, hold_out: HoldOut) -> tuple[Worth, str]:
         """With the words that follow the error, if it needs any."""
-        if self.validation and not any(map(self.validation.holds, self.training.members)):
-            return Worth.HELD_OUT, ""
-        if self.validation or not hold_out.threshold:
+        if any(map(self.validation.holds, self.training.members)) if self.validation else not hold_out.threshold:
             return Worth.TRAINING, " (a training error: it is of training data)"
         if hold_out.was_trained_on:
             return Worth.OPTIMISTIC, " (optimistic: the first weights may have been trained on these positions)"
-        if hold_out.by_games and all(file.format.has_games for file in self.training.members):
+        if self.validation or (hold_out.by_games and all(file.format.has_games for file in self.training.members)):
             return Worth.HELD_OUT, ""
         return Worth.OPTIMISTIC, " (optimistic: other positions of the same games are trained on)"
 

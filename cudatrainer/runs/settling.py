@@ -92,6 +92,15 @@ def _hold_out(settings: Settings, data: RunData, origin: Origin) -> HoldOut:
     return replace(hold_out, was_trained_on=had_this_data)
 
 
+def has_trained_on(state: RunState | None, data: RunData, opener: DataOpener) -> bool:
+    """Whether a run's training data, if that is still as it was, includes this validation data."""
+    with suppress(TrainerError):
+        if state and state.is_of_a_run and data.validation:
+            earlier = opener.of(state.recorded_settings(), state.terms).training
+            return earlier.fingerprint == state.fingerprints[0] and any(map(earlier.holds, data.validation.members))
+    return False
+
+
 def _before_a_split(settings: Settings, stage: int = 0) -> Terms:
     uses_folders = not settings.validation_data and validation_folders(settings)
     return Terms(hold_out=HoldOut(Rule.FOLDER if uses_folders else Rule.NOTHING), stage=stage)
@@ -101,7 +110,8 @@ def settle(asked: Settings, origin: Origin, opener: DataOpener, stage: int) -> T
     kept = _kept(asked, origin.recipe)
     settings = asked.changed(**kept)
     data = opener.of(settings, terms := _before_a_split(settings, stage))
-    hold_out = terms.hold_out if data.validation else _hold_out(settings, data, origin)
+    hold_out = replace(terms.hold_out, was_trained_on=has_trained_on(origin.state, data, opener))
+    hold_out = hold_out if data.validation else _hold_out(settings, data, origin)
     chosen = chosen_for(settings, origin, data.training.records, data.worth(hold_out)[0])
     return Terms(by_flags(chosen), by_flags(kept), hold_out, stage)
 

@@ -32,6 +32,11 @@ class Terms:
         Settings.from_flags(terms.chosen | terms.kept)
         return terms
 
+    def validation_filters(self, settings: Settings) -> str | None:
+        """The filters that only a recipe has chosen do not shape the validation set, so recipes can share one."""
+        is_chosen = self.chosen.get("filters") == settings.filters and not settings.piece_count_target
+        return Settings.filters if is_chosen else None
+
     def as_json(self) -> str:
         return json.dumps(asdict(self), separators=(",", ":"), sort_keys=True)
 

@@ -44,6 +44,7 @@ class TrainingData:
         threads: int = 1,
         hold_out: HoldOut = HoldOut(),  # noqa: B008 (immutable)
         is_released: bool = False,
+        validation_filters: str | None = None,
     ) -> None:
         """Without `held_out`, validation draws on `data`: on the part that `hold_out` keeps from training, if any."""
         self._settings, self._threads, self._is_released = settings, threads, is_released
@@ -60,13 +61,15 @@ class TrainingData:
             counts = count_by_pieces(self.draw("piece counts", PIECE_COUNT_SAMPLE))
             self.keep_by_piece_count = self._filtering.keep_by_piece_count(counts, is_released)
             self._rules = self._rules.keeping(self.keep_by_piece_count)
+        mix = self._mix(held_out, held_out_scales or self._scales_around(held_out)) if held_out else self._data
+        rules = self._unfrozen_rules(0.0)
+        if validation_filters:
+            mix = mix._replace(filtering=(filtering := Filtering.of(settings.changed(filters=validation_filters))))
+            rules = filtering.rules._replace(keep_by_material=rules.keep_by_material)
         if hold_out.threshold and not held_out:
-            records = self._held_out_part(hold_out)
+            records = self._held_out_part(mix._replace(side=Side(hold_out, is_held_out=True), weights=()), rules)
         else:
-            validation = (
-                self._mix(held_out, held_out_scales or self._scales_around(held_out)) if held_out else self._data
-            )
-            records = self._draw("validation", settings.validation_positions, validation, self._unfrozen_rules(0.0))
+            records = self._draw("validation", settings.validation_positions, mix, rules)
         labelling = Labelling(symmetries=True, key=random_key(self._seed, "validation symmetries"))
         self.validation = make_examples(records, self._architecture, labelling)
 
@@ -90,13 +93,9 @@ class TrainingData:
         }
         return [around.get(folder.parent, 1.0) for folder in folders.paths]
 
-    def _held_out_part(self, hold_out: HoldOut) -> Records:
+    def _held_out_part(self, mix: Mix, rules: SkipRules) -> Records:
         """No position twice, since finding each takes reading many. The weights have no say in it."""
-        mix, key = (
-            self._data._replace(side=Side(hold_out, is_held_out=True), weights=()),
-            random_key(self._seed, "validation"),
-        )
-        with Sampler(mix, self._unfrozen_rules(0.0), key, self.damage, self._threads) as sampler:
+        with Sampler(mix, rules, random_key(self._seed, "validation"), self.damage, self._threads) as sampler:
             records = np.concatenate(sampler.take_once(self._settings.validation_positions))
         if not len(records):
             raise TrainerError(

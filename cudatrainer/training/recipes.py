@@ -48,6 +48,7 @@ class Pace(NamedTuple):
 
 
 FOR_LITTLE = Pace(2.5e-3, 1e-5, 1, 1, 0, 1, 4)
+SHALLOW_ON_LITTLE = FOR_LITTLE._replace(lr=5e-3)  # for one dense layer after king buckets
 TUNING_ON_LITTLE = FOR_LITTLE._replace(lr=5e-4, passes=2)
 CAISSAS_STAGES = Pace(1e-3, 2.5e-6, 0.9, 0.5, 1 / 120, 0.5, 8), Pace(1e-4, 2.5e-6, 0, 0, 1 / 120, 0.5, 8)
 BULLETS = Pace(1e-3, 2.43e-6, 0.25, 0.25, 0, 0, 8)
@@ -62,11 +63,13 @@ def _rounded(value: float) -> float:
     return float(f"{value:.2g}")
 
 
-def _pace(is_caissas: bool, positions: int, is_tuning: bool) -> Pace:
+def _pace(architecture: Architecture, positions: int, is_tuning: bool) -> Pace:
+    is_caissas, topology = architecture.eval_rule is EvalRule.CAISSA, architecture.topology
     published = CAISSAS_STAGES[is_tuning] if is_caissas else BULLETS._replace(lr=1e-4) if is_tuning else BULLETS
     if positions >= PLENTY:
         return published
-    little = TUNING_ON_LITTLE if is_tuning else FOR_LITTLE
+    is_shallow = len(topology.dense) == 1 and not topology.is_flat
+    little = TUNING_ON_LITTLE if is_tuning else SHALLOW_ON_LITTLE if is_shallow else FOR_LITTLE
     way = max(math.log(positions / LITTLE), 0) / math.log(PLENTY / LITTLE)
     return Pace(*(_rounded(near + way * (far - near)) for near, far in zip(little, published, strict=True)))
 
@@ -99,7 +102,7 @@ def _batch_size(architecture: Architecture, positions: int, largest: int) -> int
 def _auto(asked: Settings, architecture: Architecture, positions: int, is_tuning: bool) -> Values:
     """A value that depends on another follows the one that was asked for."""
     is_caissas, given = architecture.eval_rule is EvalRule.CAISSA, asked.given()
-    pace, largest_batch = _pace(is_caissas, positions, is_tuning), 32768 if is_caissas else 16384
+    pace, largest_batch = _pace(architecture, positions, is_tuning), 32768 if is_caissas else 16384
     batch = given.get("batch_size", _batch_size(architecture, positions, largest_batch))
     wanted = max(given["training_length"] * 1e9 if "training_length" in given else pace.passes * positions, batch)
     iteration = given.get("positions_per_iteration") or fitting_iteration(round(wanted), batch)

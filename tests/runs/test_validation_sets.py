@@ -1,6 +1,7 @@
 """Validation never scores what training sees, or else the run says so."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -135,3 +136,35 @@ def test_runs_on_data_that_has_grown_between_them_get_no_verdict():
     train("runs/b", **flags, beta1=0.8)
     out = " ".join(succeed("compareRuns", "runs").split())
     assert "The runs saw other data" in out and "leads" not in out
+
+
+def test_data_that_the_first_weights_were_trained_on_gives_no_held_out_error():
+    RECORDS[:9000].tofile("seen.dat"), RECORDS[9000:18000].tofile("new.dat"), RECORDS[18000:19000].tofile("unseen.dat")
+    train("first", **FLAT | {"data": "seen.dat", "validationData": "unseen.dat"})
+    for start in ({"net": "first/first.bin"}, {"resume": "first/first.ckpt"}):
+        for validation, is_optimistic in (("seen.dat", True), ("unseen.dat", False)):
+            flags = FLAT | start | {"data": "new.dat", "validationData": validation}
+            assert ("optimistic" in train(f"{validation}-{next(iter(start))}", **flags).out) == is_optimistic
+
+
+def test_recipes_with_their_own_filters_share_a_validation_set():
+    for recipe in ("auto", "bullet", "nnue-pytorch"):
+        train(recipe, **FLAT | {"recipe": recipe, "data": SAMPLE})
+    outcome = command("compareRuns", "auto", "bullet", "nnue-pytorch")
+    assert len(section(outcome.out, "Ranking")) >= 3 and outcome.out.count("Ranking") == 1
+    assert "validation sets" not in outcome.err
+    sets = [Trainer(tiny("unused", data=SAMPLE, recipe=recipe), quiet=True) for recipe in ("caissa", "nnue-pytorch")]
+    first, second = (each._driver.run.training_data.validation for each in sets)
+    assert (first.features == second.features).all()
+
+
+def test_a_restart_in_the_runs_own_folder_keeps_its_data():
+    train("run", **FLAT)
+    flags = {"resume": "auto", "restartSchedule": True, "data": None, "overwrite": True, "recipe": None}
+    assert "from data\n" in train("run", **FLAT | flags).out.replace(f"{Path.cwd()}/", "")
+
+
+def test_a_validation_folder_that_comes_later_is_pointed_out():
+    train("run", **FLAT)
+    shutil.copytree(SAMPLE / "validation", "data/validation")
+    assert "began without data/validation" in train("run", **FLAT).out

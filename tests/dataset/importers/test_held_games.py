@@ -36,6 +36,17 @@ def test_no_game_is_on_both_sides_and_the_trainer_finds_the_folder(tmp_path, mon
     assert "from data/validation" in train("run", data="data", iterations=0).out
 
 
+def test_a_later_conversion_cannot_bring_the_held_games_back(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, games in (("games", GAMES[:30]), ("others", GAMES[30:])):
+        (tmp_path / name).write_bytes(WRITERS["viri"](games))
+    succeed("convertData", "--out", "a.dat", "--holdOut", 0.25, "games")
+    before = games_in("a.dat")
+    assert_refused(command("convertData", "--out", "a.dat", "games"), "validation/a.dat", "--holdOut")
+    assert games_in("a.dat") == before
+    succeed("convertData", "--out", "a.dat", "others")
+
+
 def test_a_game_that_spans_blocks_stays_whole(tmp_path):
     (tmp_path / "games.dat").write_bytes(WRITERS["caissa"](GAMES))
     records = as_words(np.fromfile(tmp_path / "games.dat", np.uint8))
