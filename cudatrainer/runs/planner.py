@@ -80,7 +80,11 @@ class Planner:
         if not (state := self._leading_state):
             return self._begin(asked)
         settings = self._read(asked, state.terms)
-        if asked.restart_schedule and "data" not in asked.said() and (state.terms or not os.path.exists(Settings.data)):
+        if (
+            asked.restart_schedule
+            and "data" not in asked.said()
+            and (state.terms or not os.path.exists(str(Settings.data)))
+        ):
             settings = settings.changed(data=state.recorded_settings().data)  # a restart keeps the data
         options, marks = self._identity(settings, state.terms), self._marks(settings, state.terms)
         command, source = Command.of(as_stored(options)), settings.net or settings.resume
