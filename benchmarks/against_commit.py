@@ -10,12 +10,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-RELEASE = "e53a854"
+RELEASE = "d0f1221"
 
-# It runs in both trees, so it has the names of either. For each line of input it times one burst of steps.
+# It runs in both trees. For each line of input it times one burst of steps.
 TIMER = """
 import argparse, sys, time
-from cudatrainer import cli
 from cudatrainer.cli import benchmark
 from cudatrainer.device import open_device
 from cudatrainer.diagnostics import benchmark as timing
@@ -23,12 +22,9 @@ from cudatrainer.diagnostics import benchmark as timing
 parser = argparse.ArgumentParser()
 benchmark.configure(parser)
 arguments = parser.parse_args()
-if hasattr(timing, "Rig"):
-    inputs, Harness = timing.Benchmark(benchmark.settings_of(arguments), cli.warn), timing.Rig
-else:
-    inputs, Harness = timing.Benchmark(benchmark.settings_of(arguments)), timing.Harness
+inputs = timing.Benchmark(benchmark.settings_of(arguments))
 with open_device(arguments.device, arguments.threads)[0] as device:
-    harness = Harness(device, inputs.model, inputs.batches)
+    harness = timing.Harness(device, inputs.model, inputs.batches)
     for line in sys.stdin:
         began = time.perf_counter()
         harness.train(int(line))

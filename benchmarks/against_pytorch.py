@@ -67,9 +67,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
                 for _ in range(ROUNDS)
             ]
 
-        is_caissas = (
-            inputs.architecture.topology.has_byte_l1 and not inputs.architecture.more_inputs
-        )  # the C++ design has no other net
+        is_caissas = inputs.architecture.name in ("caissa-15", "caissa-17")  # the C++ design has no other net
         rounds = {"PyTorch": in_turn()}
         if device.is_host:
             keep_freed_memory()

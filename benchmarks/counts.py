@@ -22,7 +22,9 @@ from cudatrainer.diagnostics.benchmark import Benchmark, host_milliseconds
 from cudatrainer.diagnostics.checks import check_catch_up
 from cudatrainer.diagnostics.harness import Harness
 from cudatrainer.diagnostics.profile import least_traffic
+from cudatrainer.nets.presets import CAISSA_15
 from kernels import backward
+from kernels.units import in_training
 
 HEAVY_SHARE = 0.05  # of the step's instructions or bytes
 CARDS = (7, 5), (8, 6), (8, 9), (9, 0), (12, 0)
@@ -72,7 +74,9 @@ def list_loop_instructions() -> float | None:
         return None
     lengths = []
     for capability in CARDS:
-        loops = innermost_loops(backward._ft_gradient_kernel(True), capability, disassembler)
+        loops = innermost_loops(
+            backward._ft_gradient_kernel(in_training(CAISSA_15.topology).form), capability, disassembler
+        )
         lengths.append(statistics.median(len(loop) for loop in loops if any("IDP.4A" in line for line in loop)))
     return max(lengths) * 32 / backward.SPAN
 

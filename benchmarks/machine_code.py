@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from cudatrainer.device import cuda_compiler
 from cudatrainer.device.cuda_compiler import Capability
-from kernels.definition import WARP, Kernel
+from kernels.cuda.kernel import WARP, Kernel
 from kernels.spec import ceil_div
 
 REGISTERS, REGISTER_UNIT = 65536, 256
 
 
 class Limits(NamedTuple):
-    """Of one SM."""
+    """What one SM can hold."""
 
     warps: int
     blocks: int

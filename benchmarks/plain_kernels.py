@@ -15,14 +15,14 @@ from cudatrainer.device.base import Device, download, upload
 from cudatrainer.diagnostics.benchmark import median_milliseconds
 from cudatrainer.nets.model import FloatArray, Model
 from kernels.buffers import Buffer
-from kernels.cuda_types import U32, F32s, Parameter, Words, u32
-from kernels.definition import Kernel, kernel, quantize
+from kernels.cuda.kernel import Kernel, kernel, quantize
+from kernels.cuda.types import U32, F32s, Parameter, Words, u32
 from kernels.formulas import ZERO, f32
-from kernels.spec import BUCKET_ROWS, BYTE_ONE, MAX_PIECES, ceil_div
+from kernels.spec import BUCKET_ROWS, BYTE_TOP, MAX_PIECES, ceil_div
 
 U16s: TypeAlias = Annotated[Words, Parameter(np.uint16, is_pointer=True)]
 THREADS = 256
-SCALE, UNIT = f32(BYTE_ONE), f32(1 / BYTE_ONE)
+SCALE, UNIT = f32(BYTE_TOP), f32(1 / BYTE_TOP)
 
 
 @kernel(THREADS)
@@ -91,7 +91,7 @@ class PlainKernels:
         return download(self._stream, self._gradient).reshape(-1, self._sizes[0])
 
     def milliseconds(self, seconds: float) -> dict[str, float]:
-        """By the names of the kernels that replace them."""
+        """The plain kernels' times, under the names of the kernels that replace them."""
         return {
             "accumulate": median_milliseconds(self._accumulate, seconds),
             "sum_ft_gradient": median_milliseconds(self._sum_gradient, seconds),

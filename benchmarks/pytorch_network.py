@@ -1,10 +1,11 @@
 """The same network and training step in PyTorch, as fast as its own operators allow.
 
 The factorizer is folded and the table rounded once a step, outside autograd; one `embedding_bag` serves both
-perspectives; positions are sorted by variant, so each subnet is one matrix product; AdamW is fused.
+perspectives; positions are sorted by output bucket, so each subnet is one matrix product; AdamW is fused.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,21 +16,22 @@ from cudatrainer.nets.model import FloatTensors, Model
 from cudatrainer.nets.threats import threats_of
 from cudatrainer.optimizers import EPSILON
 from kernels.formulas import JUST_UNDER_HALF
-from kernels.spec import BUCKET_ROWS, Activation, Tensor, Topology
+from kernels.links import Reading
+from kernels.spec import BUCKET_ROWS, Tensor, Topology
 
 
 class TorchBatch:
     """Prepared once and kept on the device, so the peer pays for no loading."""
 
     def __init__(self, examples: Examples, topology: Topology, device: str) -> None:
-        order = np.argsort(examples.variants, kind="stable")
+        order = np.argsort(examples.output_buckets, kind="stable")
         features, self.bags = examples.features[order], []  # each table's indices and offsets
         for table, rows in zip(topology.tables, (features, threats_of(features, topology)), strict=False):
             present = rows != table.padding
             bags = rows[present].astype(np.int64), np.cumsum([0, *present.sum(2).ravel()[:-1]])
             self.bags.append([torch.tensor(each, device=device) for each in bags])
         self.targets = torch.tensor(examples.targets[order], device=device)
-        self.counts = np.bincount(examples.variants, minlength=topology.variants).tolist()
+        self.counts = np.bincount(examples.output_buckets, minlength=topology.output_buckets).tolist()
 
 
 def _round_away(values: torch.Tensor) -> torch.Tensor:
@@ -41,14 +43,31 @@ def _quantized(weights: torch.Tensor, scale: float) -> torch.Tensor:
     return _round_away(weights.detach() * scale) / scale + (weights - weights.detach())
 
 
-def _activated(values: torch.Tensor, activation: Activation, one: float = 1) -> torch.Tensor:
-    if activation is Activation.NONE:
-        return values
-    clamped = functional.hardtanh(values, 0, one)
-    if activation is Activation.PAIRWISE:
-        firsts, seconds = clamped.chunk(2, dim=1)
-        return firsts * seconds
-    return clamped * clamped if activation is Activation.SCRELU else clamped
+ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
+    "none": lambda z, top: z,
+    "ReLU": lambda z, top: z.relu(),
+    "CReLU": lambda z, top: functional.hardtanh(z, 0, top),
+    "SCReLU": lambda z, top: functional.hardtanh(z, 0, top).square(),
+    "SqrReLU": lambda z, top: z.relu().square(),
+    "pairwise": lambda z, top: torch.mul(*functional.hardtanh(z, 0, top).chunk(2, dim=1)),
+    "square": lambda z, top: z.square().clamp(max=top),
+    "hardSwish": lambda z, top: functional.hardswish(z),
+}
+
+
+def _inputs(readings: Sequence[Reading], sums: list[torch.Tensor]) -> torch.Tensor:
+    count, terms = max(each.link.place + each.link.length for each in readings), []
+    for link, top, gain, *_ in readings:
+        z = sums[link.source] if gain == 1 else gain * sums[link.source]
+        values = ACTIVATIONS[link.activation](
+            z if link.length == z.shape[1] else z.narrow(1, link.first, link.length), top
+        )
+        values = values * z.narrow(1, link.first + link.gate, link.length) if link.gate else values
+        values = values if link.sign > 0 else -values
+        terms.append(
+            values if link.length == count else functional.pad(values, (link.place, count - link.place - link.length))
+        )
+    return functools.reduce(torch.add, terms)
 
 
 def _squared_error(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -70,8 +89,10 @@ class TorchNetwork:
         groups = [{"params": decaying, "weight_decay": ft_decay}, {"params": [self._bias, *others], "weight_decay": 0}]
         self._optimizer = torch.optim.AdamW(groups, rate, eps=EPSILON, fused=True)
 
-    def _seen(self, tensor: Tensor) -> torch.Tensor:
+    def _forward_weights(self, tensor: Tensor) -> torch.Tensor:
         weights, is_rounded = self._tensors[tensor.name], self._topology.is_rounded and not tensor.quantization.is_float
+        if (shared := self._tensors.get(tensor.name.replace(" ", " factorizer "))) is not None:
+            weights = weights + shared
         return _quantized(weights, tensor.quantization.scale) if is_rounded else weights
 
     def backward(self, batch: TorchBatch, loss_of: Callable[..., torch.Tensor] = _squared_error) -> torch.Tensor:
@@ -95,17 +116,19 @@ class TorchNetwork:
         tables = zip((self._table, *self._threat_tables), batch.bags, strict=True)
         sums, *more = (functional.embedding_bag(rows, table, starts, mode="sum") for table, (rows, starts) in tables)
         sums = sums.add_(more[0]) if more else sums
-        inputs = _activated(sums.add_(bias.requires_grad_()), topology.activation, one).view(len(batch.targets), -1)
+        inputs = ACTIVATIONS[topology.activation](sums.add_(bias.requires_grad_()), one * topology.top)
+        inputs = inputs.view(len(batch.targets), -1)
+        inputs = inputs if topology.perspectives == 2 else inputs[:, : topology.neurons]
+        if topology.is_rounded and topology.shift:
+            inputs = inputs - inputs.detach() % 2**topology.shift
 
-        layers, logits = [list(map(self._seen, layer.tensors)) for layer in topology.dense_layers], []
+        layers, logits = [list(map(self._forward_weights, layer.tensors)) for layer in topology.dense_layers], []
         # A split into one piece would still copy its gradient.
-        for variant, values in enumerate(inputs.split(batch.counts) if topology.variants > 1 else [inputs]):
-            unit = 1 / topology.activation_scale if topology.is_rounded else 1
-            for dense, (weights, biases) in zip(topology.dense, layers, strict=True):
-                values = _activated(
-                    torch.addmm(biases[variant], values, weights[variant], alpha=unit), dense.activation
-                )
-                unit = 1
+        for output_bucket, values in enumerate(inputs.split(batch.counts) if topology.output_buckets > 1 else [inputs]):
+            unit, layer_sums = topology.l1_scales.gain / (topology.activation_scale if topology.is_rounded else 1), []
+            for readings, (weights, biases) in zip(topology.readings, layers, strict=True):
+                layer_sums.append(torch.addmm(biases[output_bucket], values, weights[output_bucket], alpha=unit))
+                values, unit = _inputs(readings, layer_sums), 1
             logits.append(values)
         loss = loss_of(torch.cat(logits)[:, 0], batch.targets)
         loss.backward()
@@ -126,5 +149,5 @@ class TorchNetwork:
         return loss
 
     def gradients(self) -> FloatTensors:
-        """Of the last backward pass."""
+        """The gradients that the last backward pass has left."""
         return {name: tensor.grad.cpu().numpy() for name, tensor in self._tensors.items() if tensor.grad is not None}

@@ -46,7 +46,7 @@ def requirements(extras: set[str]) -> list[str]:
 
 def driver_extra() -> str | None:
     """The CUDA extra that suits the NVIDIA driver, or None without a driver."""
-    version = runpy.run_path(str(ROOT / "cudatrainer" / "device" / "driver.py"))["driver_version"]()
+    version = runpy.run_path(str(ROOT / "cudatrainer" / "device" / "nvidia_driver.py"))["driver_version"]()
     if version is None:
         return None
     return "cu13" if version[0] >= 13 else "cu12"

@@ -15,7 +15,7 @@ from cudatrainer.dataset.batches import cut_evenly
 from cudatrainer.device.base import Launches, Pinned, PinnedBurst, Stream, upload
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.network import Network, already_complete
-from kernels.buffers import Batch, Buffer, PlannedBatch
+from kernels.buffers import Batch, Buffer, FtStep, PlannedBatch
 from kernels.bursts import BoardBatch, Burst
 
 
@@ -47,7 +47,7 @@ class FlatNetwork(Network):
         pinned.uploaded.synchronize()  # a caller may give the same burst again
         for batch in pinned.batches[: pinned.steps]:
             l1_step = self._dense[0].next_step(rate)
-            ft_step = self._ft.next_step(rate) if self._optimizer.trains_ft else l1_step  # which nothing reads
+            ft_step = self._layers[0].next_step(rate) if self._optimizer.trains_ft else l1_step  # which nothing reads
             batch.constants[:] = list(itertools.chain(*ft_step, *l1_step))
 
     def _recording(self, burst: Burst[Buffer], steps: int) -> Launches:
@@ -58,15 +58,12 @@ class FlatNetwork(Network):
         return self._recordings[burst, steps]
 
     def _take_steps(self, steps: list[BoardBatch[Buffer]], stream: Stream) -> None:
-        flat, l1_seen = self.device.launchers.flat, self._seen.dense[0]
         for step in steps:
             batch = step.with_lists_of(self._lists)
-            flat.decode_boards(stream, step.boards, batch)
+            self.device.launchers.decode_boards(stream, step.boards, batch)
             self._forward_and_back_to_l1(stream, batch)
-            if self._optimizer.trains_ft:
-                flat.sum_flat_gradient(stream, batch, l1_seen, self.work)
-                flat.update_flat(stream, batch, self._ft.parameters, l1_seen, self.work, step.ft_step)
-            self._update_dense(stream, batch, [step.l1_step])
+            of_tables = [FtStep(step.ft_step, steps_since_sync=0) for _ in self._trained_tables]
+            self._update(stream, batch, of_tables, {self._dense[0].layer.name: step.l1_step})
 
 
 def network_type(architecture: Architecture) -> type[Network]:

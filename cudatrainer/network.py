@@ -1,32 +1,42 @@
 """The network on a device: its layers, three streams, and the order of a training step.
 
-main   forward, head, L1 gradient, FT gradient, updates
-aux    validation; then the next batch's threats and plans, and this step's row schedules
+main   the accumulators, L1, the head, L1's gradient, each table's gradient and update, the dense updates
+aux    validation; then the next batch's lists and plans, and this step's row schedules
 copy   uploads, two batches ahead
 
-A step updates only those FT rows that its own batch or the next one uses, so it is enqueued once the next batch has
-been given. On one device, nothing here waits for it until `finish`.
+A step updates only those rows of a table that its own batch or the next one uses, so it is enqueued once the next batch
+has been given. On one device, nothing here waits for it until `finish`.
 """
 
+import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from cudatrainer.device.base import Device, Event, Pinned, PinnedBatch, Stream, download, upload
+from cudatrainer.device.base import Device, Event, Pinned, PinnedBatch, Stream, constant, download
 from cudatrainer.device.timing import StepTimer
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import AVERAGE, FloatTensors, Model, pack
 from cudatrainer.optimizers import OptimizerSettings, as_trained
-from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, WeightsStorage, layer_layouts
-from kernels.buffers import MAX_TURNS, Buffer, FtStep, LayerBuffers, PlannedBatch, Room, Workspace
+from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, PackedWeights, WeightsStorage
+from kernels.buffers import (
+    MAX_STEPS_SINCE_SYNC,
+    Buffer,
+    DenseUpdate,
+    FtStep,
+    PassWeights,
+    PlannedBatch,
+    ScratchSizes,
+    Workspace,
+)
 from kernels.formulas import LayerStep
-from kernels.threat_index import INDEX_TABLES
+from kernels.launchers import Pass, TableLaunchers
 
-# Where a network holds only a slice of the pairs, this adds the other slices' shares to L1's sums.
+# Where a network holds only a slice of the neurons, this adds the other slices' shares to L1's sums.
 CompleteSums = Callable[[Stream, Buffer], None]
 
 
@@ -34,14 +44,9 @@ def already_complete(stream: Stream, sums: Buffer) -> None:
     pass
 
 
-def threat_index_on(device: Device, stream: Stream) -> Buffer:
-    upload(stream, tables := device.allocate(INDEX_TABLES.size, np.int64), INDEX_TABLES)
-    return tables
-
-
-def _trained_ranges(variants: int, frozen: Collection[int]) -> list[range]:
-    """The stretches of variants between the frozen ones. Each is a launch, so a frozen variant is never touched."""
-    bounds = itertools.pairwise([-1, *sorted(frozen), variants])
+def _trained_ranges(output_buckets: int, frozen: Collection[int]) -> list[range]:
+    """The stretches of output buckets between the frozen ones. Each is a launch, so no frozen one is touched."""
+    bounds = itertools.pairwise([-1, *sorted(frozen), output_buckets])
     return [range(before + 1, after) for before, after in bounds if after > before + 1]
 
 
@@ -68,30 +73,46 @@ class Network:
         architecture.require_kernels()
         topology, launchers = architecture.topology, device.launchers
         self.device, self.architecture, self.complete_sums = device, architecture, complete_sums
-        self._optimizer = optimizer
-        self._trained_variants = _trained_ranges(topology.variants, optimizer.frozen_variants)
-        layouts = layer_layouts(topology, launchers.ft_order)
-        self._layers = [
-            WeightsStorage(device, layout, topology.is_rounded, optimizer, batch_size) for layout in layouts
-        ]
-        self._ft, self._dense = self._layers[0], self._layers[len(topology.tables) :]
-        self._ti = self._layers[1] if topology.has_threats else None
-        self.quantized = LayerBuffers.of(topology, (storage.parameters.quantized for storage in self._layers))
-        self.weights = LayerBuffers.of(topology, (storage.parameters.weights for storage in self._layers))
-        self._seen = LayerBuffers.of(topology, (storage.parameters.seen for storage in self._layers))
-        room = launchers.ft_room(topology, batch_size) if optimizer.trains_ft else Room()
-        self.work = Workspace(topology, batch_size, room, device.allocate)
+        self._optimizer, self._packed = optimizer, PackedWeights(device, topology)
+        parts = zip(self._packed.layouts, self._packed.copies, strict=True)
+        self._layers = [WeightsStorage(device, layout, copies, optimizer, batch_size) for layout, copies in parts]
+        tables, self._dense = self._layers[: len(topology.tables)], self._layers[len(topology.tables) :]
+        self._trained_tables: list[tuple[WeightsStorage, TableLaunchers]] = []
+        if optimizer.trains_ft:
+            self._trained_tables = list(zip(tables, launchers.tables_of(topology), strict=True))
+        self._dense_updates = list(self._plan_dense_updates())
+
+        self.quantized, unrounded = self._packed.for_the_pass, self._packed.dense.unrounded
+        own = tuple(table.parameters.weights for table in tables)
+        self.weights = self.quantized._replace(tables=own, floats=unrounded, is_folded=False)
+        forward_weights = self.quantized._replace(
+            tables=tuple(table.parameters.forward_weights for table in tables), floats=unrounded
+        )
+        self._forward_weights = self.quantized if topology.is_rounded else forward_weights
+
+        sizes = launchers.scratch_sizes(topology, batch_size) if optimizer.trains_ft else ScratchSizes()
+        self.work = Workspace(topology, batch_size, sizes, device.allocate)
+        self._l1_weights = self._forward_weights.of_l1(self.work.l1.form)
         self._main, self._aux, self._copy = device.stream(), device.stream(), device.stream()
+        self._pass = Pass(
+            launchers, topology, self.work.l1, functools.partial(constant, device, self._main), trains=True
+        )
         self._forked, self._joined = device.event(), device.event()
         self._allocate_batches(batch_size)
-        self._threat_index = threat_index_on(device, self._main) if self._ti else None
         self._waiting: WaitingStep | None = None
-        self._turn = 0
+        self._steps_since_sync = 0
         self.averaged = 0  # iterations
-        averaged_layouts = layouts if optimizer.averages else []
-        self._packed_average = [device.allocate(each.quantized_size, each.quantized_type) for each in averaged_layouts]
+        self._packed_average = PackedWeights(device, topology) if optimizer.averages else None
         self._timer = StepTimer(device)
         self._main.zero(self.work.losses)
+
+    def _plan_dense_updates(self) -> Iterator[tuple[str, DenseUpdate]]:
+        """A factorizer moves before its layer, whose copies include it. With frozen output buckets it must rest."""
+        topology, frozen = self.architecture.topology, self._optimizer.frozen_variants
+        parameters = {storage.layer.name: storage.parameters for storage in self._dense}
+        for layer in (storage.layer for storage in reversed(self._dense)):
+            for output_buckets in [] if layer.shared_by and frozen else _trained_ranges(layer.shape[0], frozen):
+                yield layer.name, DenseUpdate(topology, layer, output_buckets, parameters, self._packed.dense)
 
     def _allocate_batches(self, batch_size: int) -> None:
         """One batch trains while the next is planned and a third arrives."""
@@ -101,9 +122,9 @@ class Network:
     def load(self, model: Model) -> None:
         """A step never brings a weight back within its clip, so a clip that the recipe lowers is applied here."""
         model = as_trained(model, self._optimizer)
-        packed = pack(model)
+        self._packed.load(self._main, pack(model))
         for storage in self._layers:
-            storage.load(self._main, model, packed)
+            storage.load(self._main, model)
         self.averaged = model.averaged if self._optimizer.averages else 0
 
     def add_to_average(self) -> None:
@@ -114,17 +135,24 @@ class Network:
             if self.averaged == 1:
                 self._main.copy(mean, weights)
             else:
-                self.device.launchers.optimizer.add_to_mean(self._main, mean, weights, 1 / self.averaged)
+                self.device.launchers.add_to_mean(self._main, mean, weights, 1 / self.averaged)
 
-    def quantized_average(self) -> LayerBuffers:
+    def quantized_average(self) -> PassWeights:
         """It is packed on the host, since it is needed only for a table's occasional row."""
         weights: FloatTensors = {}
         for storage in self._layers:
             weights |= storage.layout.unstack_floats(download(self._main, storage.extras[AVERAGE]))
-        packed = pack(Model(self.architecture, weights, {}, {}, {}))
-        for buffer, storage in zip(self._packed_average, self._layers, strict=True):
-            upload(self._main, buffer, storage.layout.stack_quantized(packed))
-        return LayerBuffers.of(self.architecture.topology, self._packed_average)
+        assert self._packed_average
+        self._packed_average.load(self._main, pack(Model(self.architecture, weights, {}, {}, {})))
+        return self._packed_average.for_the_pass
+
+    def common_weights(self) -> FloatTensors:
+        """Those that do not depend on the accumulator's neurons, and so are the same on every rank."""
+        weights: FloatTensors = {}
+        for storage in self._dense:
+            arrays = storage.layout.unstack_floats(download(self.fork(), storage.parameters.weights))
+            weights |= {each.name: arrays[each.name] for each in storage.layer.tensors if each.neuron_axis is None}
+        return weights
 
     def copy_to_host(self, extent: Extent = Extent.WHOLE_MODEL) -> HostCopy:
         return DownloadedCopy(self._main, self.architecture, self._layers, extent, self.averaged)
@@ -178,15 +206,11 @@ class Network:
         self._waiting = WaitingStep(batch, rate)
 
     def _prepare(self, batch: PlannedBatch) -> None:
-        launchers = self.device.launchers
-        if self._threat_index is not None:
-            launchers.threats.list_threats(self._aux, batch, self._threat_index)
-            if self._waiting is None:  # otherwise the waiting step's join covers these lists too
-                self._join()
-            if self._optimizer.trains_ft:
-                launchers.threats.count_threats(self._aux, batch)
-        if self._optimizer.trains_ft:
-            launchers.plans.prepare_ft_gradient(self._aux, batch)
+        self._pass.list_features(self._aux, batch)
+        if self._pass.listings and self._waiting is None:  # otherwise the waiting step's join covers these lists too
+            self._join()
+        for _, table in self._trained_tables:
+            table.prepare(self._aux, batch)
 
     def _upload(self, target: Buffer, source: np.ndarray, uploaded: Event) -> None:
         if reader := self._timer.before_last:  # the last work that has read the target
@@ -209,53 +233,41 @@ class Network:
         if self._waiting is None:
             return
         (batch, rate), self._waiting = self._waiting, None
-        _, backward, optimizer, *_ = self.device.launchers
-        main, work, l1_seen = self._main, self.work, self._seen.dense[0]
-        ft_step, ti_step = self._schedule_tables(batch, following, rate) if self._optimizer.trains_ft else (None, None)
-
-        self._forward_and_back_to_l1(main, batch)
+        steps_since_sync = self._steps_since_sync
+        if steps_since_sync == MAX_STEPS_SINCE_SYNC - 1:
+            following = None  # the table of missed steps is full, so every row catches up
+        self._steps_since_sync = steps_since_sync + 1 if following else 0
+        steps = [FtStep(storage.next_step(rate), steps_since_sync) for storage, _ in self._trained_tables]
+        for (_, table), step in zip(self._trained_tables, steps, strict=True):
+            table.schedule(self._aux, batch, following, self.work, step)
+        self._forward_and_back_to_l1(self._main, batch)
         self._join()
-        if ft_step:
-            backward.sum_ft_gradient(main, batch, l1_seen, work)
-            optimizer.update_ft(main, batch, self._ft.parameters, l1_seen, work, ft_step)
-        if self._ti and ti_step:
-            self.device.launchers.threats.update_threats(main, batch, self._ti.parameters, l1_seen, work, ti_step)
-        self._update_dense(main, batch, [each.next_step(rate) for each in self._dense])
+        self._update(self._main, batch, steps, {storage.layer.name: storage.next_step(rate) for storage in self._dense})
 
     def _forward_and_back_to_l1(self, stream: Stream, batch: PlannedBatch) -> None:
-        (forward, backward, *_), work, seen = self.device.launchers, self.work, self._seen
-        forward.accumulate(stream, batch, seen, work.accumulators)
-        forward.sum_l1(stream, batch, work.accumulators, seen.dense[0], work.l1_sums)
+        work, program, loss = self.work, self._pass.program, self._optimizer.loss
+        self._pass.sum_l1(stream, batch, self._forward_weights, work.accumulators, work.l1_sums)
         self.complete_sums(stream, work.l1_sums)
-        backward.backpropagate_head(stream, batch, seen, work, self._optimizer.loss)
-        backward.sum_l1_gradient(stream, batch, seen.dense[0], work)
+        self.device.launchers.backpropagate_head(stream, batch, program, self._forward_weights, work, loss)
+        self._pass.l1.sum_gradient(stream, batch, self._l1_weights, work)
 
-    def _update_dense(self, stream: Stream, batch: PlannedBatch, steps: Sequence[LayerStep]) -> None:
-        update = self.device.launchers.optimizer.update_dense
-        for storage, parts, step in zip(self._dense, self.work.gradients.dense, steps, strict=True):
-            for variants in self._trained_variants:
-                update(stream, batch, storage.layer, variants, storage.parameters, parts, step)
-
-    def _schedule_tables(
-        self, batch: PlannedBatch, following: PlannedBatch | None, rate: float
-    ) -> tuple[FtStep, FtStep | None]:
-        step = FtStep(self._ft.next_step(rate), self._turn)
-        if step.turn == MAX_TURNS - 1:
-            following = None  # the table of missed steps is full, so every row catches up
-        self._turn = step.turn + 1 if following else 0
-        self.device.launchers.plans.schedule_rows(self._aux, batch, following, self.work.schedule, step)
-        ti_step = FtStep(self._ti.next_step(rate), step.turn) if self._ti else None
-        if ti_step:
-            self.device.launchers.threats.schedule_threat_rows(self._aux, batch, following, self.work, ti_step)
-        return step, ti_step
+    def _update(
+        self, stream: Stream, batch: PlannedBatch, of_tables: list[FtStep], of_dense: Mapping[str, LayerStep]
+    ) -> None:
+        """The tables come first, since their gradients need L1's weights as the forward pass saw them."""
+        for (storage, table), step in zip(self._trained_tables, of_tables, strict=True):
+            table.sum_gradient(stream, batch, self._l1_weights, self.work)
+            table.update(stream, batch, storage.parameters, self._l1_weights, self.work, step)
+        for name, update in self._dense_updates:
+            self.device.launchers.update_dense(stream, batch, update, self.work, of_dense[name])
 
     def finish(self) -> StepTotals:
-        """Takes the last step, in which every FT row catches up. Waits for the steps, and sums them up."""
+        """Takes the last step, in which every row catches up. Waits for the steps, and sums them up."""
         with self._timed(uploaded=None):
             self._take_waiting_step(following=None)
-            if self._ft.has_folded_copy and self._optimizer.trains_ft:
+            if self._trained_tables and not self.architecture.is_rounded:
                 self._join()  # a validation may still read the quantized copy
-                self.device.launchers.optimizer.quantize_ft(self._main, self.architecture.topology, self._ft.parameters)
+                self.device.launchers.quantize_ft(self._main, self.architecture.topology, self._layers[0].parameters)
         losses = download(self._main, self.work.losses)
         self._main.zero(self.work.losses)
         return StepTotals(float(losses.sum(dtype=np.float64)), *self._timer.take_totals())

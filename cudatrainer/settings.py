@@ -23,7 +23,7 @@ from cudatrainer.support.path_arguments import path_argument
 from cudatrainer.support.text import suggestion
 from cudatrainer.support.values import by_name, count, integer, number
 from cudatrainer.support.yaml_text import read_yaml
-from kernels.limits import MAX_VARIANTS, MAX_WIDTH, WIDTH_MULTIPLE
+from kernels.limits import MAX_OUTPUT_BUCKETS, MAX_WIDTH, WIDTH_MULTIPLE
 
 
 class Kind(Enum):
@@ -168,7 +168,7 @@ class Settings:
         "frozenTensors", (), by_name(None, "FT,L1.biases"), "NAME,...|none",
         "leave these tensors or layers as they are")
     frozen_variants: str | Sequence[int] = of_the_recipe(
-        "frozenVariants", (), values.integers(0, MAX_VARIANTS - 1), "N,...|none",
+        "frozenVariants", (), values.integers(0, MAX_OUTPUT_BUCKETS - 1), "N,...|none",
         "with --freezeFeatureTransformer: leave these variants as they are, and skip their positions")
     factorizer: bool = of_the_recipe(
         "factorizer", True, values.on_or_off, "on|off", "off: its rows are not read, trained or packed")
@@ -231,7 +231,7 @@ class Settings:
     details_interval: int = of_the_recipe(
         "detailsInterval", 10**9, count(), "N", "positions between rows of the weights and test tables")
     best_by: str = of_the_recipe(
-        "bestBy", "train_rmse", values.one_of(["train_rmse", "val_rmse"]), "COLUMN",
+        "bestBy", "train_rmse", values.word_of(["train_rmse", "val_rmse"]), "COLUMN",
         "picks the best snapshot, or before any the best net: val_rmse, as with any held-out data, or train_rmse")
     iterations: int | None = process(
         "iterations", None, integer(0, values.MAX_COUNT), "N", "stop after N iterations of this process")
@@ -375,7 +375,7 @@ def _checked(name: str, value: object) -> Any:
 
 
 def _checked_stage(stage: Mapping[str, object]) -> dict[str, object]:
-    """By the names of the fields. It may use those or the flags."""
+    """Returns the stage under the names of the fields. It may use those or the flags."""
     checked = {}
     for key, value in stage.items():
         if (own := "startFrom" if key == "start_from" else key) in STAGE_KEYS:

@@ -1,110 +1,80 @@
 """The weights on a device: each layer's floats, Adam state and quantized copy, and their way to and from the host."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
+from itertools import compress
 from typing import Protocol
 
 import numpy as np
 
 from cudatrainer.device.base import Device, Stream, download, upload
+from cudatrainer.device.layouts import LayerLayout, layer_layouts
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import AVERAGE, SLOW, FloatArray, FloatTensors, Model, PackedNet, Stored, folded_pieces
+from cudatrainer.nets.model import AVERAGE, SLOW, FloatArray, FloatTensors, Model, PackedNet, Stored
 from cudatrainer.optimizers import LayerSteps, OptimizerSettings
-from kernels.buffers import Buffer, FtOrder, Parameters
+from kernels.buffers import Buffer, DenseCopies, Parameters, PassWeights
 from kernels.formulas import AdamStep, LayerStep
-from kernels.spec import Layer, Tensor, Topology
+from kernels.spec import Topology
 
 
-class LayerLayout:
-    """Translates between a layer's named tensors and the one buffer in which a device stacks their rows."""
+class PackedWeights:
+    """A packed net on a device, as the engine's pass reads it."""
 
-    def __init__(self, topology: Topology, layer: Layer, ft_order: FtOrder | None) -> None:
-        """`ft_order` is None for a dense layer."""
-        self.layer, self.is_ft, self._topology, self._ft_order = layer, layer is topology.layers[0], topology, ft_order
-        self.float_size = math.prod(layer.shape)
-        padding_row = layer.shape[2] if ft_order else 0
-        self.quantized_size = sum(tensor.size for tensor in layer.packed_tensors) + padding_row
-        self.quantized_type = np.dtype(
-            layer.weights.quantization.dtype if ft_order else "f4" if topology.has_float_head else "i4"
+    def __init__(self, device: Device, topology: Topology) -> None:
+        layouts, size = layer_layouts(topology, device.launchers.ft_order), topology.dense_starts[-1]
+        self.tables = [device.allocate(each.quantized_size, each.quantized_type) for each in layouts if each.is_table]
+        self.dense = DenseCopies(*(device.allocate(size, dtype) for dtype in (np.int32, np.float32, np.float32)))
+        self.for_the_pass = PassWeights(
+            tuple(self.tables), self.dense.rounded, self.dense.quantized, topology.dense_starts[1]
         )
+        spans = map(slice, topology.dense_starts, topology.dense_starts[1:])
+        self.copies = [
+            *((table,) for table in self.tables),
+            *(tuple(each[span] for each in self.dense) for span in spans),
+        ]
+        self.layouts = layouts
 
-    def _places(self, stack: np.ndarray, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, np.ndarray]]:
-        variants, _, outputs = self.layer.shape
-        if order := self._ft_order:
-            order = order.of_threat_bytes if stack.dtype == np.int8 else order
-            rows = order.rows_of(stack, outputs, self._topology.is_paired)[np.newaxis]
-        else:
-            rows = stack.reshape(variants, -1, outputs)
-        for tensor in tensors:
-            yield tensor, rows[:, : tensor.shape[1]]
-            rows = rows[:, tensor.shape[1] :]
-
-    def _filled(self, stack: np.ndarray, tensors: Sequence[Tensor], arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        for tensor, place in self._places(stack, tensors):
-            place[...] = arrays[tensor.name].reshape(place.shape)
-        return stack
-
-    def stack_floats(self, arrays: FloatTensors) -> FloatArray:
-        return self._filled(np.empty(self.float_size, np.float32), self.layer.tensors, arrays)
-
-    def stack_quantized(self, net: PackedNet) -> Stored:
-        return self._filled(np.zeros(self.quantized_size, self.quantized_type), self.layer.packed_tensors, net.tensors)
-
-    def stack_folded(self, weights: FloatTensors) -> FloatArray:
-        """As the quantized copy, but in floats."""
-        stack = np.zeros(self.quantized_size, np.float32)
-        places = dict(self._places(stack, self.layer.packed_tensors))
-        for tensor, rows, values in folded_pieces(self._topology, weights):
-            if tensor in places:
-                places[tensor][:, rows] = values.reshape(places[tensor][:, rows].shape)
-        return stack
-
-    def unstack_floats(self, stack: FloatArray) -> FloatTensors:
-        return {t.name: place.reshape(t.shape) for t, place in self._places(stack, self.layer.tensors)}
-
-    def unstack_quantized(self, stack: Stored) -> dict[str, Stored]:
-        tensors = {}
-        for tensor, place in self._places(stack, self.layer.packed_tensors):
-            is_whole_in_floats = stack.dtype == np.float32 and not tensor.quantization.is_float
-            tensors[tensor.name] = (place.astype(np.int32) if is_whole_in_floats else place).reshape(tensor.shape)
-        return tensors
-
-
-def layer_layouts(topology: Topology, ft_order: FtOrder) -> list[LayerLayout]:
-    """Those of the tables, and then those of the dense layers."""
-    tables = topology.table_layers
-    return [LayerLayout(topology, layer, ft_order if layer in tables else None) for layer in topology.layers]
+    def load(self, stream: Stream, net: PackedNet) -> None:
+        for layout, (quantized, *floats) in zip(self.layouts, self.copies, strict=True):
+            upload(stream, quantized, layout.stack_quantized(net))
+            if floats:
+                upload(stream, floats[0], layout.stack_rounded(net))
 
 
 class WeightsStorage:
     def __init__(
-        self, device: Device, layout: LayerLayout, is_rounded: bool, optimizer: OptimizerSettings, batch_size: int
+        self,
+        device: Device,
+        layout: LayerLayout,
+        copies: Sequence[Buffer],
+        optimizer: OptimizerSettings,
+        batch_size: int,
     ) -> None:
-        self.layer, self.layout = layout.layer, layout
-        self.has_folded_copy = layout.is_ft and not is_rounded
+        """`copies` are the layer's own among the `PackedWeights`."""
+        self.layer, self.layout, is_rounded = layout.layer, layout, layout.topology.is_rounded
         weights, firsts, seconds = (device.allocate(layout.float_size, np.float32) for _ in range(3))
-        quantized = device.allocate(layout.quantized_size, layout.quantized_type)
-        seen = quantized if is_rounded else weights
-        if self.has_folded_copy:
-            seen = device.allocate(layout.quantized_size, np.float32)
-        kept = [SLOW] * optimizer.rule.looks_ahead + [AVERAGE] * optimizer.averages
+        kept = compress((SLOW, AVERAGE), (optimizer.rule.looks_ahead, optimizer.averages))
         self.extras = {name: device.allocate(layout.float_size, np.float32) for name in kept}
-        self.parameters = Parameters(weights, firsts, seconds, quantized, seen, self.extras.get(SLOW, weights))
+        self.folded = None if layout.is_table else copies[-1]  # the floats, with any factorizer added in
+        if layout.is_ft and not is_rounded:
+            self.folded = device.allocate(layout.quantized_size, np.float32)
+        forward_weights = copies[0] if is_rounded else weights if self.folded is None else self.folded
+        self.parameters = Parameters(
+            weights, firsts, seconds, self.extras.get(SLOW, weights), copies[0], forward_weights
+        )
         self._stepped = self.parameters.stepped if SLOW in self.extras else self.parameters.floats
         self._constants = LayerSteps(optimizer, layout.layer, layout.is_ft, batch_size)
         self.steps = self._backup_steps = 0
         self._device = device
         self._backup: list[Buffer] = []
 
-    def load(self, stream: Stream, model: Model, packed: PackedNet) -> None:
+    def load(self, stream: Stream, model: Model) -> None:
         for buffer, arrays in zip(self.parameters.floats, model.floats, strict=True):
             upload(stream, buffer, self.layout.stack_floats(arrays))
         for name, buffer in self.extras.items():
             upload(stream, buffer, self.layout.stack_floats(model.extras.get(name, model.weights)))
-        upload(stream, self.parameters.quantized, self.layout.stack_quantized(packed))
-        if self.has_folded_copy:
-            upload(stream, self.parameters.seen, self.layout.stack_folded(model.weights))
+        if self.folded is not None:
+            upload(stream, self.folded, self.layout.stack_folded(model.weights))
         self.steps = model.steps[self.layer.name]
 
     def back_up(self, stream: Stream) -> None:
@@ -167,7 +137,7 @@ class DownloadedCopy:
         self.architecture, self._averaged = architecture, averaged
         self._layouts = [storage.layout for storage in layers]
         self._steps = {storage.layer.name: storage.steps for storage in layers}
-        weights, firsts, seconds, quantized, *_ = zip(*(storage.parameters for storage in layers), strict=True)
+        weights, firsts, seconds, _, quantized, _ = zip(*(storage.parameters for storage in layers), strict=True)
         self._quantized = copies(quantized)
         self._weight_stacks = copies(weights, extent is not Extent.PACKED_NET)
         self._moment_stacks = [copies(moments, extent is Extent.WHOLE_MODEL) for moments in (firsts, seconds)]

@@ -1,54 +1,51 @@
 """What the launchers are handed. The network's own words are in `spec.py`; these are about how a batch is laid out.
 
-quantized  a layer's weights as the integers that the engine would load. The optimizer keeps this copy current
-seen       a layer's weights as the training passes read them: that copy, or floats if the net is not rounded
-delta      the gradient of one position's loss at a sum, before that sum's activation
-head       all that follows L1's sums: their activation, L2, L3 and the loss
-owner      the one CUDA thread, team or block, or the one CPU task, that writes a sum
-tile       32 columns of the accumulators; if they are paired, 16 pairs
-span       64 columns, in CUDA's gradients of FT and TI. One slot's deltas in a span are a line, of 128 bytes
-group      up to GROUP consecutive positions of one variant; a batch's positions are sorted by variant
-matrix     the L1 weights that a perspective meets, numbered 2 * variant + side (side 0 is to move)
-slot       a perspective's place when the batch is sorted by king bucket, and then by matrix
-chunk      up to CHUNK consecutive slots of one bucket, whose accumulator deltas fit in the fastest memory
-segment    consecutive chunks of one bucket; popular buckets have several, so that no owner has much more to do
-slab       768 rows of the FT gradient. Slab b is bucket b's; further segments of a bucket use spill slabs
-entry      one slot's use of one row, of FT or of the threats' table TI
-plan       a chunk transposed: for each FT row, the list of its entries
-crowded    a row of TI with so many entries that CUDA gives it a whole block
-turn       a step's number, counted from the last time that every FT row was up to date
-
-burst      several batches of a flat net, which are uploaded and trained in one go
-board      a position and its target in 32 bytes, from which a device makes a flat net's features
+quantized        a layer's weights as the integers that the engine would load. The optimizer keeps this copy current
+forward weights  what the training passes read: that copy, or floats if the net is not rounded
+delta            the gradient of one position's loss at a sum, before that sum's activation
+owner            the one CUDA thread, team or block, or the one CPU task, that writes a sum
+tile             32 columns of the accumulators; if they are paired, 16 pairs
+span             64 columns, in CUDA's gradients of FT and TI. One slot's deltas in a span are a line, of 128 bytes
+group            up to GROUP consecutive positions of one output bucket; a batch's positions are sorted by those
+L1 half          the weights of L1 that one perspective meets, numbered 2 * output bucket + side (side 0 is to move)
+plane            an L1 half's weights for 16 outputs, and for one input of each pair of columns
+slot             a perspective's place when the batch is sorted by king bucket, and then by L1 half
+chunk            up to CHUNK consecutive slots of one king bucket, whose accumulator deltas fit in the fastest memory
+segment          consecutive chunks of one king bucket; popular ones have several, so that no owner has much more to do
+slab             768 rows of FT's gradient. Slab b is king bucket b's; its further segments use spill slabs
+entry            one slot's use of one row, of FT or of the threats' table TI
+plan             a chunk transposed: for each FT row, the list of its entries
+crowded          a row of TI with so many entries that CUDA gives it a whole block
+sync             a step after which every row of the tables is up to date; see `RowSchedule`
+burst            several batches of a flat net, which are uploaded and trained in one go
+board            a position and its target in 32 bytes, from which a device makes a flat net's features
 
 Perspectives are numbered 2 * position + side.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from kernels.formulas import AdamStep, LayerStep
-from kernels.limits import WIDTH_MULTIPLE
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, MAX_THREATS, THREAT_ROWS, Layer, Topology, ceil_div
-from kernels.threat_index import LIST_WORDS
-from kernels.units import L1Pass
+from kernels.formulas import LayerStep, f32
+from kernels.inputs.threats import LIST_WORDS
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, MAX_THREATS, THREAT_ROWS, TILE, Layer, Topology, ceil_div
+from kernels.units import L1Form, in_training
 
 GROUP = 128
-TILE = WIDTH_MULTIPLE  # columns
 TILE_PAIRS = TILE // 2
 SPILL_SLABS = 16
-# A chunk's deltas, its plan and its matrices fill the 48 KB of a CUDA block's shared memory.
+# A chunk's deltas, its plan and the planes of its L1 halves fill the 48 KB of a CUDA block's shared memory.
 CHUNK = 224
-CHUNK_MATRICES = 8
+CHUNK_PLANES = 8
 # A plan has a header, a word for each list (24 more, for the lists that CUDA splits), and a byte for each entry,
 # with every list filled up to a whole word.
 PLAN_WORDS = 4 + (BUCKET_ROWS + 24) + (CHUNK * MAX_PIECES + 3 * BUCKET_ROWS) // 4
-MAX_TURNS = 64
+MAX_STEPS_SINCE_SYNC = 64
 
 
 def max_slabs(topology: Topology) -> int:
@@ -56,11 +53,18 @@ def max_slabs(topology: Topology) -> int:
 
 
 def max_groups(topology: Topology, positions: int) -> int:
-    return positions // GROUP + topology.variants
+    return positions // GROUP + topology.output_buckets
+
+
+def chunk_l1_halves(topology: Topology) -> int:
+    form = in_training(topology).form
+    return CHUNK_PLANES // form.planes if form.is_bytes else CHUNK_PLANES
 
 
 def max_chunks(topology: Topology, positions: int) -> int:
-    return 2 * positions // CHUNK + topology.ft.buckets * ceil_div(2 * topology.variants, CHUNK_MATRICES)
+    return 2 * positions // CHUNK + topology.ft.buckets * ceil_div(
+        2 * topology.output_buckets, chunk_l1_halves(topology)
+    )
 
 
 class Buffer(Protocol):
@@ -137,12 +141,12 @@ class Batch(Generic[B]):
 
     features: B  # [slot][MAX_PIECES], filled up with topology.ft.padding
     perspectives: B  # [slot]
-    matrices: B  # [slot]
+    l1_halves: B  # [slot]
     slots: B  # [perspective]
     targets: B  # [position]
-    groups: B  # [group] (variant, first position, positions, unused)
-    variant_groups: B  # [variant + 1] the first group of each variant
-    matrix_starts: B  # [bucket][matrix] the first slot, and at the end the number of slots
+    groups: B  # [group] (output bucket, first position, positions, unused)
+    output_bucket_groups: B  # [output bucket + 1] the first group of each output bucket
+    l1_half_starts: B  # [bucket][L1 half] the first slot, and at the end the number of slots
     chunks: B  # [chunk] (first slot, slots, slab, unused)
     segments: B  # [segment] (slab, first chunk, chunks, bucket), longest first; each bucket has at least one
     bucket_spills: B  # [bucket + 1] the first spill slab of each bucket
@@ -152,12 +156,12 @@ class Batch(Generic[B]):
         parts = {
             "features": (np.uint16, 2 * capacity * MAX_PIECES),
             "perspectives": (np.uint32, 2 * capacity),
-            "matrices": (np.uint8, 2 * capacity),
+            "l1_halves": (np.uint8, 2 * capacity),
             "slots": (np.uint32, 2 * capacity),
             "targets": (np.float32, capacity),
             "groups": (np.uint32, 4 * max_groups(topology, capacity)),
-            "variant_groups": (np.uint32, topology.variants + 1),
-            "matrix_starts": (np.uint32, 2 * topology.ft.buckets * topology.variants + 1),
+            "output_bucket_groups": (np.uint32, topology.output_buckets + 1),
+            "l1_half_starts": (np.uint32, 2 * topology.ft.buckets * topology.output_buckets + 1),
             "chunks": (np.uint32, 4 * max_chunks(topology, capacity)),
             "segments": (np.uint32, 4 * max_slabs(topology)),
             "bucket_spills": (np.uint32, topology.ft.buckets + 1),
@@ -179,57 +183,98 @@ class PlannedBatch(Batch[Buffer]):
     def __init__(self, topology: Topology, capacity: int, allocate: Allocate) -> None:
         super().__init__(topology, capacity, allocate)
         self.plans = allocate(max_chunks(topology, capacity) * PLAN_WORDS, np.uint32)  # in each device's own format
-        self.row_entries = allocate(
-            max_slabs(topology) * BUCKET_ROWS, np.uint32
-        )  # [slab][row] how many slots use the row
-        self.rankings = allocate(max_slabs(topology) * BUCKET_ROWS, np.uint32)  # [slab][rank] the rows, most used first
+        slab_rows = max_slabs(topology) * BUCKET_ROWS
+        self.row_entries = allocate(slab_rows, np.uint32)  # [slab][row] how many slots use the row
+        self.rankings = allocate(slab_rows, np.uint32)  # [slab][rank] the rows, most used first
         self.usage = self.bucket_spills, self.row_entries  # all that it takes to tell whether a row is used
         if topology.has_threats:
             self.threats = ThreatLists.allocated(capacity, allocate)
             self.threat_entries = allocate(THREAT_ROWS, np.uint32)  # [row of TI] how many slots use it
 
 
-class LayerBuffers(NamedTuple):
-    """A buffer for each layer, with its tensors stacked as [variant][row][output]."""
+class DenseCopies(NamedTuple):
+    """All dense layers end to end, each as [output bucket][row][output] with its factorizer added in."""
 
-    ft: Buffer
-    dense: tuple[Buffer, ...]
-    ti: Buffer | None = None
+    quantized: Buffer  # int32; a float tensor has its bits there
+    rounded: Buffer  # the floats that those stand for
+    unrounded: Buffer
 
-    @classmethod
-    def of(cls, topology: Topology, buffers: Iterable[Buffer]) -> Self:
-        """From those of `topology.layers`."""
-        ft, *others = buffers
-        return cls(ft, tuple(others[1:]), others[0]) if topology.has_threats else cls(ft, tuple(others))
+
+class PassWeights(NamedTuple):
+    """What one pass reads."""
+
+    tables: tuple[Buffer, ...]
+    floats: Buffer  # the dense layers, as one of the two in `DenseCopies`
+    quantized: Buffer
+    l1_size: int  # it comes first in both
+    is_folded: bool = True  # otherwise FT is the optimizer's own, with the factorizer apart and no row for the padding
+
+    def of_l1(self, form: L1Form) -> Buffer:
+        return (self.floats if form.has_float_weights else self.quantized)[: self.l1_size]
 
 
 class Parameters(NamedTuple):
-    """A layer on the device. FT's quantized copy is int16: its weights, its biases, and the row of the padding.
+    """A layer on the device. A table's quantized copy has its weights, any biases, and the row of the padding.
 
-    That of TI is int8, and has no biases. That of a dense layer is shaped like its float weights. It is int32, or
-    float32 in a net with a float head. In a net that is not rounded, FT is seen as floats in the shape of its quantized
-    copy, with the factorizer added in, and the other layers as their own weights.
+    In a net that is not rounded, FT's forward weights are floats in that shape, with the factorizer added in, and TI's
+    are its own. A dense layer's copies are among the `DenseCopies`.
     """
 
     weights: Buffer
     first_moments: Buffer
     second_moments: Buffer
-    quantized: Buffer
-    seen: Buffer
     slow_weights: Buffer  # Ranger's. Under another rule nothing touches them, and this is `weights` again
+    quantized: Buffer
+    forward_weights: Buffer
 
     @property
-    def floats(self) -> tuple[Buffer, Buffer, Buffer]:
-        return self.weights, self.first_moments, self.second_moments
+    def floats(self) -> tuple[Buffer, ...]:
+        return self[:3]
 
     @property
-    def stepped(self) -> tuple[Buffer, Buffer, Buffer, Buffer]:
-        return *self.floats, self.slow_weights
+    def stepped(self) -> tuple[Buffer, ...]:
+        return self[:4]
 
-    def of_variants(self, layer: Layer, variants: range) -> Self:
-        _, rows, outputs = layer.shape
-        span = slice(variants.start * rows * outputs, variants.stop * rows * outputs)
-        return type(self)(*(buffer[span] for buffer in self))
+
+class DenseScales(NamedTuple):
+    """A scale of 0 stands for a float tensor, which is not rounded."""
+
+    weight_scale: float
+    weight_unit: float
+    bias_scale: float
+    bias_unit: float
+
+
+class DenseUpdate:
+    """What the update of a dense layer's output buckets needs. A factorizer counts as one, and has all their parts."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        layer: Layer,
+        output_buckets: range,
+        layers: Mapping[str, Parameters],
+        copies: DenseCopies,
+    ) -> None:
+        size, names = math.prod(layer.padded), [each.name for each in topology.layers[len(topology.tables) :]]
+        self.output_buckets, self.span = output_buckets, topology.output_buckets if layer.shared_by else 1
+        # The gradient's parts are those of this dense layer.
+        self.number = names.index(layer.shared_by or layer.name)
+        self.first_part = topology.part_starts[self.number - 1] if self.number else 0
+        own = slice(output_buckets.start * size, output_buckets.stop * size)
+        start = topology.dense_starts[names.index(layer.name)]
+        shared = topology.factorizer_of(layer)
+        self.buffers = (
+            *(buffer[own] for buffer in layers[layer.name].stepped),
+            *(buffer[start:][own] for buffer in copies),
+            layers[(shared or layer).name].weights,
+        )
+        scales = (0 if each.quantization.is_float else each.quantization.scale for each in layer.tensors)
+        self.scales = DenseScales(*(f32(each) for scale in scales for each in (scale, scale and 1 / scale)))
+        # With one perspective, the kernels still sum the other's gradient. Its weights must stay zero.
+        (rows, outputs), sides = layer.padded, 2 if self.number else topology.perspectives
+        stride = topology.part_starts[-1] if self.number else size
+        self.sizes = size, (rows - 1) * outputs * sides // 2, size - outputs, stride, shared is not None
 
 
 class RowSchedule(NamedTuple):
@@ -240,21 +285,21 @@ class RowSchedule(NamedTuple):
     first takes the steps that it missed, in registers, with the same arithmetic and so with the same bits.
     """
 
-    turns_taken: Buffer  # [bucket row]
-    due: Buffer  # a word a bucket row, in each device's own format: how many turns the row takes now
-    steps: Buffer  # [turn] (rate, unbias2, decay, looks_ahead): the part of the weights' AdamStep that changes
+    steps_applied: Buffer  # [bucket row]
+    due: Buffer  # a word a bucket row, in each device's own format: how many steps the row takes now
+    steps: Buffer  # [steps since the sync] the part of the weights' AdamStep that changes: `formulas.CHANGING`
 
     @classmethod
     def allocated(cls, rows: int, allocate: Allocate) -> Self:
-        return cls(allocate(rows, np.uint32), allocate(rows, np.uint32), allocate(4 * MAX_TURNS, np.float32))
+        return cls(allocate(rows, np.uint32), allocate(rows, np.uint32), allocate(4 * MAX_STEPS_SINCE_SYNC, np.float32))
 
 
 class FtStep(NamedTuple):
-    constants: LayerStep[AdamStep]
-    turn: int
+    constants: LayerStep[Any]  # of AdamSteps; in a flat net, of the places that hold them
+    steps_since_sync: int
 
 
-class Room(NamedTuple):
+class ScratchSizes(NamedTuple):
     """What a device needs for the tables' gradients."""
 
     slabs: int = 0  # floats
@@ -266,13 +311,13 @@ class Room(NamedTuple):
 class ThreatWork:
     """What TI's update needs. CUDA gathers each row's gradient from kept deltas, and the CPU scatters to the rows."""
 
-    def __init__(self, positions: int, room: Room, allocate: Allocate) -> None:
+    def __init__(self, positions: int, sizes: ScratchSizes, allocate: Allocate) -> None:
         self.schedule = RowSchedule.allocated(THREAT_ROWS, allocate)
-        if room.threat_gradients:
-            self.gradients = allocate(room.threat_gradients, np.float32)  # [thread][row][column in tile]
-        if room.threat_deltas:
-            self.deltas = allocate(room.threat_deltas, np.uint32)  # [span][slot][pair in span] two float16
-            self.scales = allocate(room.threat_deltas // 16, np.float32)  # [span][slot] (their unit, their largest)
+        if sizes.threat_gradients:
+            self.gradients = allocate(sizes.threat_gradients, np.float32)  # [thread][row][column in tile]
+        if sizes.threat_deltas:
+            self.deltas = allocate(sizes.threat_deltas, np.uint32)  # [span][slot][pair in span] two float16
+            self.scales = allocate(sizes.threat_deltas // 16, np.float32)  # [span][slot] (their unit, their largest)
             self.sorted_slots = allocate(2 * positions * MAX_THREATS, np.uint32)  # the entries, row by row
             self.row_ends = allocate(THREAT_ROWS, np.uint32)  # [row] among those
             self.crowded = allocate(THREAT_ROWS, np.uint32)  # the rows
@@ -282,19 +327,19 @@ class ThreatWork:
 class Workspace:
     """What a training step passes from launch to launch. Each device orders the large buffers its own way."""
 
-    def __init__(self, topology: Topology, positions: int, room: Room, allocate: Allocate) -> None:
-        groups, l1 = max_groups(topology, positions), L1Pass.in_training(topology)
-        self.accumulators = allocate(2 * positions * topology.width, l1.accumulator_type)  # clamped
-        self.l1_sums = allocate(positions * l1.outputs, np.float32)  # without the bias
-        self.l1_deltas = allocate(positions * l1.outputs, np.float32)  # by position
-        self.slot_deltas = allocate(2 * positions * l1.outputs, np.int32)  # the same by slot, as int16 or as floats
+    def __init__(self, topology: Topology, positions: int, sizes: ScratchSizes, allocate: Allocate) -> None:
+        self.l1, groups = in_training(topology), max_groups(topology, positions)
+        sums, columns = positions * self.l1.form.outputs, 2 * positions * topology.padded_width
+        self.accumulators = allocate(columns, self.l1.form.accumulator_type)  # clamped
+        self.l1_sums = allocate(sums, np.float32)  # unscaled, and without the bias
+        self.l1_deltas = allocate(sums, np.float32)  # by position
+        self.slot_deltas = allocate(2 * sums, np.int32)  # the same by slot, as int16 or as floats
         self.slot_units = allocate(2 * positions, np.float32)  # what 1 is worth in a slot's accumulator deltas
-        self.accumulator_deltas = allocate(room.accumulator_deltas, np.uint32) if room.accumulator_deltas else None
+        self.accumulator_deltas = allocate(sizes.accumulator_deltas, np.uint32) if sizes.accumulator_deltas else None
         self.losses = allocate(groups, np.float32)  # squared error by group, summed over steps
         self.schedule = RowSchedule.allocated(topology.ft.rows, allocate)
-        self.threats = ThreatWork(positions, room, allocate) if room.threat_deltas or room.threat_gradients else None
-        # FT's gradient is held by slab. The others are held by group, and the optimizer adds them in order.
-        self.gradients = LayerBuffers(
-            allocate(max(room.slabs, 1), np.float32),
-            tuple(allocate(groups * math.prod(layer.shape[1:]), np.float32) for layer in topology.dense_layers),
-        )
+        self.threats = ThreatWork(positions, sizes, allocate) if sizes.threat_deltas or sizes.threat_gradients else None
+        self.slabs = allocate(max(sizes.slabs, 1), np.float32)
+        # The dense layers' gradients come in parts, by group, which the optimizer adds in order.
+        self.l1_parts = allocate(groups * math.prod(topology.dense_layers[0].padded), np.float32)
+        self.head_parts = allocate(max(groups * topology.part_starts[-1], 1), np.float32)

@@ -39,12 +39,12 @@ def burst_steps(batch_size: int) -> int:
 
 
 class BoardBatch(Generic[B]):
-    """One step of a burst. Its boards are sorted by variant, and its tables are those of a `Batch`."""
+    """One step of a burst. Its boards are sorted by output bucket, and its tables are those of a `Batch`."""
 
     boards: B
     groups: B  # as many as there can be; the spare ones have no positions
-    variant_groups: B
-    matrix_starts: B
+    output_bucket_groups: B
+    l1_half_starts: B
     constants: B  # [FT, L1][tensor] an AdamStep
 
     def __init__(self, views: dict[str, B]) -> None:
@@ -55,7 +55,8 @@ class BoardBatch(Generic[B]):
     def with_lists_of(self, lists: PlannedBatch) -> PlannedBatch:
         """The batch that this step's kernels get, once the boards have been decoded into it."""
         batch = copy.copy(lists)
-        batch.groups, batch.variant_groups, batch.matrix_starts = self.groups, self.variant_groups, self.matrix_starts
+        batch.groups, batch.output_bucket_groups = self.groups, self.output_bucket_groups
+        batch.l1_half_starts = self.l1_half_starts
         return batch
 
 
@@ -65,8 +66,8 @@ class Burst(Generic[B]):
         parts = {
             "boards": (np.uint32, BOARD_WORDS * capacity),
             "groups": (np.uint32, 4 * max_groups(topology, capacity)),
-            "variant_groups": (np.uint32, topology.variants + 1),
-            "matrix_starts": (np.uint32, 2 * topology.variants + 1),
+            "output_bucket_groups": (np.uint32, topology.output_buckets + 1),
+            "l1_half_starts": (np.uint32, 2 * topology.output_buckets + 1),
             "constants": (np.float32, 2 * LAYER_TENSORS * STEP_FLOATS),
         }
         spans, self.step_bytes = lay_out(parts)

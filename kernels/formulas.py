@@ -1,9 +1,9 @@
-"""The activations, the losses and the update rules, written once for both devices.
+"""The losses, the update rules and the roundings, written once for both devices. `activations.py` has more formulas.
 
 A formula is a plain function of the operations below, which say in NumPy what they mean. Each device compiles it
-with operations of its own: CUDA on a thread's scalars (`definition.py`), the CPU on vectors (`cpu/operations.py`).
-A formula may use these operations and + - * / // >> < > & |, but no other formula. Its constants must be
-32 bits wide.
+with operations of its own: CUDA on a thread's scalars (`cuda/kernel.py`), the CPU on vectors (`cpu/operations.py`),
+and `exportInference` on C text. A formula may use these operations and + - * / >> < > & |, but no other formula.
+Its float constants must be 32 bits wide.
 """
 
 import functools
@@ -13,31 +13,35 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from kernels.spec import Activation
-
 Value: TypeAlias = float  # on the CPU, a vector of them
+Number = TypeVar("Number", int, float)
 Step = TypeVar("Step")
 Formula = TypeVar("Formula", bound=Callable[..., object])
 
 f32 = cast(type[float], np.float32)
 ZERO, HALF, ONE, TWO = f32(0), f32(0.5), f32(1), f32(2)
 SHORT_ONE = f32(65535)
-INTEGER_ZERO = cast(int, np.int32(0))
+LARGEST_WHOLE = f32(2047 << 20)  # fits int32
 SMALLEST_MISS = f32(1e-12)
 # Adding this with the value's sign, then truncating, rounds every float32 half away from zero.
 JUST_UNDER_HALF = f32(np.nextafter(np.float32(0.5), np.float32(0)))
 
 
-def clamp(value: Value, low: float, high: float) -> Value:
+def clamp(value: Number, low: Number, high: Number) -> Number:
     return np.clip(value, low, high)
 
 
-def larger(value: Value, bound: float) -> Value:
+def larger(value: Number, bound: Number) -> Number:
     return np.maximum(value, bound)
 
 
-def smaller(value: Value, bound: float) -> Value:
+def smaller(value: Number, bound: Number) -> Number:
     return np.minimum(value, bound)
+
+
+def quotient(value: int, divisor: int) -> int:
+    """Divides by a positive integer, towards zero."""
+    return np.sign(value) * (np.abs(value) // divisor)
 
 
 def where(condition: bool, chosen: Value, otherwise: float) -> Value:
@@ -49,12 +53,12 @@ def sigmoid(value: float) -> float:
 
 
 def power(base: float, exponent: float) -> float:
-    """Of a positive scalar."""
+    """The base is a positive scalar."""
     return base**exponent
 
 
-# An idle FT row replays its missed steps at another call site, and must round there exactly as it would have. So
-# AdamW leaves no rounding to the compiler, and takes its arithmetic from these.
+# The engine's floats must be the same on every device. And an idle FT row replays its missed steps at another call
+# site, where it must round exactly as it would have. So those leave no rounding to the compiler, and use these.
 
 
 def multiply(a: Value, b: Value) -> Value:
@@ -82,15 +86,8 @@ def flush(value: Value) -> Value:
     return value
 
 
-OPERATIONS = (
-    *(clamp, larger, smaller, where, sigmoid, power),
-    *(multiply, multiply_add, scaled_square, quotient_plus_product, square_root, flush),
-)
-
-
 def formula_compiler(jit: Callable[..., object], **operations: object) -> Callable[[Formula], Formula]:
     """Gives the function with which a device compiles a formula: a copy of it that sees the device's `operations`."""
-    assert operations.keys() == {operation.__name__ for operation in OPERATIONS}
 
     @functools.cache
     def compiled(formula: types.FunctionType) -> object:
@@ -99,67 +96,44 @@ def formula_compiler(jit: Callable[..., object], **operations: object) -> Callab
     return cast(Callable[[Formula], Formula], compiled)
 
 
-def crelu(value: Value) -> Value:
-    return clamp(value, ZERO, ONE)
+def scalar_compiler(jit: Callable[..., object], **operations: object) -> Callable[[Formula], Formula]:
+    """The same for scalars, on which the simplest operations are alike on every device."""
+    return formula_compiler(
+        jit,
+        clamp=jit(lambda value, low, high: min(max(value, low), high)),
+        larger=jit(lambda value, bound: max(value, bound)),
+        smaller=jit(lambda value, bound: min(value, bound)),
+        quotient=jit(lambda value, divisor: -(-value // divisor) if value < 0 else value // divisor),
+        where=jit(lambda condition, chosen, otherwise: chosen if condition else otherwise),
+        **operations,
+    )
 
 
-def crelu_backward(delta: Value, output: Value) -> Value:
-    return where((output > ZERO) & (output < ONE), delta, ZERO)
+def product_of(value: Value, gate: Value) -> Value:
+    return multiply(value, gate)
 
 
-def crelu_as_engine(value: Value, one: int) -> Value:
-    return clamp(value, INTEGER_ZERO, one)
+def whole_product_of(value: int, gate: int, one: int) -> int:
+    return quotient(value * gate, one)
 
 
-def screlu(value: Value) -> Value:
-    clamped = clamp(value, ZERO, ONE)
-    return clamped * clamped
+def fused(total: Value, unit: float, bias: Value) -> Value:
+    return multiply_add(total, unit, bias)
 
 
-def screlu_backward(delta: Value, output: Value) -> Value:
-    return where((output > ZERO) & (output < ONE), delta * square_root(output) * TWO, ZERO)
+def rescaled(value: int, multiplier: int, divisor: int, shift: int) -> int:
+    """Applies a `links.Rescale`."""
+    return (quotient(value * multiplier, divisor) if divisor > 1 else value * multiplier) >> shift
 
 
-def screlu_as_engine(value: Value, one: int) -> Value:
-    clamped = clamp(value, INTEGER_ZERO, one)
-    return clamped * clamped // one
-
-
-class ActivationFormulas(NamedTuple):
-    forward: Callable[[Value], Value]
-    # From the loss's gradient at the output to that at the input. It gets the output, since the input is not kept.
-    backward: Callable[[Value, Value], Value]
-    as_engine: Callable[[Value, int], Value]  # on integers; the second argument stands for 1, in and out
-
-
-# What may follow a hidden dense layer. A new activation is an entry here, and one in diagnostics/reference.py.
-ACTIVATIONS = {
-    Activation.CRELU: ActivationFormulas(crelu, crelu_backward, crelu_as_engine),
-    Activation.SCRELU: ActivationFormulas(screlu, screlu_backward, screlu_as_engine),
-}
-
-
-class AccumulatorFormulas(NamedTuple):
-    """Of an accumulator that is clamped already, at any scale. `partner` is the other column of its pair."""
-
-    forward: Callable[[Value, Value], Value]
-    backward: Callable[[Value, Value, Value], Value]  # the kernels make it zero where `own` was clamped
-    degree: int  # the power to which `forward` raises the scale
-
-
-ACCUMULATOR_ACTIVATIONS = {
-    Activation.CRELU: AccumulatorFormulas(lambda own, partner: own, lambda delta, own, partner: delta, 1),
-    Activation.SCRELU: AccumulatorFormulas(
-        lambda own, partner: own * own, lambda delta, own, partner: delta * (own + own), 2
-    ),
-    Activation.PAIRWISE: AccumulatorFormulas(
-        lambda own, partner: own * partner, lambda delta, own, partner: delta * partner, 2
-    ),
-}
+def before_truncating(value: Value, scale: float) -> Value:
+    """The float that truncates to round(value * scale), half away from zero, or to the nearest that fits int32."""
+    scaled = clamp(multiply(value, scale), -LARGEST_WHOLE, LARGEST_WHOLE)
+    return where(scaled < ZERO, scaled - JUST_UNDER_HALF, scaled + JUST_UNDER_HALF)
 
 
 def in_16_bits(accumulator: Value) -> Value:
-    """A float accumulator, clamped, to be truncated to uint16. It becomes 0 or SHORT_ONE only if it was clamped."""
+    """A float accumulator over its top, to be truncated to uint16. It becomes 0 or SHORT_ONE only if it was clamped."""
     inside = clamp(accumulator * SHORT_ONE + HALF, ONE, SHORT_ONE - ONE)
     return where(accumulator > ZERO, where(accumulator < ONE, inside, SHORT_ONE), ZERO)
 
@@ -222,6 +196,13 @@ def adamw(weight: Value, first: Value, second: Value, gradient: Value, step: Ada
     deviation = square_root(multiply(second, step.unbias2)) + step.epsilon
     move = quotient_plus_product(multiply(step.rate, first), deviation, step.decay, weight)
     return clamp(weight - move, smaller(weight, -step.clip), larger(weight, step.clip)), first, second
+
+
+def within_shared_clip(weight: Value, shared: Value, sum_before: Value, clip: float) -> Value:
+    """A dense layer's clip also holds for its sum with its factorizer. Only the layer's own weight gives way."""
+    total = weight + shared
+    excess = total - clamp(total, smaller(sum_before, -clip), larger(sum_before, clip))
+    return clamp(weight - excess, smaller(weight, -clip), larger(weight, clip))
 
 
 def look_ahead(weight: Value, slow_weight: Value) -> Value:

@@ -1,4 +1,4 @@
-"""The forward pass in CUDA. `general_l1.py` and `heads.py` have the parts in which other nets differ from Caissa's.
+"""The forward pass in CUDA, as far as L1's sums. `cuda/float_l1.py` has the L1 that is not in bytes.
 
 FT tables keep a pair's two columns side by side: one word of the quantized copy, or one uint16 of the accumulators, is
 one pair. Accumulators are stored as [perspective][pair], so a position's row is L1's inputs in order. In a net without
@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from kernels import formulas, general_l1, heads
-from kernels.buffers import GROUP, Batch, Buffer, LayerBuffers
-from kernels.cuda_types import U32, F32s, Floats, Four, I32s, U8s, U32s, Words, i32, u32
-from kernels.definition import (
+from kernels import formulas
+from kernels.activations import ACCUMULATOR_ACTIVATIONS
+from kernels.buffers import GROUP, Batch, Buffer, PassWeights
+from kernels.cuda.intrinsics import add_high_half, dot4_unsigned, load2, load4, store
+from kernels.cuda.kernel import (
     NOTHING,
     TEAM,
     Kernel,
@@ -22,19 +23,18 @@ from kernels.definition import (
     byte,
     device_formula,
     device_function,
-    fold_across_lanes,
+    fold_across_team,
     kernel,
     kernel_factory,
     pack_bytes,
     pack_shorts,
 )
-from kernels.formulas import ACTIVATIONS, ZERO, f32
-from kernels.intrinsics import add_high_half, dot4_unsigned, load4, store
+from kernels.cuda.listed_sums import add_float_threat_rows, add_threat_rows, threat_inputs
+from kernels.cuda.types import U32, F32s, Floats, Four, I32s, U32s, Words, i32, u32
+from kernels.formulas import f32
 from kernels.launchers import LaunchStream
-from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, L2_SIZE, L2_WEIGHTS, L3_SIZE
-from kernels.spec import BUCKET_ROWS, BYTE_ONE, MAX_PIECES, Hidden, ceil_div
-from kernels.threat_sums import add_float_threat_rows, add_threat_rows, threat_inputs
-from kernels.units import L1Pass
+from kernels.spec import BUCKET_ROWS, BYTE_TOP, MAX_PIECES, ceil_div
+from kernels.units import L1Form, L1Pass
 
 FEATURE_WORDS = MAX_PIECES // 2
 
@@ -71,10 +71,8 @@ def _add_rows(
     words: Four[int], highs: Four[int], quantized: Words, features: int, pairs: int, pair: int
 ) -> tuple[Four[int], Four[int]]:
     """Adds the rows of the two features in one word."""
-    first, second = (
-        load4(quantized, (features & 0xFFFF) * pairs + pair),
-        load4(quantized, (features >> 16) * pairs + pair),
-    )
+    first = load4(quantized, (features & 0xFFFF) * pairs + pair)
+    second = load4(quantized, (features >> 16) * pairs + pair)
     return _add_pairs(words, highs, first, second)
 
 
@@ -89,10 +87,10 @@ def _span_and_run(spans: int, has_threats: bool) -> tuple[int, int]:
 
 
 @kernel_factory
-def _accumulate_kernel(one: int, has_threats: bool) -> Kernel:
+def _accumulate_kernel(top: int, has_threats: bool) -> Kernel:
     @device_function
     def clamped(total: int) -> int:
-        return min(max(i32(np.int16(total)), i32(0)), i32(one))
+        return min(max(i32(np.int16(total)), i32(0)), i32(top))
 
     @device_function
     def keep_bytes(out: Words, perspective: int, pairs: int, pair: int, lows: Four[int], highs: Four[int]) -> None:
@@ -106,9 +104,9 @@ def _accumulate_kernel(one: int, has_threats: bool) -> Kernel:
         back = pack_shorts(clamped(lows[2]), clamped(highs[2])), pack_shorts(clamped(lows[3]), clamped(highs[3]))
         store(out, perspective * pairs + pair, front + back)
 
-    keep = keep_bytes if one <= BYTE_ONE else keep_shorts
+    keep = keep_bytes if top <= BYTE_TOP else keep_shorts
 
-    @kernel(ACCUMULATE_THREADS, resident=2, suffix="_with_threats" * has_threats)
+    @kernel(ACCUMULATE_THREADS, resident=2, suffix="_with_threats" if has_threats else "")
     def _accumulate(
         features: U32s,
         perspectives: U32s,
@@ -127,22 +125,16 @@ def _accumulate_kernel(one: int, has_threats: bool) -> Kernel:
         so the team reads a row's share as one whole line. Slots are sorted by king bucket, so the run lies in one
         bucket or two. The block therefore keeps reading the same few hundred lines, and finds them in the SM's cache.
         """
-        thread, (span, run) = (
-            u32(cuda.threadIdx.x),
-            _span_and_run(u32((pairs + SPAN_PAIRS - 1) // SPAN_PAIRS), has_threats),
-        )
+        thread, spans = u32(cuda.threadIdx.x), u32((pairs + SPAN_PAIRS - 1) // SPAN_PAIRS)
+        span, run = _span_and_run(spans, has_threats)
         pair, first = span * SPAN_PAIRS + thread % TEAM * 4, run * BLOCK_SLOTS
         if pair >= pairs:
             return
         biases = load4(quantized, (pad - 1) * pairs + pair)
         slot, end = u32(first + thread // TEAM), min(u32(first + BLOCK_SLOTS), slots)
         while slot < end:
-            perspective = perspectives[slot]
-            words, highs = (
-                biases,
-                (u32(biases[0] >> 16), u32(biases[1] >> 16), u32(biases[2] >> 16), u32(biases[3] >> 16)),
-            )
-            word = u32(0)
+            perspective, words, word = perspectives[slot], biases, u32(0)
+            highs = u32(biases[0] >> 16), u32(biases[1] >> 16), u32(biases[2] >> 16), u32(biases[3] >> 16)
             while word < FEATURE_WORDS:
                 a, b, c, d = load4(features, slot * FEATURE_WORDS + word)
                 if a & 0xFFFF == pad:
@@ -162,17 +154,13 @@ def _accumulate_kernel(one: int, has_threats: bool) -> Kernel:
     return _accumulate
 
 
-def accumulate_as_engine(stream: LaunchStream, batch: Batch, quantized: LayerBuffers, accumulators: Buffer) -> None:
-    ft, slots, pairs = batch.topology.ft, 2 * batch.counts.positions, batch.topology.width // 2
+def accumulate(stream: LaunchStream, batch: Batch, l1: L1Pass, weights: PassWeights, out: Buffer) -> None:
+    topology, slots, pairs = batch.topology, 2 * batch.counts.positions, batch.topology.padded_width // 2
     blocks = ceil_div(slots, BLOCK_SLOTS) * ceil_div(pairs, SPAN_PAIRS)
-    inputs = (
-        batch.features.view(u32),
-        batch.perspectives,
-        quantized.ft.view(u32),
-        *threat_inputs(batch, quantized.ti, np.uint32),
-    )
-    chosen = _accumulate_kernel(round(ft.weights.scale), batch.topology.has_threats)
-    stream.launch(chosen, blocks, *inputs, accumulators.view(u32), slots, pairs, ft.padding)
+    lists = batch.features.view(u32), batch.perspectives
+    tables = weights.tables[0].view(u32), *threat_inputs(batch, weights, np.uint32)
+    chosen = _accumulate_kernel(l1.form.top, topology.has_threats)
+    stream.launch(chosen, blocks, *lists, *tables, out.view(u32), slots, pairs, topology.ft.padding)
 
 
 FLOAT_BLOCK_SLOTS = 256
@@ -198,7 +186,7 @@ def _add_float_rows(sums: Four[float], table: FloatTable, features: int) -> Four
 
 
 @device_function
-def _add_seen_rows(sums: Four[float], table: FloatTable, features: Words, slot: int) -> Four[float]:
+def _add_folded_rows(sums: Four[float], table: FloatTable, features: Words, slot: int) -> Four[float]:
     pad, word = u32(table.inputs + 1), u32(0)
     while word < FEATURE_WORDS:
         a, b, c, d = load4(features, slot * FEATURE_WORDS + word)
@@ -226,10 +214,12 @@ def _add_weight_rows(sums: Four[float], table: FloatTable, features: Words, slot
 
 
 @kernel_factory
-def _accumulate_floats_kernel(is_seen: bool, has_threats: bool) -> Kernel:
-    add_rows = _add_seen_rows if is_seen else _add_weight_rows
+def _accumulate_floats_kernel(top: float, is_folded: bool, has_threats: bool) -> Kernel:
+    add_rows, per_top = _add_folded_rows if is_folded else _add_weight_rows, f32(1 / top)
+    kept = device_function(lambda total: i32(in_16_bits(total * per_top)))
+    suffix = ("" if is_folded else "_of_weights") + ("_with_threats" if has_threats else "")
 
-    @kernel(ACCUMULATE_THREADS, resident=2, suffix="_of_weights" * (not is_seen) + "_with_threats" * has_threats)
+    @kernel(ACCUMULATE_THREADS, resident=2, suffix=suffix)
     def _accumulate_floats(
         features: U32s,
         perspectives: U32s,
@@ -255,273 +245,139 @@ def _accumulate_floats_kernel(is_seen: bool, has_threats: bool) -> Kernel:
             sums = add_rows(biases, table, features, slot)
             if has_threats:
                 sums = add_float_threat_rows(sums, threats, lengths[slot], slot, ti, width, column)
-            a, b, c, d = sums
-            front = pack_shorts(i32(in_16_bits(a)), i32(in_16_bits(b)))
-            store(out, at, (front, pack_shorts(i32(in_16_bits(c)), i32(in_16_bits(d)))))
+            store(out, at, (pack_shorts(kept(sums[0]), kept(sums[1])), pack_shorts(kept(sums[2]), kept(sums[3]))))
             slot = u32(slot + ACCUMULATE_THREADS // TEAM)
 
     return _accumulate_floats
 
 
-def _launch_accumulate_floats(
-    stream: LaunchStream, batch: Batch, rows: LayerBuffers, out: Buffer, is_seen: bool
-) -> None:
-    topology, slots = batch.topology, 2 * batch.counts.positions
-    ft, blocks = topology.ft, ceil_div(slots, FLOAT_BLOCK_SLOTS) * topology.width // SPAN_FLOATS
-    bias_row = ft.rows if is_seen else topology.table_layers[0].shape[1] - 1
-    buffers = (
-        batch.features.view(u32),
-        batch.perspectives,
-        rows.ft,
-        *threat_inputs(batch, rows.ti, np.float32),
-        out.view(u32),
-    )
-    sizes = slots, topology.width, ft.rows, bias_row, ft.is_factorized
-    stream.launch(_accumulate_floats_kernel(is_seen, topology.has_threats), blocks, *buffers, *sizes)
+def accumulate_floats(stream: LaunchStream, batch: Batch, l1: L1Pass, weights: PassWeights, out: Buffer) -> None:
+    topology, slots, width = batch.topology, 2 * batch.counts.positions, batch.topology.padded_width
+    ft, blocks = topology.ft, ceil_div(slots, FLOAT_BLOCK_SLOTS) * width // SPAN_FLOATS
+    lists, bias_row = (batch.features.view(u32), batch.perspectives), topology.layers[0].shape[1] - 1
+    tables = weights.tables[0], *threat_inputs(batch, weights, np.float32)
+    sizes = slots, width, ft.rows, ft.rows if weights.is_folded else bias_row, ft.is_factorized
+    chosen = _accumulate_floats_kernel(l1.float_top or 1, weights.is_folded, topology.has_threats)
+    stream.launch(chosen, blocks, *lists, *tables, out.view(u32), *sizes)
 
 
-def accumulate(stream: LaunchStream, batch: Batch, seen: LayerBuffers, accumulators: Buffer) -> None:
-    if batch.topology.is_rounded:
-        accumulate_as_engine(stream, batch, seen, accumulators)
-    else:
-        _launch_accumulate_floats(stream, batch, seen, accumulators, is_seen=True)
+LANE_SUMS = 64
+PANEL_WEIGHTS = 1536 * 16  # in shared memory at once; a lane's share of them cannot overflow int32
 
 
-TEAM_POSITIONS = 4
-L1_THREADS = GROUP // TEAM_POSITIONS * TEAM
-LANE_SUMS = TEAM_POSITIONS * L1_OUTPUTS
-PANEL = 1536  # inputs whose weights are in shared memory at once; a lane's share of them cannot overflow int32
-OCTET_WORDS = 2 * L1_OUTPUTS + 4  # eight inputs' weights, padded so that a team's lanes use different banks
-PANEL_WORDS = PANEL // 8 * OCTET_WORDS
+def byte_inputs(form: L1Form) -> Callable[[int, int], int]:
+    """Gives the function that makes L1's k-th input from one word of the accumulators."""
+    factor = device_formula(ACCUMULATOR_ACTIVATIONS[form.activation].factor)
+    stride, shift = 2 // form.pair_inputs, form.shift
+
+    @device_function
+    def input_of(word: int, k: int) -> int:
+        own = byte(word, stride * k)
+        return u32(u32(own * factor(own, byte(word, stride * k ^ 1))) >> shift)
+
+    return input_of
 
 
-@device_function
-def _stage_l1_panel(panel: Words, quantized: Words, first_row: int, inputs: int, thread: int) -> None:
-    """Packs the weights as bytes, four inputs of one output to a word."""
-    item = thread
-    while item < inputs:
-        quad, output = item >> 2, (item & 3) * 4
-        at = (first_row + 4 * quad) * L1_OUTPUTS + output
-        a, b = load4(quantized, at), load4(quantized, at + L1_OUTPUTS)
-        c, d = load4(quantized, at + 2 * L1_OUTPUTS), load4(quantized, at + 3 * L1_OUTPUTS)
-        low = pack_bytes(a[0], b[0], c[0], d[0]), pack_bytes(a[1], b[1], c[1], d[1])
-        high = pack_bytes(a[2], b[2], c[2], d[2]), pack_bytes(a[3], b[3], c[3], d[3])
-        store(panel, (quad >> 1) * OCTET_WORDS + (quad & 1) * L1_OUTPUTS + output, low + high)
-        item = u32(item + L1_THREADS)
+def _octet_reader(form: L1Form) -> Callable[[Words, int], Four[int]]:
+    """Gives the function that makes eight neighbouring inputs, as uint16."""
+    input_of, shift = byte_inputs(form), form.shift
+    mask = (0xFFFF >> shift) * 0x10001
+
+    @device_function
+    def two_pairs(word: int) -> int:
+        both = u32(byte(word, 0) * byte(word, 1) + u32(word & 0xFF0000) * byte(word, 3))
+        return u32((both >> shift) & mask)
+
+    @device_function
+    def of_pairs(accumulators: Words, first: int) -> Four[int]:
+        a, b, c, d = load4(accumulators, first >> 1)
+        return two_pairs(a), two_pairs(b), two_pairs(c), two_pairs(d)
+
+    @device_function
+    def of_columns(accumulators: Words, first: int) -> Four[int]:
+        a, b = load2(accumulators, first >> 2)
+        front = pack_shorts(input_of(a, 0), input_of(a, 1)), pack_shorts(input_of(a, 2), input_of(a, 3))
+        back = pack_shorts(input_of(b, 0), input_of(b, 1)), pack_shorts(input_of(b, 2), input_of(b, 3))
+        return front + back
+
+    return of_pairs if form.is_paired else of_columns
 
 
 @kernel_factory
-def _sum_l1_kernel(as_engine: bool, product_shift: int) -> Kernel:
-    product_mask = (0xFFFF >> product_shift) * 0x10001
-    number = i32 if as_engine else f32
-    Sums: Any = I32s if as_engine else F32s
+def _sum_l1_kernel(form: L1Form) -> Kernel:
+    read_octet, outputs, number = _octet_reader(form), form.outputs, i32 if form.as_engine else f32
+    positions, panel_inputs, quad_items = LANE_SUMS // outputs, PANEL_WEIGHTS // outputs, outputs // 4
+    octet_words = 2 * outputs + 4  # eight inputs' weights, padded so that a team's lanes use different banks
+    threads, panel_words = GROUP // positions * TEAM, panel_inputs // 8 * octet_words
+    Sums: Any = I32s if form.as_engine else F32s
 
     @device_function
-    def products(word: int) -> int:
-        """Two pairs' products as two uint16."""
-        both = u32(byte(word, 0) * byte(word, 1) + u32(word & 0xFF0000) * byte(word, 3))
-        return u32((both >> product_shift) & product_mask) if as_engine else both
+    def stage_panel(panel: Words, quantized: Words, first_row: int, inputs: int, thread: int) -> None:
+        """Packs the weights as bytes, four inputs of one output to a word."""
+        item = thread
+        while item < inputs * (quad_items // 4):
+            quad, output = item // quad_items, item % quad_items * 4
+            at = (first_row + 4 * quad) * outputs + output
+            a, b = load4(quantized, at), load4(quantized, at + outputs)
+            c, d = load4(quantized, at + 2 * outputs), load4(quantized, at + 3 * outputs)
+            low = pack_bytes(a[0], b[0], c[0], d[0]), pack_bytes(a[1], b[1], c[1], d[1])
+            high = pack_bytes(a[2], b[2], c[2], d[2]), pack_bytes(a[3], b[3], c[3], d[3])
+            store(panel, (quad >> 1) * octet_words + (quad & 1) * outputs + output, low + high)
+            item = u32(item + threads)
 
-    @kernel(L1_THREADS, resident=2, suffix="_as_engine" if as_engine else "")
-    def _sum_l1(groups: U32s, accumulators: U32s, quantized: I32s, out: Sums, width: U32) -> None:
-        """Multiplies a group's pair products by its variant's L1 weights.
+    @kernel(threads, resident=512 // threads, suffix="_as_engine" if form.as_engine else "")
+    def _sum_l1(groups: U32s, accumulators: U32s, quantized: I32s, out: Sums, rows: U32) -> None:
+        """Multiplies a group's activated accumulators by its output bucket's L1 weights.
 
-        A block takes a group, and so needs one variant's weights, which it stages in shared memory. A team owns four
-        positions, and each of its lanes takes every eighth octet of their inputs, so a weight that is fetched once
-        serves four positions. The products are 16-bit and the weights 8-bit, so dp2a does two exact multiply-adds an
-        instruction. At the end the team's lanes add up their sums by shuffles.
+        A block takes a group, and so needs one output bucket's weights, which it stages in shared memory. A team owns
+        four positions, or two if there are 32 outputs. Each of its lanes takes every eighth octet of their inputs, so a
+        weight that is fetched once serves all those positions. The inputs are 16-bit and the weights 8-bit, so dp2a
+        does two exact multiply-adds an instruction. At the end the team's lanes add up their sums by shuffles.
         """
-        panel = cuda.shared.array(PANEL_WORDS, u32, alignment=16)
-        exact = cuda.local.array(LANE_SUMS, i32)
-        sums = cuda.local.array(LANE_SUMS, number)
-        totals = cuda.local.array(8, number)
-        inputs = cuda.local.array((TEAM_POSITIONS, 4), u32)
-        thread = u32(cuda.threadIdx.x)
-        lane, first_position = thread % TEAM, thread // TEAM * TEAM_POSITIONS
-        variant, first, count, _ = load4(groups, 4 * cuda.blockIdx.x)
-        for k in range(8):
-            totals[k] = 0
+        panel = cuda.shared.array(panel_words, u32, alignment=16)
+        exact, sums = cuda.local.array(LANE_SUMS, i32), cuda.local.array(LANE_SUMS, number)
+        inputs, thread = cuda.local.array((positions, 4), u32), u32(cuda.threadIdx.x)
+        lane, first_position = thread % TEAM, thread // TEAM * positions
+        output_bucket, first, count, _ = load4(groups, 4 * cuda.blockIdx.x)
 
         start = u32(0)
-        while start < width:
-            length = min(u32(width - start), u32(PANEL))
+        while start < rows:
+            length = min(u32(rows - start), u32(panel_inputs))
             if start:
                 cuda.syncthreads()
-            _stage_l1_panel(panel, quantized, variant * (width + 1) + start, length, thread)
+            stage_panel(panel, quantized, output_bucket * (rows + 1) + start, length, thread)
             cuda.syncthreads()
             for k in range(LANE_SUMS):
                 exact[k] = 0
             octet = u32(lane)
             while 8 * octet < length and first_position < count:
-                for p in range(TEAM_POSITIONS):
+                for p in range(positions):
                     position = first + min(u32(first_position + p), u32(count - 1))
-                    words = load4(accumulators, position * (width >> 1) + (start >> 1) + 4 * octet)
-                    for k in range(4):
-                        inputs[p, k] = products(words[k])
+                    eight = read_octet(accumulators, position * rows + start + 8 * octet)
+                    inputs[p, 0], inputs[p, 1], inputs[p, 2], inputs[p, 3] = eight
                 for quad in range(2):
-                    for output in range(0, L1_OUTPUTS, 4):
-                        weights = load4(panel, octet * OCTET_WORDS + quad * L1_OUTPUTS + output)
-                        for p in range(TEAM_POSITIONS):
+                    for output in range(0, outputs, 4):
+                        weights = load4(panel, octet * octet_words + quad * outputs + output)
+                        for p in range(positions):
                             low, high = inputs[p, 2 * quad], inputs[p, 2 * quad + 1]
                             for k in range(4):
-                                at = p * L1_OUTPUTS + output + k
+                                at = p * outputs + output + k
                                 exact[at] = dot4_unsigned(low, high, weights[k], exact[at])
                 octet = u32(octet + TEAM)
 
             for k in range(LANE_SUMS):
                 sums[k] = exact[k]
-            fold_across_lanes(sums, 32, lane, 4)
-            fold_across_lanes(sums, 16, lane, 2)
-            fold_across_lanes(sums, 8, lane, 1)
-            for k in range(8):
-                totals[k] += sums[k]
-            start = u32(start + PANEL)
-
-        if first_position + lane // 2 < count:
-            at = (first + first_position) * L1_OUTPUTS + 8 * lane
-            store(out, at, (totals[0], totals[1], totals[2], totals[3]))
-            store(out, at + 4, (totals[4], totals[5], totals[6], totals[7]))
+            fold_across_team(sums, lane)
+            if first_position + 8 * lane // outputs < count:
+                at = (first + first_position) * outputs + 8 * lane
+                for k in range(0, 8, 4):  # no registers are left for the earlier panels' sums, so those wait in `out`
+                    before = load4(out, at + k) if start else (number(0), number(0), number(0), number(0))
+                    store(out, at + k, add4(before, (sums[k], sums[k + 1], sums[k + 2], sums[k + 3])))
+            start = u32(start + panel_inputs)
 
     return _sum_l1
 
 
-def sum_l1(stream: LaunchStream, batch: Batch, accumulators: Buffer, seen: Buffer, sums: Buffer) -> None:
-    topology = batch.topology
-    if not topology.has_byte_l1:
-        return general_l1.sum_l1(stream, batch, L1Pass.in_training(topology), accumulators, seen, sums)
-    buffers = batch.groups, accumulators.view(u32), seen, sums
-    stream.launch(_sum_l1_kernel(False, 0), batch.counts.groups, *buffers, topology.width)
-
-
-def sum_l1_as_engine(stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer) -> None:
-    topology, buffers = batch.topology, (batch.groups, accumulators.view(u32), quantized, sums)
-    if not topology.has_byte_l1:
-        return general_l1.sum_l1(stream, batch, L1Pass.in_the_engine(topology), accumulators, quantized, sums)
-    stream.launch(_sum_l1_kernel(True, topology.product_shift), batch.counts.groups, *buffers, topology.width)
-
-
-def _engine_activation(hidden: Hidden) -> Callable[[float], float]:
-    activate, shift, one = device_formula(ACTIVATIONS[hidden.activation].as_engine), hidden.shift, i32(hidden.one)
-
-    @device_function
-    def shift_and_activate(total: float) -> float:
-        return activate(i32(i32(total) >> shift), one)
-
-    return shift_and_activate
-
-
-def _float_activation(hidden: Hidden) -> Callable[[float], float]:
-    return device_formula(ACTIVATIONS[hidden.activation].forward)
-
-
-@kernel_factory
-def _score_kernel(as_engine: bool, hidden: tuple[Hidden, ...]) -> Kernel:
-    number = i32 if as_engine else f32
-    activate_l1, activate_l2 = map(_engine_activation if as_engine else _float_activation, hidden)
-    Numbers: Any = I32s if as_engine else F32s
-
-    @kernel(GROUP, suffix="_as_engine" if as_engine else "_float")
-    def _score(groups: U32s, sums: Numbers, l1: Numbers, l2: Numbers, l3: Numbers, out: Numbers, inputs: U32) -> None:
-        """A block takes a group, and a thread a position. All lanes read the same weights, which is one broadcast."""
-        h1 = cuda.local.array(L1_OUTPUTS, number)
-        variant, first, count, _ = load4(groups, 4 * cuda.blockIdx.x)
-        if cuda.threadIdx.x >= count:
-            return
-        position = first + u32(cuda.threadIdx.x)
-        for output in range(0, L1_OUTPUTS, 4):
-            biases = load4(l1, (variant * (inputs + 1) + inputs) * L1_OUTPUTS + output)
-            z1 = add4(load4(sums, position * L1_OUTPUTS + output), biases)
-            for k in range(4):
-                h1[output + k] = activate_l1(z1[k])
-        total = l3[variant * L3_SIZE + L2_OUTPUTS]
-        for output in range(L2_OUTPUTS):
-            z2 = l2[variant * L2_SIZE + L2_WEIGHTS + output]
-            for k in range(L1_OUTPUTS):
-                z2 = number(z2 + h1[k] * l2[variant * L2_SIZE + k * L2_OUTPUTS + output])
-            total = number(total + activate_l2(z2) * l3[variant * L3_SIZE + output])
-        out[position] = total
-
-    return _score
-
-
-def score_as_engine(stream: LaunchStream, batch: Batch, sums: Buffer, quantized: LayerBuffers, raw: Buffer) -> None:
-    topology, buffers = batch.topology, (batch.groups, sums, *quantized.dense, raw)
-    if len(topology.dense) == 1:
-        return heads.score_one_layer(stream, batch, sums, quantized, raw, as_engine=True)
-    if topology.has_float_head:
-        return heads.score_float_head(stream, batch, sums, quantized, raw)
-    stream.launch(_score_kernel(True, topology.hidden), batch.counts.groups, *buffers, 2 * topology.neurons)
-
-
-def score_float(stream: LaunchStream, batch: Batch, sums: Buffer, weights: LayerBuffers, logits: Buffer) -> None:
-    topology, buffers = batch.topology, (batch.groups, sums, *weights.dense, logits)
-    if len(topology.dense) == 1:
-        return heads.score_one_layer(stream, batch, sums, weights, logits, as_engine=False)
-    stream.launch(_score_kernel(False, topology.hidden), batch.counts.groups, *buffers, 2 * topology.neurons)
-
-
-FLOAT_THREADS = 128
-SHARE_STRIDE = L1_OUTPUTS + 1
-FLOAT_SHARES = FLOAT_THREADS * SHARE_STRIDE
-crelu = device_formula(formulas.crelu)
-
-
-@kernel(FLOAT_THREADS, resident=4)
-def _sum_l1_float(
-    features: U32s,
-    slots: U32s,
-    matrices: U8s,
-    ft: F32s,
-    threats: U32s,
-    lengths: U32s,
-    ti: F32s,
-    l1: F32s,
-    out: F32s,
-    width: U32,
-    inputs: U32,
-    bias_row: U32,
-    is_factorized: U32,
-    has_threats: U32,
-) -> None:
-    """A block takes a position. Each thread sums a share of L1's inputs; then a thread an output adds the shares."""
-    shares = cuda.shared.array(FLOAT_SHARES, f32)
-    sums = cuda.local.array(L1_OUTPUTS, f32)
-    thread, position = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x)
-    variant = u32(matrices[slots[2 * position]] >> 1)
-    for output in range(L1_OUTPUTS):
-        sums[output] = ZERO
-    for side in range(2):
-        slot, column = slots[2 * position + side], u32(4 * thread)
-        while column < width:
-            table, length = (
-                FloatTable(ft, width, column, inputs, is_factorized),
-                lengths[slot] if has_threats else u32(0),
-            )
-            four = _add_weight_rows(load4(ft, bias_row * width + column), table, features, slot)
-            four = add_float_threat_rows(four, threats, length, slot, ti, width, column)
-            x = crelu(four[0]) * crelu(four[1]), crelu(four[2]) * crelu(four[3])
-            at = (variant * (width + 1) + ((side * width + column) >> 1)) * L1_OUTPUTS
-            for output in range(0, L1_OUTPUTS, 4):
-                a, b = load4(l1, at + output), load4(l1, at + L1_OUTPUTS + output)
-                for k in range(4):
-                    sums[output + k] += x[0] * a[k] + x[1] * b[k]
-            column = u32(column + 4 * FLOAT_THREADS)
-    for output in range(L1_OUTPUTS):
-        shares[thread * SHARE_STRIDE + output] = sums[output]
-    cuda.syncthreads()
-
-    if thread < L1_OUTPUTS:
-        total = ZERO
-        for k in range(FLOAT_THREADS):
-            total += shares[k * SHARE_STRIDE + thread]
-        out[position * L1_OUTPUTS + thread] = total
-
-
-def sum_l1_float(stream: LaunchStream, batch: Batch, weights: LayerBuffers, accumulators: Buffer, sums: Buffer) -> None:
-    topology, lists = batch.topology, (batch.features.view(u32), batch.slots, batch.matrices)
-    if not topology.has_byte_l1:
-        _launch_accumulate_floats(stream, batch, weights, accumulators, is_seen=False)
-        return general_l1.sum_l1(stream, batch, L1Pass.on_floats(topology), accumulators, weights.dense[0], sums)
-    sizes = topology.width, topology.ft.rows, topology.table_layers[0].shape[1] - 1, topology.ft.is_factorized
-    layers = weights.ft, *threat_inputs(batch, weights.ti, np.float32), weights.dense[0]
-    stream.launch(_sum_l1_float, batch.counts.positions, *lists, *layers, sums, *sizes, topology.has_threats)
+def sum_l1(stream: LaunchStream, batch: Batch, l1: L1Pass, accumulators: Buffer, weights: Buffer, sums: Buffer) -> None:
+    buffers = batch.groups, accumulators.view(u32), weights, sums
+    stream.launch(_sum_l1_kernel(l1.form), batch.counts.groups, *buffers, 2 * batch.topology.padded_neurons)

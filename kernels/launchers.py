@@ -1,26 +1,31 @@
-"""What each device must implement. A launcher enqueues the kernels for one part of a step; `network.py` calls them.
+"""What each device must implement, and the choice among it for one net. `network.py` calls the launchers in order.
 
-A launcher reads the network from `batch.topology`. Sizes go to the kernel as arguments. Formulas and scales choose
-the kernel from a factory, which compiles it once for each choice.
+A launcher enqueues the kernels for one part of a step, and reads the sizes from `batch.topology`. Those go to the
+kernel as arguments. Formulas and forms choose the kernel from a factory, which compiles it once for each choice.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from kernels.buffers import (
     Batch,
     Buffer,
+    DenseUpdate,
     FtOrder,
     FtStep,
-    LayerBuffers,
     Parameters,
+    PassWeights,
     PlannedBatch,
-    Room,
-    RowSchedule,
+    ScratchSizes,
     Workspace,
 )
 from kernels.formulas import LayerStep, Loss
-from kernels.spec import Layer, Topology
+from kernels.head_program import LineRoom, head_program
+from kernels.inputs.threats import INDEX_TABLES
+from kernels.spec import Topology
+from kernels.units import L1Pass
 
 
 class LaunchStream(Protocol):
@@ -32,156 +37,79 @@ class LaunchStream(Protocol):
     def zero(self, buffer: Any) -> None: ...
 
 
-class ForwardLaunchers(Protocol):
-    def accumulate(self, stream: LaunchStream, batch: Batch, seen: LayerBuffers, accumulators: Buffer) -> None:
-        """Sums each perspective's rows of the tables, and keeps the sums clamped. A rounded net's are the engine's."""
-
-    def accumulate_as_engine(
-        self, stream: LaunchStream, batch: Batch, quantized: LayerBuffers, accumulators: Buffer
-    ) -> None:
-        """The same in wrapping int16."""
-
-    def sum_l1(self, stream: LaunchStream, batch: Batch, accumulators: Buffer, seen: Buffer, sums: Buffer) -> None:
-        """Multiplies the activated accumulators by L1's weights, into float32 sums."""
-
-    def sum_l1_as_engine(
-        self, stream: LaunchStream, batch: Batch, accumulators: Buffer, quantized: Buffer, sums: Buffer
-    ) -> None:
-        """The same with the inputs cut short as in the engine, into int32 sums."""
-
-    def score_as_engine(
-        self, stream: LaunchStream, batch: Batch, sums: Buffer, quantized: LayerBuffers, raw: Buffer
-    ) -> None:
-        """Goes from L1's int32 sums to the engine's output."""
-
-    def sum_l1_float(
-        self, stream: LaunchStream, batch: Batch, weights: LayerBuffers, accumulators: Buffer, sums: Buffer
-    ) -> None:
-        """Goes from the features to L1's sums with the float weights. It may overwrite the accumulators."""
-
-    def score_float(
-        self, stream: LaunchStream, batch: Batch, sums: Buffer, weights: LayerBuffers, logits: Buffer
-    ) -> None:
-        """Goes on from those sums to the output, before the sigmoid."""
+def nothing(*_: object) -> None:
+    """Stands for a launcher whose work a device does elsewhere, or a kind of table does not need."""
 
 
-class BackwardLaunchers(Protocol):
-    def backpropagate_head(
-        self, stream: LaunchStream, batch: Batch, seen: LayerBuffers, work: Workspace, loss: Loss
-    ) -> None:
-        """Goes from L1's sums to the loss and back: L1's deltas, and the gradients of L2 and L3."""
-
-    def sum_l1_gradient(self, stream: LaunchStream, batch: Batch, l1_seen: Buffer, work: Workspace) -> None:
-        """Sums L1's gradient in parts, which `update_dense` adds up. It fills any room for accumulator deltas."""
-
-    def sum_ft_gradient(self, stream: LaunchStream, batch: PlannedBatch, l1_seen: Buffer, work: Workspace) -> None:
-        """Computes the accumulator deltas and sums them by row, each sum in a fixed order.
-
-        A device may leave this to `update_ft`, and so use each gradient while it is in the cache.
-        """
+Accumulate: TypeAlias = Callable[[LaunchStream, Batch, L1Pass, PassWeights, Buffer], None]
 
 
-class OptimizerLaunchers(Protocol):
-    def update_ft(
-        self,
-        stream: LaunchStream,
-        batch: PlannedBatch,
-        parameters: Parameters,
-        l1_seen: Buffer,
-        work: Workspace,
-        step: FtStep,
-    ) -> None:
-        """Steps the factorizer, the biases and the bucket rows that are due, and rewrites them as they are seen."""
-
-    def quantize_ft(self, stream: LaunchStream, topology: Topology, parameters: Parameters) -> None:
-        """Brings FT's quantized copy up to date, in a net whose passes do not read it."""
-
-    def update_dense(
-        self,
-        stream: LaunchStream,
-        batch: Batch,
-        layer: Layer,
-        variants: range,
-        parameters: Parameters,
-        parts: Buffer,
-        step: LayerStep,
-    ) -> None:
-        """Adds up the parts of a dense layer's gradient, steps those variants and rewrites their quantized copy."""
-
-    def add_to_mean(self, stream: LaunchStream, mean: Buffer, weights: Buffer, share: float) -> None:
-        """Moves a mean of a layer's weights by this share of the way to the present ones."""
+class L1Launchers(NamedTuple):
+    # Multiplies the activated accumulators by the weights, into unscaled sums.
+    sum: Callable[[LaunchStream, Batch, L1Pass, Buffer, Buffer, Buffer], None]
+    # Sums L1's gradient in parts, and leaves the tables what they need for the accumulator deltas.
+    sum_gradient: Callable[[LaunchStream, Batch, Buffer, Workspace], None]
 
 
-class PlanLaunchers(Protocol):
-    """These need no weights, so they run beside the forward pass."""
+class TableLaunchers(NamedTuple):
+    """One kind of table. The first two need no weights, so they run beside the forward pass."""
 
-    def prepare_ft_gradient(self, stream: LaunchStream, batch: PlannedBatch) -> None:
-        """Counts each segment's entries by row, and plans each chunk."""
-
-    def schedule_rows(
-        self,
-        stream: LaunchStream,
-        batch: PlannedBatch,
-        following: PlannedBatch | None,
-        schedule: RowSchedule,
-        step: FtStep,
-    ) -> None:
-        """Makes the rows due that `batch` has a gradient for, or that `following` reads; with None, all rows."""
-
-
-class FlatLaunchers(Protocol):
-    """A flat net has these in place of the plans, `sum_ft_gradient` and `update_ft`."""
-
-    def decode_boards(self, stream: LaunchStream, boards: Buffer, batch: PlannedBatch) -> None:
-        """Fills the batch's lists and targets. A matrix's slots are in the order of their positions."""
-
-    def sum_flat_gradient(self, stream: LaunchStream, batch: PlannedBatch, l1_seen: Buffer, work: Workspace) -> None:
-        """Sums FT's gradient in parts. A device may leave this to `update_flat`."""
-
-    def update_flat(
-        self,
-        stream: LaunchStream,
-        batch: PlannedBatch,
-        parameters: Parameters,
-        l1_seen: Buffer,
-        work: Workspace,
-        step: LayerStep[Buffer],
-    ) -> None:
-        """Steps all of FT, and rewrites it as it is seen."""
-
-
-class ThreatLaunchers(Protocol):
-    """For a net with threats. All but the last need no weights, so they run beside the forward pass."""
-
-    def list_threats(self, stream: LaunchStream, batch: Batch, index_tables: Buffer) -> None:
-        """Fills `batch.threats` from the features."""
-
-    def count_threats(self, stream: LaunchStream, batch: PlannedBatch) -> None:
-        """Counts the entries of each row."""
-
-    def schedule_threat_rows(
-        self, stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, work: Workspace, step: FtStep
-    ) -> None:
-        """As `schedule_rows`. A device may also sort the batch's entries by row."""
-
-    def update_threats(
-        self,
-        stream: LaunchStream,
-        batch: PlannedBatch,
-        parameters: Parameters,
-        l1_seen: Buffer,
-        work: Workspace,
-        step: FtStep,
-    ) -> None:
-        """Sums the gradient of TI's due rows, steps them, and rewrites their quantized copy."""
+    # Counts and plans a batch's entries by row.
+    prepare: Callable[[LaunchStream, PlannedBatch], None]
+    # Makes the rows due that a batch has a gradient for, or that the following one reads; with None, all rows.
+    schedule: Callable[[LaunchStream, PlannedBatch, PlannedBatch | None, Workspace, FtStep], None]
+    # Computes the accumulator deltas from L1's weights, and sums them by row, each sum in a fixed order.
+    sum_gradient: Callable[[LaunchStream, PlannedBatch, Buffer, Workspace], None]
+    # Steps the due rows, any factorizer and any biases, and rewrites the forward weights.
+    update: Callable[[LaunchStream, PlannedBatch, Parameters, Buffer, Workspace, FtStep], None]
 
 
 class Launchers(NamedTuple):
-    forward: ForwardLaunchers
-    backward: BackwardLaunchers
-    optimizer: OptimizerLaunchers
-    plans: PlanLaunchers
-    flat: FlatLaunchers
-    threats: ThreatLaunchers
+    """All that a device has."""
+
+    # These sum each perspective's rows of the tables, in wrapping int16 or in floats, and keep the sums clamped.
+    accumulate: Accumulate
+    accumulate_floats: Accumulate
+    byte_l1: L1Launchers
+    float_l1: L1Launchers
+    # These take a head's program. One goes from L1's sums to the output, and the other to the loss and back.
+    score: Callable[[LaunchStream, Batch, Buffer, PassWeights, Buffer, Buffer], None]
+    backpropagate_head: Callable[[LaunchStream, Batch, Buffer, PassWeights, Workspace, Loss], None]
+    bucketed: TableLaunchers
+    flat: TableLaunchers
+    listed: TableLaunchers
+    decode_boards: Callable[[LaunchStream, Buffer, PlannedBatch], None]  # into a flat net's lists and targets
+    list_threats: Callable[[LaunchStream, Batch, Buffer], None]
+    update_dense: Callable[[LaunchStream, Batch, DenseUpdate, Workspace, LayerStep], None]
+    quantize_ft: Callable[[LaunchStream, Topology, Parameters], None]  # for a net whose passes do not read that copy
+    add_to_mean: Callable[[LaunchStream, Buffer, Buffer, float], None]  # moves it by a share of the way to the weights
     ft_order: FtOrder
-    ft_room: Callable[[Topology, int], Room]  # for a batch of so many positions
+    line_room: LineRoom
+    scratch_sizes: Callable[[Topology, int], ScratchSizes]  # for a batch of so many positions
+
+    def tables_of(self, topology: Topology) -> list[TableLaunchers]:
+        return [self.flat if topology.is_flat else self.bucketed, *(self.listed for _ in topology.tables[1:])]
+
+
+class Pass:
+    """One way through a net, bound to a device: the engine's, that of training, or that of the float weights."""
+
+    def __init__(
+        self, launchers: Launchers, topology: Topology, l1: L1Pass, upload: Callable[[np.ndarray], Buffer], trains: bool
+    ) -> None:
+        self._l1_pass, self._list_threats = l1, launchers.list_threats
+        self._accumulate = launchers.accumulate_floats if l1.float_top else launchers.accumulate
+        self.l1 = launchers.byte_l1 if l1.form.is_bytes else launchers.float_l1
+        self.program = upload(head_program(topology, l1, launchers.line_room, trains))
+        self.listings = [upload(INDEX_TABLES) for _ in topology.tables[1:]]
+
+    def list_features(self, stream: LaunchStream, batch: Batch) -> None:
+        for index_tables in self.listings:
+            self._list_threats(stream, batch, index_tables)
+
+    def sum_l1(self, stream: LaunchStream, batch: Batch, weights: PassWeights, columns: Buffer, sums: Buffer) -> None:
+        """Goes from the features through the accumulators, which it leaves in `columns`, to L1's sums."""
+        l1 = self._l1_pass
+        accumulators = columns.view(l1.form.accumulator_type)
+        self._accumulate(stream, batch, l1, weights, accumulators)
+        self.l1.sum(stream, batch, l1, accumulators, weights.of_l1(l1.form), sums)

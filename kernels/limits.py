@@ -1,15 +1,10 @@
-"""The sizes that the kernels are built for. Each limit comes from a register, a word or a memory that is full.
+"""The sizes that the kernels are built for. `nets/rules.py` holds an architecture against them."""
 
-`nets/rules.py` holds an architecture against them.
-"""
-
-L1_OUTPUTS = 16  # of a net with three dense layers
-L2_OUTPUTS = 32
-L2_WEIGHTS = L1_OUTPUTS * L2_OUTPUTS
-L2_SIZE = L2_WEIGHTS + L2_OUTPUTS  # of one variant, with the biases
-L3_SIZE = L2_OUTPUTS + 1
-WIDTH_MULTIPLE = 32
+WIDTH_MULTIPLE = 8  # engines take whole vectors
 MAX_WIDTH = 8192
 MAX_BUCKETS = 32  # a block of CUDA's `update_ft` has eight warps, with four buckets each
-MAX_VARIANTS = 16  # the CPU's `update_ft` keeps a tile of every variant's L1 weights on its stack
-MAX_FT_SCALE = 32767  # accumulators are int16
+MAX_OUTPUT_BUCKETS = 16  # the CPU's `update_ft` keeps a tile of every output bucket's L1 weights on its stack
+MAX_L1_OUTPUTS = 32  # a CUDA thread keeps them in registers, for two positions
+# The head keeps all the sums and inputs of at least four positions in a CUDA block's shared memory.
+MAX_DENSE_LAYERS, MAX_OUTPUTS, MAX_INPUTS = 4, 128, 256
+MAX_INPUT_SCALE = 1 << 24  # the activations in integers must not overflow int64

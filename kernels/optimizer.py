@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 from numba import cuda
 
 from kernels import formulas
-from kernels.buffers import Batch, Buffer, FtStep, Parameters, PlannedBatch, Workspace
-from kernels.cuda_types import F32, U32, F32s, Floats, Four, I32s, Step, U32s, Words, u32
-from kernels.definition import (
+from kernels.buffers import Batch, Buffer, DenseUpdate, FtStep, Parameters, PlannedBatch, Workspace
+from kernels.cuda.intrinsics import float_bits, load4, lowest_bit, store
+from kernels.cuda.kernel import (
     NOTHING,
     WARP,
     Kernel,
@@ -20,13 +20,13 @@ from kernels.definition import (
     pack_shorts,
     quantize,
 )
+from kernels.cuda.plans import SLABS_SHIFT
+from kernels.cuda.types import F32, U32, F32s, Floats, Four, I32s, Scales, Step, U32s, Words, i32, u32
 from kernels.formulas import ZERO, AdamStep, LayerStep, f32
-from kernels.intrinsics import float_bits, load4, lowest_bit, store
 from kernels.launchers import LaunchStream
 from kernels.limits import MAX_BUCKETS
-from kernels.plans import SLABS_SHIFT
-from kernels.spec import BUCKET_ROWS, Layer, Topology, ceil_div
-from kernels.units import FtForm, dense_scales
+from kernels.spec import BUCKET_ROWS, Topology, ceil_div
+from kernels.units import FtForm
 
 THREADS = 256
 WARPS = THREADS // WARP
@@ -40,6 +40,7 @@ State: TypeAlias = tuple[Four[float], Four[float], Four[float]]  # the first thr
 
 adamw = device_formula(formulas.adamw)
 look_ahead = device_formula(formulas.look_ahead)
+within_shared_clip = device_formula(formulas.within_shared_clip)
 running_mean = device_formula(formulas.running_mean)
 
 
@@ -87,13 +88,13 @@ def step4(state: State, gradient: Four[float], step: AdamStep, slow: Floats, at:
 
 
 @device_function
-def catch_up(state: State, steps: Floats, turn: int, end: int, step: AdamStep, slow: Floats, at: int) -> State:
-    """Takes the steps from `turn` to before `end`, in which the row had no gradient."""
+def catch_up(state: State, steps: Floats, missed: int, end: int, step: AdamStep, slow: Floats, at: int) -> State:
+    """Takes the steps from `missed` to before `end`, in which the row had no gradient."""
     beta1, beta2, gain1, gain2, _, _, _, _, epsilon, clip = step
-    while turn != end:
-        rate, unbias2, decay, looks_ahead = load4(steps, 4 * turn)
+    while missed != end:
+        rate, unbias2, decay, looks_ahead = load4(steps, 4 * missed)
         earlier = AdamStep(beta1, beta2, gain1, gain2, rate, unbias2, decay, looks_ahead, epsilon, clip)
-        state, turn = step4(state, NOTHING, earlier, slow, at), u32(turn + 1)
+        state, missed = step4(state, NOTHING, earlier, slow, at), u32(missed + 1)
     return state
 
 
@@ -108,20 +109,20 @@ def _row_gradient(slabs: Floats, holders: int, bucket: int, spills: Words, slab_
     return gradient
 
 
-def seen_writer(form: FtForm) -> Callable[[Words, int, Four[float]], None]:
+def forward_weights_writer(form: FtForm) -> Callable[[Words, int, Four[float]], None]:
     """Gives the function that writes four of FT's weights as the passes see them."""
     scale = form.scale
 
     @device_function
-    def as_shorts(seen: Words, at: int, weights: Four[float]) -> None:
+    def as_shorts(forward_weights: Words, at: int, weights: Four[float]) -> None:
         a, b, c, d = weights
         words = pack_shorts(quantize(a, scale), quantize(b, scale)), pack_shorts(quantize(c, scale), quantize(d, scale))
-        store(seen, u32(at) >> 1, words)
+        store(forward_weights, u32(at) >> 1, words)
 
     @device_function
-    def as_floats(seen: Words, at: int, weights: Four[float]) -> None:
+    def as_floats(forward_weights: Words, at: int, weights: Four[float]) -> None:
         a, b, c, d = weights
-        store(seen, at, (float_bits(a), float_bits(b), float_bits(c), float_bits(d)))
+        store(forward_weights, at, (float_bits(a), float_bits(b), float_bits(c), float_bits(d)))
 
     return as_shorts if form.is_rounded else as_floats
 
@@ -133,7 +134,7 @@ def read_step(s: Floats) -> AdamStep:
 
 @device_function
 def _bias_gradient(slabs: Floats, kings: KingRows, width: int, column: int) -> Four[float]:
-    """Of four biases. Every perspective has exactly one own king, so it is the sum of those rows' gradients.
+    """Every perspective has exactly one own king, so four biases' gradient is the sum of those rows' gradients.
 
     If several king squares share a bucket, a segment may not use each. A row that no slot used was never written.
     """
@@ -147,7 +148,8 @@ def _bias_gradient(slabs: Floats, kings: KingRows, width: int, column: int) -> F
 
 @kernel_factory
 def _update_ft_kernel(form: FtForm) -> Kernel:
-    is_factorized, factorizer_slabs, write_seen = form.is_factorized, int(form.has_factorizer), seen_writer(form)
+    is_factorized, factorizer_slabs = form.is_factorized, int(form.has_factorizer)
+    write_copy = forward_weights_writer(form)
 
     @kernel(THREADS, resident=3)
     def _update_ft(
@@ -161,17 +163,17 @@ def _update_ft_kernel(form: FtForm) -> Kernel:
         firsts: F32s,
         seconds: F32s,
         slow: F32s,
-        seen: U32s,
+        forward_weights: U32s,
         step: Step,
         bias_step: Step,
         factorizer_step: Step,
-        turn: U32,
+        steps_since_sync: U32,
         king_row_count: U32,
         bias_blocks: U32,
         buckets: U32,
         width: U32,
     ) -> None:
-        """Steps FT's due rows, its factorizer and its biases, and rewrites them as they are seen.
+        """Steps FT's due rows, its factorizer and its biases, and rewrites the forward weights.
 
         A block owns the same 128 weights in every bucket and in the factorizer. A warp owns them in four buckets,
         with four weights to a lane. The factorizer's gradient is the sum of the buckets', so the block has it on the
@@ -195,7 +197,7 @@ def _update_ft_kernel(form: FtForm) -> Kernel:
                 gradient = _bias_gradient(slabs, kings, width, bias)
                 state = step4(load_state(layer, at), gradient, bias_step, slow, at)
                 store_state(layer, at, state)
-                write_seen(seen, buckets * slab_size + bias, state[0])
+                write_copy(forward_weights, buckets * slab_size + bias, state[0])
             return
 
         warp, column, first_weight = thread // WARP, thread % WARP * 4, u32((block - bias_blocks) * SPAN)
@@ -211,11 +213,11 @@ def _update_ft_kernel(form: FtForm) -> Kernel:
         share = NOTHING
         for k in range(WARP_BUCKETS):
             if orders[k]:
-                bucket, turns = u32(k * WARPS + warp), u32(orders[k] % (1 << SLABS_SHIFT))
+                bucket, steps_due = u32(k * WARPS + warp), u32(orders[k] % (1 << SLABS_SHIFT))
                 at = u32(bucket * slab_size + offset)
                 state = load_state(layer, at)
                 gradient = _row_gradient(slabs, orders[k] >> SLABS_SHIFT, bucket, spills, slab_size, offset)
-                state = catch_up(state, steps, u32(turn + 1 - turns), turn, step, slow, at)
+                state = catch_up(state, steps, u32(steps_since_sync + 1 - steps_due), steps_since_sync, step, slow, at)
                 state = step4(state, gradient, step, slow, at)
                 store_state(layer, at, state)
                 updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3] = state[0]
@@ -236,102 +238,103 @@ def _update_ft_kernel(form: FtForm) -> Kernel:
                 whole = updated[k, 0], updated[k, 1], updated[k, 2], updated[k, 3]
                 if is_factorized:
                     whole = add4(whole, load4(factorizer, column))
-                write_seen(seen, (k * WARPS + warp) * slab_size + offset, whole)
+                write_copy(forward_weights, (k * WARPS + warp) * slab_size + offset, whole)
 
     return _update_ft
 
 
 def update_ft(
-    stream: LaunchStream,
-    batch: PlannedBatch,
-    parameters: Parameters,
-    l1_seen: Buffer,
-    work: Workspace,
-    step: FtStep,
+    stream: LaunchStream, batch: PlannedBatch, parameters: Parameters, l1_weights: Buffer, work: Workspace, step: FtStep
 ) -> None:
-    ft, width = batch.topology.ft, batch.topology.width
+    ft, width = batch.topology.ft, batch.topology.padded_width
     lists = batch.king_rows, batch.row_entries, batch.bucket_spills, work.schedule.due, work.schedule.steps
-    values = work.gradients.ft, *parameters.stepped, parameters.seen.view(u32)
+    values = work.slabs, *parameters.stepped, parameters.forward_weights.view(u32)
     chosen = _update_ft_kernel(FtForm.of(batch.topology))
     bias_blocks = ceil_div(width, BLOCK_BIASES)
     blocks, sizes = bias_blocks + BUCKET_ROWS * width // SPAN, (bias_blocks, ft.buckets, width)
-    stream.launch(chosen, blocks, *lists, *values, *step.constants, step.turn, batch.counts.king_rows, *sizes)
+    stream.launch(
+        chosen, blocks, *lists, *values, *step.constants, step.steps_since_sync, batch.counts.king_rows, *sizes
+    )
 
 
 @kernel_factory
 def _quantize_kernel(form: FtForm) -> Kernel:
-    write_rounded = seen_writer(form._replace(is_rounded=True))
+    write_rounded = forward_weights_writer(form._replace(is_rounded=True))
 
     @kernel(THREADS)
-    def _quantize_ft(seen: F32s, quantized: U32s, size: U32) -> None:
+    def _quantize_ft(forward_weights: F32s, quantized: U32s, size: U32) -> None:
         at = u32(4 * (cuda.blockIdx.x * THREADS + cuda.threadIdx.x))
         if at < size:
-            write_rounded(quantized, at, load4(seen, at))
+            write_rounded(quantized, at, load4(forward_weights, at))
 
     return _quantize_ft
 
 
 def quantize_ft(stream: LaunchStream, topology: Topology, parameters: Parameters) -> None:
-    size, buffers = parameters.seen.size, (parameters.seen, parameters.quantized.view(u32))
+    size, buffers = parameters.forward_weights.size, (parameters.forward_weights, parameters.quantized.view(u32))
     stream.launch(_quantize_kernel(FtForm.of(topology)), ceil_div(size, 4 * THREADS), *buffers, size)
 
 
 @kernel_factory
-def dense_update_kernel(has_float_head: bool, step_is_stored: bool) -> Kernel:
-    Quantized: Any = F32s if has_float_head else I32s
+def dense_update_kernel(step_is_stored: bool) -> Kernel:
     GivenStep: Any = F32s if step_is_stored else Step
     step_from: Any = read_step if step_is_stored else device_function(lambda step: step)
 
     @kernel(THREADS)
     def _update_dense(
-        variant_groups: U32s,
+        output_bucket_groups: U32s,
         parts: F32s,
         weights: F32s,
         firsts: F32s,
         seconds: F32s,
         slow: F32s,
-        quantized: Quantized,
+        quantized: I32s,
+        rounded: F32s,
+        unrounded: F32s,
+        shared: F32s,
         weight_step: GivenStep,
         bias_step: GivenStep,
-        weight_scale: F32,
-        bias_scale: F32,
-        variants: U32,
+        scales: Scales,
+        output_buckets: U32,
+        span: U32,
         size: U32,
-        outputs: U32,
+        live: U32,
+        first_bias: U32,
+        stride: U32,
+        has_shared: U32,
     ) -> None:
-        """A thread owns one parameter, and adds up the groups of its variant in order."""
+        """A thread owns one parameter, and adds up the groups of its output bucket in order."""
         at = u32(cuda.grid(1))
-        variant, index = u32(at // size), u32(at % size)
-        if variant >= variants:
+        output_bucket, index = u32(at // size), u32(at % size)
+        if output_bucket >= output_buckets or live <= index < first_bias:
             return
-        gradient = ZERO
-        for group in range(variant_groups[variant], variant_groups[variant + 1]):
-            gradient += parts[u32(group * size + index)]
-        is_bias = index + outputs >= size
-        scale, step = (bias_scale, step_from(bias_step)) if is_bias else (weight_scale, step_from(weight_step))
+        gradient, group = ZERO, output_bucket_groups[output_bucket]
+        end = output_bucket_groups[u32(output_bucket + span)]
+        while group < end:
+            gradient, group = gradient + parts[u32(group * stride + index)], u32(group + 1)
+        scale, unit = (
+            (scales.weight_scale, scales.weight_unit) if index < live else (scales.bias_scale, scales.bias_unit)
+        )
+        step = step_from(weight_step) if index < live else step_from(bias_step)
         weight = _step1((weights[at], firsts[at], seconds[at]), gradient, step, (weights, firsts, seconds, slow), at)
-        if has_float_head and scale == ZERO:
-            quantized[at] = weight
-        else:
-            quantized[at] = quantize(weight, scale)
+        if has_shared:
+            weights[at] = weight = within_shared_clip(weight, shared[index], unrounded[at], step.clip)
+            weight += shared[index]
+        whole = quantize(weight, scale) if scale else i32(float_bits(weight))
+        quantized[at], rounded[at], unrounded[at] = whole, f32(whole) * unit if scale else weight, weight
 
     return _update_dense
 
 
-def update_dense(
-    stream: LaunchStream,
-    batch: Batch,
-    layer: Layer,
-    variants: range,
-    parameters: Parameters,
-    parts: Buffer,
-    step: LayerStep,
-) -> None:
-    (_, rows, outputs), own = layer.shape, parameters.of_variants(layer, variants)
-    buffers = batch.variant_groups[variants.start :], parts, *own.stepped, own.quantized
-    blocks, sizes = ceil_div(len(variants) * rows * outputs, THREADS), (len(variants), rows * outputs, outputs)
-    chosen = dense_update_kernel(batch.topology.has_float_head, not isinstance(step.weights, AdamStep))
-    stream.launch(chosen, blocks, *buffers, step.weights, step.biases, *dense_scales(layer), *sizes)
+def update_dense(stream: LaunchStream, batch: Batch, update: DenseUpdate, work: Workspace, step: LayerStep) -> None:
+    output_buckets = update.output_buckets
+    parts = work.head_parts[update.first_part :] if update.number else work.l1_parts
+    blocks = ceil_div(len(output_buckets) * update.sizes[0], THREADS)
+    buffers = batch.output_bucket_groups[output_buckets.start :], parts
+    constants = step.weights, step.biases, update.scales, len(output_buckets), update.span, *update.sizes
+    stream.launch(
+        dense_update_kernel(not isinstance(step.weights, AdamStep)), blocks, *buffers, *update.buffers, *constants
+    )
 
 
 @kernel(THREADS)

@@ -1,45 +1,42 @@
-"""What a network is made of: sparse tables, an accumulator, an activation, and dense layers by variant.
+"""What a network is made of: tables, whose rows add up to accumulators; L1; and links between the dense layers.
 
 These are frozen values, and every other file learns the network from them. The words:
 
-table        weights with a row for each input feature. A position's accumulator is the sum of its features' rows
-FT           the feature transformer: the table with a row for each piece on each square, in each king bucket
-TI           the threat inputs: a second table, with a row for each way in which one piece can attack another
-factorizer   one more bucket's worth of rows, which training adds to those of every bucket
-perspective  a position as one side sees it. Each of the two has its own accumulator
-neuron       one output of an activation. After PAIRWISE it is a pair: accumulator columns k and k + width/2
-variant      one of the copies of the dense layers, chosen by the material; the field's "output bucket"
-L1, L2, L3   the dense layers (never a cache). A net has all three, or only L1, with one output
-flat         a net with one king bucket, one dense layer and no threats
+table          weights with a row for each input feature. A position's accumulator is the sum of its features' rows
+FT             the feature transformer: the table with a row for each piece on each square, in each king bucket
+TI             the threat inputs: a second table, with a row for each way in which one piece can attack another
+factorizer     one more bucket's worth of weights, which training adds to those of every bucket
+perspective    a position as one side sees it. Each of the two has its own accumulator
+neuron         one output of the accumulators' activation. A pairwise one takes the columns k and k + width/2
+output bucket  one of the copies of the dense layers, chosen by the material
+L1 to L4       the dense layers (never a cache). L1 reads the neurons, and each later one reads earlier ones by links
+head           all that follows L1's products
+top            the value at which a clamp ends
+flat           a net with one king bucket, one output of L1 and nothing else
+padded         a size as the devices have it. The weights in the padding are zero, and stay so
 """
 
 import itertools
 import math
 from dataclasses import dataclass, replace
-from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
+
+from kernels.activations import ACCUMULATOR_ACTIVATIONS
+from kernels.links import Link, Reading, Rescale, is_whole, nearest_shift
 
 BUCKET_ROWS = 768  # 12 piece kinds on 64 squares
 OWN_KING_ROWS = 5 * 64  # where they begin within a bucket
 MAX_PIECES = 32
 THREAT_ROWS = 60144
 MAX_THREATS = 8 * (MAX_PIECES - 2)  # of one perspective: no piece attacks more than eight, and kings do not count
-BYTE_ONE = 255  # the highest accumulator of 1 that fits a byte
-FLOAT_HEAD_SCALE = 1 << 20  # makes a whole number of a float output, and keeps all the digits that it has
+BYTE_TOP, SHORT_TOP = 255, 32767
+TILE = 32  # columns; the kernels take the accumulators in such pieces
+FIXED_POINT = 1 << 20  # makes a whole number of a float sum, and keeps all the digits that it has
 
 
 def ceil_div(count: int, unit: int) -> int:
     return -(-count // unit)
-
-
-class Activation(Enum):
-    """`formulas.py` has their arithmetic."""
-
-    NONE = "none"
-    CRELU = "CReLU"  # clamped to 0..1
-    SCRELU = "SCReLU"  # and then squared
-    PAIRWISE = "pairwise CReLU"  # the product of two clamped values
 
 
 @dataclass(frozen=True)
@@ -78,6 +75,11 @@ class Table:
         return len(self.king_squares)
 
     @property
+    def dtype(self) -> str:
+        """The type in which the kernels read its rows."""
+        return "int16" if self.king_squares else "int8"
+
+    @property
     def padding(self) -> int:
         """The feature that fills up a list. On a device it is a row of zeros after all the others."""
         return self.rows + (self.biases is not None)
@@ -91,9 +93,19 @@ class Table:
 class Dense:
     name: str
     outputs: int
-    activation: Activation
     weights: Quantization
     biases: Quantization
+    links: tuple[Link, ...] = ()  # none in L1
+    top: float = 1  # of its links' clamps
+    factorizer: Factorizer | None = None
+
+    @property
+    def inputs(self) -> int:
+        return max(link.place + link.length for link in self.links)
+
+    @property
+    def has_floats(self) -> bool:
+        return self.weights.is_float or self.biases.is_float
 
     @property
     def input_scale(self) -> float:
@@ -104,7 +116,7 @@ class Dense:
 @dataclass(frozen=True)
 class Tensor:
     name: str
-    shape: tuple[int, int, int]  # [variant][input][output]; biases have one input
+    shape: tuple[int, int, int]  # [output bucket][input][output]; biases have one input
     quantization: Quantization
     neuron_axis: int | None  # the axis that runs over the accumulator's neurons, along which ranks split it
 
@@ -121,6 +133,8 @@ class Layer:
     weights: Tensor
     factorizer: Tensor | None
     biases: Tensor | None
+    padded: tuple[int, int]  # the stack's rows and outputs
+    shared_by: str = ""  # if this is a dense layer's factorizer, that layer's name
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -129,31 +143,40 @@ class Layer:
     @property
     def packed_tensors(self) -> tuple[Tensor, ...]:
         """Those that the engine loads. The factorizer is added into the weights."""
-        return tuple(filter(None, (self.weights, self.biases)))
+        return () if self.shared_by else tuple(filter(None, (self.weights, self.biases)))
 
     @cached_property
     def shape(self) -> tuple[int, int, int]:
-        """Of the stack."""
-        variants, _, outputs = self.weights.shape
-        return variants, sum(tensor.shape[1] for tensor in self.tensors), outputs
+        """The shape of the layer's tensors, stacked row after row."""
+        output_buckets, _, outputs = self.weights.shape
+        return output_buckets, sum(tensor.shape[1] for tensor in self.tensors), outputs
+
+    @property
+    def padded_size(self) -> int:
+        return self.shape[0] * math.prod(self.padded)
 
 
-class Hidden(NamedTuple):
-    """What follows a dense layer that is not the last. The engine shifts the layer's sums right before it."""
+class L1Scales(NamedTuple):
+    """The way from the activated accumulators to L1's sums, in the engine."""
 
-    activation: Activation
-    shift: int
-    one: int  # an activation of 1 in the engine
+    shift: int  # of each input
+    unit: float  # what 1 is worth in the int32 sums of the products
+    rescale: Rescale | None = None  # brings those to the scale of the biases, if L1 works in integers
+    gain: float = 1
 
 
 @dataclass(frozen=True)
 class Topology:
     tables: tuple[Table, ...]
     width: int
-    activation: Activation  # of the accumulators
+    activation: str  # of the accumulators
     dense: tuple[Dense, ...]
-    variants: int
+    output: tuple[Link, ...]  # each of one value; the output is their sum
+    output_buckets: int
     is_rounded: bool = True  # whether the training passes see the weights as the engine will
+    perspectives: int = 2  # that L1 reads, the side to move first
+    shift: int = 0  # of L1's inputs, in the engine and in rounded training
+    top: float = 1  # of the accumulators
 
     @property
     def ft(self) -> Table:
@@ -166,29 +189,82 @@ class Topology:
 
     @property
     def is_paired(self) -> bool:
-        return self.activation is Activation.PAIRWISE
+        return ACCUMULATOR_ACTIVATIONS[self.activation].is_paired
 
     @property
     def is_flat(self) -> bool:
-        return self.ft.buckets == 1 and len(self.dense) == 1 and not self.has_threats
-
-    @property
-    def has_float_head(self) -> bool:
-        """Whether the engine goes on in floats from L1's integer sums."""
-        return self.dense[-1].weights.is_float
-
-    @cached_property
-    def has_byte_l1(self) -> bool:
-        """Whether L1 trains on pairs of bytes and on int8, as Caissa's does. Its kernels then multiply integers."""
-        l1 = self.dense[0].weights
-        is_int8 = l1.dtype == "int8" and round(l1.clip * l1.scale) <= 127
-        is_on_bytes = self.is_rounded and self.ft.weights.scale == BYTE_ONE and is_int8
-        return is_on_bytes and self.is_paired and len(self.dense) > 1 and not self.has_float_head
+        return self.ft.buckets == 1 and len(self.layers) == 2 and self.dense[0].outputs == 1
 
     @property
     def neurons(self) -> int:
-        """Of one perspective. The first dense layer takes those of the side to move, and then the other side's."""
-        return self.width // 2 if self.is_paired else self.width
+        """How many one perspective has."""
+        return self.width >> self.is_paired
+
+    @cached_property
+    def padded_width(self) -> int:
+        return TILE * ceil_div(self.width, TILE)
+
+    @property
+    def padded_neurons(self) -> int:
+        return self.padded_width >> self.is_paired
+
+    @property
+    def whole_top(self) -> int:
+        """Where the engine clamps the accumulators."""
+        return (
+            round(self.ft.weights.scale * self.top) if ACCUMULATOR_ACTIVATIONS[self.activation].has_top else SHORT_TOP
+        )
+
+    @property
+    def activation_scale(self) -> float:
+        """What an activated accumulator of 1 is in the engine."""
+        return self.ft.weights.scale ** ACCUMULATOR_ACTIVATIONS[self.activation].degree
+
+    @cached_property
+    def sum_scales(self) -> tuple[float | None, ...]:
+        """What 1 is in each dense layer's sums, or None if the engine has those as floats."""
+        readers = [layer for layer in self.dense if any(link.source == 0 for link in layer.links)]
+        only_feeds_floats = all(layer.has_floats for layer in readers) and all(link.source for link in self.output)
+        floats = self.dense[0].has_floats or only_feeds_floats, *(layer.has_floats for layer in self.dense[1:])
+        return tuple(None if is_float else each.biases.scale for each, is_float in zip(self.dense, floats, strict=True))
+
+    @cached_property
+    def l1_scales(self) -> L1Scales:
+        """A lone L1 divides its sums, as engines do. Another, if it has no `shift`, cuts its inputs instead."""
+        l1, is_alone = self.dense[0], len(self.dense) == 1
+        if l1.weights.is_float:
+            return L1Scales(self.shift, 1 / FIXED_POINT)
+        if not (wanted := self.sum_scales[0]):
+            return L1Scales(self.shift, 2**self.shift / (self.activation_scale * l1.weights.scale))
+        ratio = self.activation_scale * l1.weights.scale / wanted
+        shift = self.shift or (0 if is_alone else max(nearest_shift(ratio) or 0, 0))
+        ratio /= 2**shift
+        rescale = Rescale(divisor=round(ratio)) if is_alone and is_whole(ratio) else Rescale.dividing_by(ratio)
+        return L1Scales(shift, rescale.gain(ratio) / ratio / wanted, rescale, rescale.gain(ratio))
+
+    @cached_property
+    def input_scales(self) -> tuple[float | None, ...]:
+        """What 1 is in the inputs of each layer after L1, and last in the output; or None for floats."""
+        later = (None if layer.has_floats else layer.input_scale for layer in self.dense[1:])
+        summed = [self.sum_scales[link.source] for link in self.output]
+        return *later, summed[0] if all(summed) else None
+
+    @cached_property
+    def readings(self) -> tuple[tuple[Reading, ...], ...]:
+        """The links of those readers. One in integers first rounds a float sum to its own scale."""
+
+        def reading(link: Link, top: float, scale: float | None) -> Reading:
+            source_scale = self.sum_scales[link.source] or scale
+            return Reading.in_integers(link, top, source_scale, scale) if scale and source_scale else Reading(link, top)
+
+        readers = *((layer.links, layer.top) for layer in self.dense[1:]), (self.output, 1)
+        scaled = zip(readers, self.input_scales, strict=True)
+        return tuple(tuple(reading(link, top, scale) for link in links) for (links, top), scale in scaled)
+
+    @property
+    def output_scale(self) -> float:
+        """The engine's raw output for a logit of 1."""
+        return self.input_scales[-1] or FIXED_POINT
 
     @cached_property
     def table_layers(self) -> tuple[Layer, ...]:
@@ -196,12 +272,27 @@ class Topology:
 
     @cached_property
     def dense_layers(self) -> tuple[Layer, ...]:
-        inputs = 2 * self.neurons, *(dense.outputs for dense in self.dense)
-        return tuple(map(self._dense_layer, self.dense, inputs))
+        return tuple(map(self._dense_layer, self.dense))
 
-    @property
+    @cached_property
     def layers(self) -> tuple[Layer, ...]:
-        return self.table_layers + self.dense_layers
+        """The dense layers' factorizers come last, because a layer's place seeds its weights."""
+        pairs = zip(self.dense_layers, self.dense, strict=True)
+        shared = (_factorizer_of(layer, dense.factorizer) for layer, dense in pairs if dense.factorizer)
+        return *self.table_layers, *self.dense_layers, *shared
+
+    @cached_property
+    def dense_starts(self) -> tuple[int, ...]:
+        """Where each layer after the tables begins in a device's `DenseCopies`, and last the size of those."""
+        return tuple(itertools.accumulate((each.padded_size for each in self.layers[len(self.tables) :]), initial=0))
+
+    @cached_property
+    def part_starts(self) -> tuple[int, ...]:
+        """The same for the layers after L1, in one group's part of their gradient."""
+        return tuple(itertools.accumulate((math.prod(each.padded) for each in self.dense_layers[1:]), initial=0))
+
+    def factorizer_of(self, layer: Layer) -> Layer | None:
+        return next((each for each in self.layers if each.shared_by == layer.name), None)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -210,38 +301,6 @@ class Topology:
     @property
     def packed_tensors(self) -> tuple[Tensor, ...]:
         return tuple(tensor for layer in self.layers for tensor in layer.packed_tensors)
-
-    @property
-    def activation_scale(self) -> float:
-        """What an activated accumulator of 1 is in the engine."""
-        return self.ft.weights.scale ** (1 if self.activation is Activation.CRELU else 2)
-
-    @cached_property
-    def l1_divisor(self) -> int:
-        """What the engine divides by to reach the scale of L1's biases: a last layer's sum, or else each input."""
-        return 1 if self.has_float_head else round(self.activation_scale / self.dense[0].input_scale)
-
-    @cached_property
-    def product_shift(self) -> int:
-        """How far the engine shifts an activated accumulator right, to make it an input of L1."""
-        return round(math.log2(self.l1_divisor)) if len(self.dense) > 1 else 0
-
-    @property
-    def l1_sum_unit(self) -> float:
-        """What 1 is worth in the integer sums that a float head starts from."""
-        return 1 / (self.activation_scale * self.dense[0].weights.scale)
-
-    @property
-    def output_scale(self) -> float:
-        """The engine's raw output for a logit of 1."""
-        return FLOAT_HEAD_SCALE if self.has_float_head else self.dense[-1].biases.scale
-
-    @cached_property
-    def hidden(self) -> tuple[Hidden, ...]:
-        return tuple(
-            Hidden(dense.activation, round(math.log2(dense.weights.scale)), round(following.input_scale))
-            for dense, following in itertools.pairwise(self.dense)
-        )
 
     def _table_layer(self, table: Table) -> Layer:
         def tensor(name: str, rows: int, quantization: Quantization) -> Tensor:
@@ -252,10 +311,25 @@ class Topology:
             factorizer = tensor("factorizer", BUCKET_ROWS, replace(table.weights, clip=table.factorizer.clip))
         if table.biases:
             biases = tensor(f"{table.name} biases", 1, table.biases)
-        return Layer(table.name, weights, factorizer, biases)
+        rows = table.padding + BUCKET_ROWS * bool(factorizer)
+        return Layer(table.name, weights, factorizer, biases, (rows, self.padded_width))
 
-    def _dense_layer(self, dense: Dense, inputs: int) -> Layer:
-        neuron_axis = 1 if dense is self.dense[0] else None
-        weights = Tensor(f"{dense.name} weights", (self.variants, inputs, dense.outputs), dense.weights, neuron_axis)
-        biases = Tensor(f"{dense.name} biases", (self.variants, 1, dense.outputs), dense.biases, None)
-        return Layer(dense.name, weights, None, biases)
+    def _dense_layer(self, dense: Dense) -> Layer:
+        if dense is self.dense[0]:
+            inputs, axis = self.perspectives * self.neurons, 1
+            padded = 2 * self.padded_neurons + 1, 16 * ceil_div(dense.outputs, 16) if dense.outputs > 1 else 1
+        else:
+            inputs, axis, padded = dense.inputs, None, (dense.inputs + 1, dense.outputs)
+        weights = Tensor(f"{dense.name} weights", (self.output_buckets, inputs, dense.outputs), dense.weights, axis)
+        biases = Tensor(f"{dense.name} biases", (self.output_buckets, 1, dense.outputs), dense.biases, None)
+        return Layer(dense.name, weights, None, biases, padded)
+
+
+def _factorizer_of(layer: Layer, factorizer: Factorizer) -> Layer:
+    def shared(tensor: Tensor, clip: float) -> Tensor:
+        name = tensor.name.replace(" ", " factorizer ")
+        return Tensor(name, (1, *tensor.shape[1:]), Quantization("float32", 1, clip), tensor.neuron_axis)
+
+    assert layer.biases
+    weights, biases = shared(layer.weights, factorizer.clip), shared(layer.biases, layer.biases.quantization.clip)
+    return Layer(f"{layer.name} factorizer", weights, None, biases, layer.padded, shared_by=layer.name)

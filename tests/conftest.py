@@ -35,6 +35,11 @@ def _rank(item):
     return mark.kwargs.get("rank", 1) if mark else 0
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("slow_on_cuda") and item.get_closest_marker("cuda"):
+        item.add_marker("slow")
+
+
 def pytest_collection_modifyitems(config, items):
     elsewhere = [item for item in items if any(mark.name in UNAVAILABLE for mark in item.iter_markers())]
     config.hook.pytest_deselected(items=elsewhere)

@@ -20,8 +20,15 @@ def _tensor(shape, salt, reach):
     return ((x % (2 * reach + 1)).view(np.int32) - reach).reshape(shape)
 
 
-def formula_net(width=None, preset="caissa-15"):
-    net = PackedNet.zeros(PRESETS[preset].with_width(width))
-    for salt, (integers, reach) in enumerate(zip(net.tensors.values(), REACHES[preset], strict=True), 1):
-        integers[:] = _tensor(integers.shape, salt, reach)
+def hashed_net(architecture, reaches):
+    """A tensor's integers lie within its reach of zero. In a float tensor they count in 1024ths."""
+    net = PackedNet.zeros(architecture)
+    for salt, (values, reach) in enumerate(zip(net.tensors.values(), reaches, strict=True), 1):
+        values[:] = _tensor(values.shape, salt, reach)
+        if values.dtype == np.float32:
+            values /= 1024
     return net
+
+
+def formula_net(width=None, preset="caissa-15"):
+    return hashed_net(PRESETS[preset].with_width(width), REACHES[preset])

@@ -15,9 +15,8 @@ def test_the_benchmark_times_every_part(device_name):
     flags = ["--device", device_name, "--accumulatorSize", 32, "--batchSize", 64, "--positionsPerIteration", 128]
     flags += ["--validationPositions", 64, "--seconds", 0.01]
     results = json.loads(command("benchmark", *flags, "--json").out)
-    assert len(results["kernels"]) == 9
-    idle = [kernel["kernel"] for kernel in results["kernels"] if kernel["bytes"] <= 0]
-    assert idle == ["sum_ft_gradient"] * (device_name == "cpu")  # there update_ft does its work
+    assert len(results["kernels"]) == (8 if device_name == "cpu" else 9)  # there update_ft also sums FT's gradient
+    assert min(kernel["bytes"] for kernel in results["kernels"]) > 0
     assert min(results[f"{part}_ms"] for part in ("step", "frozen_step", "validation", "iteration")) > 0
     if device_name == "cpu":
         assert "loader, 1 thread" in command("benchmark", *flags).out

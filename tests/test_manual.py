@@ -78,6 +78,7 @@ def write_the_readers_files():
     os.chmod("caissa", 0o755)
 
 
+@pytest.mark.slow
 def test_every_command_works_in_the_order_of_reading(tmp_path, tmp_path_factory, monkeypatch):
     pytest.importorskip("chess"), pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)

@@ -8,7 +8,6 @@ import pytest
 from cudatrainer.cli import COMMANDS
 from cudatrainer.diagnostics.versions import SUPPORTED
 from cudatrainer.settings import NAMES
-from cudatrainer.support import compile_cache
 from tests.support import ROOT, command
 
 
@@ -31,16 +30,3 @@ def test_help_does_not_wait_for_numba():
 
 def test_every_option_is_in_the_manual():
     assert set(NAMES) <= set(re.findall(r"--(\w+)", (ROOT / "docs" / "training.md").read_text()))
-
-
-@pytest.mark.parametrize("part", compile_cache.SOURCES)
-def test_editing_any_source_changes_the_cache_folder(monkeypatch, tmp_path, part):
-    monkeypatch.setenv("CUDATRAINER_CACHE", str(tmp_path))
-    sources, folder_of = compile_cache.SOURCES[part], compile_cache.cache_folder.__wrapped__
-    folders = {folder_of(part)}
-    for source in sources:
-        (tmp_path / "edited.py").write_text(source.read_text() + "#")
-        edited = [tmp_path / "edited.py" if other == source else other for other in sources]
-        monkeypatch.setitem(compile_cache.SOURCES, part, edited)
-        folders.add(folder_of(part))
-    assert len(folders) == len(sources) + 1

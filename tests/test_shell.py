@@ -8,7 +8,7 @@ import pytest
 
 from cudatrainer.analysis.prompt import Shell
 from cudatrainer.device.cpu import CpuDevice
-from cudatrainer.runs.catalogue import model_files, preferred
+from cudatrainer.runs.saved_nets import model_files, preferred
 from tests.dataset.positions import KEPT
 from tests.support import assert_refused, command, in_a_process, train
 

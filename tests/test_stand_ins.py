@@ -28,8 +28,11 @@ def assert_passes(*command, **environment):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
 @pytest.mark.skipif(not cuda_header(), reason="the emulator needs cuda.h")
-def test_in_the_emulator():
-    assert_passes(sys.executable, "tests/emulator/run", "python", "-m", "pytest", "-m", "cuda or emulator")
+@pytest.mark.parametrize("speed", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_in_the_emulator(speed):
+    assert_passes(
+        sys.executable, "tests/emulator/run", "python", "-m", "pytest", "-m", f"(cuda or emulator) and {speed}"
+    )
 
 
 def test_in_the_simulator():

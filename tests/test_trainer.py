@@ -14,7 +14,7 @@ from cudatrainer.diagnostics import reference
 from cudatrainer.formats.checkpoint import read_checkpoint
 from cudatrainer.formats.pnn import read_net, write_net
 from cudatrainer.nets.evals import score_of
-from cudatrainer.nets.initialization import dead_neurons, hidden_layers, random_model
+from cudatrainer.nets.initialization import dead_neurons, random_model
 from cudatrainer.nets.model import pack
 from cudatrainer.nets.presets import CAISSA_15
 from cudatrainer.network import Network
@@ -189,8 +189,8 @@ def test_reviving_redraws_the_dead_neurons_alone(tmp_path):
     assert np.argwhere((revived["L1 weights"] != net["L1 weights"]).any(axis=1)).tolist() == [[2, 5], [4, 7]]
     assert np.argwhere(revived["L3 weights"] != net["L3 weights"]).tolist() == [[1, 9, 0]]
     assert revived["L2 weights"][2, 5].all() and revived["L2 weights"][4, 7].all()
-    for layer, following in hidden_layers(revived.architecture.topology):
-        assert not dead_neurons(*revived.of_layer(layer), revived[following.weights.name]).any()
+    for source in range(2):
+        assert not dead_neurons(revived.architecture.topology, source, revived.tensors).any()
 
 
 def test_initial_weights():

@@ -40,6 +40,6 @@ def parse_number(cell: str, neighbours: Iterable[str] = (), is_whole: bool = Fal
 
 
 def significant_digits(cell: str) -> int:
-    """Of a number in scientific notation; 0 for any other."""
+    """Counts the digits of a number in scientific notation, and gives 0 for any other."""
     found = _SCIENTIFIC.fullmatch(cell.strip())
     return sum(map(str.isdigit, found[1])) if found else 0

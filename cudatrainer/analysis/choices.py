@@ -7,7 +7,7 @@ from cudatrainer.analysis.lineage import last_stages
 from cudatrainer.analysis.ranking import final_errors
 from cudatrainer.analysis.setups import validated_alike
 from cudatrainer.errors import TrainerError
-from cudatrainer.runs.catalogue import model_files, preferred
+from cudatrainer.runs.saved_nets import model_files, preferred
 
 
 def nets_within(folder: Path) -> list[Path]:
@@ -15,7 +15,7 @@ def nets_within(folder: Path) -> list[Path]:
 
 
 def _last_stage(folder: Path) -> Path | None:
-    """Of a folder whose runs have each begun from another of them, but for the first."""
+    """The last run of a folder whose runs have each begun from another of them, but for the first."""
     last, *others = last_stages(read_histories(list(runs_within(folder))))
     return None if others else last.stem.parent
 

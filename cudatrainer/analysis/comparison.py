@@ -164,7 +164,7 @@ def _difference(values: Numbers) -> str:
     difference, noise = mean(values), standard_error(values)
     if math.isnan(noise):
         return "-" if math.isnan(difference) else f"{difference:+.6f} (noise unknown)"
-    return f"{difference:+.6f} +- {noise:.6f}" + " (within noise)" * (0 < abs(difference) < 2 * noise)
+    return f"{difference:+.6f} +- {noise:.6f}" + (" (within noise)" if 0 < abs(difference) < 2 * noise else "")
 
 
 def _where(points: Sequence[tuple[History, int]]) -> str:

@@ -3,15 +3,17 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.analysis.activations import L1_GROUP, transform
+from cudatrainer.analysis.net_values import L1_GROUP, transform
 from cudatrainer.analysis.output import Section, shown
 from cudatrainer.dataset.features import Examples
 from cudatrainer.nets.accumulators import headroom
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.evals import score_of
-from cudatrainer.nets.initialization import dead_neurons, hidden_layers
+from cudatrainer.nets.initialization import dead_neurons
 from cudatrainer.nets.model import PackedNet, Stored
-from cudatrainer.nets.sums import Reach, hidden_passes
+from cudatrainer.nets.sums import Reach, Walk
+from kernels.activations import ACTIVATIONS
+from kernels.links import Reading
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, MAX_THREATS, Tensor
 
 INT16 = np.iinfo(np.int16)
@@ -40,9 +42,8 @@ def weight_section(net: PackedNet) -> Section:
 
 def dead_section(net: PackedNet) -> Section:
     rows = [["layer", "dead", "by variant"]]
-    for layer, following in hidden_layers(net.architecture.topology):
-        weights, biases = net.of_layer(layer)
-        dead = dead_neurons(weights, biases, net[following.weights.name])
+    for source, layer in enumerate(net.architecture.dense[:-1]):
+        dead = dead_neurons(net.architecture.topology, source, net.tensors)
         rows.append([layer.name, f"{dead.sum()} of {dead.size}", " ".join(map(str, dead.sum(axis=1)))])
     return Section("Dead neurons, which --reviveDeadNeurons would redraw", rows)
 
@@ -69,12 +70,24 @@ class _Extremes:
     def __init__(self, *shape: int) -> None:
         self.lowest, self.highest = np.full(shape, np.inf), np.full(shape, -np.inf)
 
-    def add(self, variant: int, lowest: np.ndarray, highest: np.ndarray) -> None:
-        self.lowest[variant] = np.minimum(self.lowest[variant], lowest)
-        self.highest[variant] = np.maximum(self.highest[variant], highest)
+    def add(self, output_bucket: int, lowest: np.ndarray, highest: np.ndarray, first: int = 0) -> None:
+        own = output_bucket, slice(first, first + len(lowest))
+        self.lowest[own] = np.minimum(self.lowest[own], lowest)
+        self.highest[own] = np.maximum(self.highest[own], highest)
+
+    def add_link(self, output_bucket: int, reading: Reading, values: np.ndarray) -> None:
+        """In magnitudes, with the link's largest as 1. A neuron is saturated only if it is so in all its links."""
+        link, activation = reading.link, ACTIVATIONS[reading.link.activation]
+        full = (
+            activation.in_integers(2**31, reading.whole_top, reading.one)
+            if reading.rescale
+            else activation.forward(2.0**31, reading.top)
+        )
+        for first in {link.first, link.first + link.gate}:
+            self.add(output_bucket, abs(values).min(axis=0) / full, abs(values).max(axis=0) / full, first)
 
     def counts(self, ceiling: int) -> list[str]:
-        """Never active, and always saturated. A variant that no position reached does not count."""
+        """Never active, and always saturated. An output bucket that no position reached does not count."""
         seen = self.lowest <= self.highest
         return [f"{(seen & found).sum()} of {seen.sum()}" for found in (self.highest <= 0, self.lowest >= ceiling)]
 
@@ -84,9 +97,9 @@ class Census:
 
     def __init__(self, net: PackedNet, examples: Examples) -> None:
         self._topology = topology = net.architecture.topology
-        self.positions, layers = len(examples.variants), topology.dense_layers[:-1]
+        self.positions, layers = len(examples.output_buckets), topology.dense_layers[:-1]
         self.accumulators, self.inputs = _Extremes(1, topology.width), _Extremes(1, topology.neurons)
-        self.hidden = [_Extremes(topology.variants, layer.shape[2]) for layer in layers]
+        self.hidden = [_Extremes(topology.output_buckets, layer.shape[2]) for layer in layers]
         self.active_inputs = self.live_groups = 0
         for chunk in transform(net, examples):
             inputs, is_active = chunk.inputs, chunk.inputs != 0
@@ -94,10 +107,13 @@ class Census:
             self.inputs.add(0, inputs.min(axis=(0, 1)), inputs.max(axis=(0, 1)))
             self.active_inputs += int(np.count_nonzero(is_active))
             self.live_groups += int(np.count_nonzero(is_active.view(f"u{L1_GROUP}")))
-            for variant in np.unique(chunk.variants) if layers else ():
-                own = inputs[chunk.variants == variant].reshape(-1, 2 * topology.neurons)
-                for (_, values), extremes in zip(hidden_passes(net, own, variant), self.hidden, strict=True):
-                    extremes.add(variant, values.min(axis=0), values.max(axis=0))
+            for output_bucket in np.unique(chunk.output_buckets) if layers else ():
+                own = inputs[chunk.output_buckets == output_bucket].reshape(
+                    -1, topology.perspectives * topology.neurons
+                )
+                for reading, values in Walk(net, own, output_bucket).link_values:
+                    if reading.link.source < len(layers):
+                        self.hidden[reading.link.source].add_link(output_bucket, reading, values)
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -105,17 +121,17 @@ class Census:
 
     def sections(self) -> list[Section]:
         topology = self._topology
-        layers = zip(topology.dense, topology.hidden, self.hidden, strict=False)
         neurons = [
             ["layer", "never active", "always saturated"],
-            [topology.ft.name, *self.accumulators.counts(round(topology.ft.weights.scale))],
+            [topology.ft.name, *self.accumulators.counts(topology.whole_top)],
         ]
         if topology.is_paired:
-            highest = round(topology.activation_scale) >> topology.product_shift
+            highest = topology.whole_top**2 >> topology.l1_scales.shift
             neurons.append([f"{topology.ft.name} pairs", *self.inputs.counts(highest)])
-        for dense, hidden, extremes in layers:
-            neurons.append([dense.name, *extremes.counts(1 if topology.has_float_head else hidden.one)])
-        inputs = 2 * self.positions * topology.neurons
+        neurons += [
+            [dense.name, *extremes.counts(1)] for dense, extremes in zip(topology.dense, self.hidden, strict=False)
+        ]
+        inputs = topology.perspectives * self.positions * topology.neurons
         sparsity = [
             ["unit", "non-zero"],
             ["inputs", _share(self.active_inputs, inputs)],
@@ -134,16 +150,19 @@ def sum_section(reaches: list[Reach], positions: str) -> Section:
     return Section(f"The int32 sums, over {positions}", [["layer", "min", "max", "headroom"], *rows])
 
 
-def _material(architecture: Architecture, variant: int) -> str:
-    counts, queens = zip(*architecture.material_of(variant), strict=True)
+def _material(architecture: Architecture, output_bucket: int) -> str:
+    counts, queens = zip(*architecture.material_of(output_bucket), strict=True)
     queen = ", a queen" if all(queens) else "" if any(queens) else ", no queen"
     return f"{min(counts)}-{max(counts)}{queen}"
 
 
 def error_section(raw: NDArray[np.int32], examples: Examples, architecture: Architecture) -> Section:
-    squares, variants = np.square(score_of(raw, architecture) - examples.targets), range(architecture.topology.variants)
-    parts = {str(variant): squares[examples.variants == variant] for variant in variants} | {"all": squares}
-    pieces = [_material(architecture, variant) for variant in variants] + [""]
+    squares = np.square(score_of(raw, architecture) - examples.targets)
+    output_buckets = range(architecture.topology.output_buckets)
+    parts = {
+        str(output_bucket): squares[examples.output_buckets == output_bucket] for output_bucket in output_buckets
+    } | {"all": squares}
+    pieces = [_material(architecture, output_bucket) for output_bucket in output_buckets] + [""]
     rows = [
         [name, span, f"{part.size:,}", shown(np.sqrt(part.mean()) if part.size else np.nan, ".6f")]
         for (name, part), span in zip(parts.items(), pieces, strict=True)

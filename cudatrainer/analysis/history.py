@@ -14,8 +14,8 @@ import numpy as np
 from cudatrainer.analysis.cells import parse_number
 from cudatrainer.analysis.sheets import ALL_LAYOUTS, Cadence, Numbers, Sheet, read_sheet
 from cudatrainer.errors import TrainerError, file_errors
-from cudatrainer.runs.catalogue import natural_order
 from cudatrainer.runs.folder import SETTINGS_FILES
+from cudatrainer.runs.saved_nets import natural_order
 from cudatrainer.runs.settings_file import read_settings_file
 from cudatrainer.settings import Settings
 from cudatrainer.support.log import log
@@ -56,7 +56,7 @@ class History:
         return counts
 
     def iteration_sizes(self) -> Numbers:
-        """By progress row: from the settings, or else from the spacing of the rows."""
+        """The size for each progress row comes from the settings, or else from the spacing of the rows."""
         steps, iterations = np.diff(self.progress.positions), np.nan_to_num(np.diff(self.progress["iteration"]), nan=1)
         spacings = steps[iterations > 0] / iterations[iterations > 0]
         sizes = self.count_by_row("positionsPerIteration")

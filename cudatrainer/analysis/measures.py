@@ -58,7 +58,7 @@ def median(values: Numbers) -> float:
 
 
 def standard_error(values: Numbers) -> float:
-    """Of the mean. Neighbouring iterations resemble each other, so they count as fewer independent samples."""
+    """Neighbouring iterations resemble each other, so they count as fewer independent samples of the mean."""
     values = values[np.isfinite(values)]
     if len(values) < 3:
         return math.nan

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from rich.cells import cell_len, set_cell_size
+
 from cudatrainer.support.text import COLUMNS, wrapped
 
 WIDEST_PADDING = 72  # one long path must not push every other row off the screen
@@ -35,12 +37,12 @@ class Section(NamedTuple):
 
 
 def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
-    return [min(max(map(len, column)), WIDEST_PADDING) for column in zip(*rows, strict=True)]
+    return [min(max(map(cell_len, column)), WIDEST_PADDING) for column in zip(*rows, strict=True)]
 
 
 def aligned_lines(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = _widths(rows)
-    return [GAP.join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return [GAP.join(map(set_cell_size, row, map(max, widths, map(cell_len, row)))).rstrip() for row in rows]
 
 
 def shown(number: float, spec: str) -> str:

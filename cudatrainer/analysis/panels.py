@@ -66,7 +66,7 @@ def _column(runs: Sequence[History], column: str) -> list[Curve]:
 
 
 def _details(runs: Sequence[History], table: str, columns: Sequence[str]) -> dict[str, list[Curve]]:
-    """By layer or FEN."""
+    """The curves of each layer or FEN."""
     curves: dict[str, list[Curve]] = {}
     for index, run in enumerate(runs):
         for subject in run.tables[table].subjects:

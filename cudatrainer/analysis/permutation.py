@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.analysis.activations import L1_GROUP, transform
+from cudatrainer.analysis.net_values import L1_GROUP, transform
 from cudatrainer.dataset.features import Examples
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.support.compile_cache import compiled
@@ -30,7 +30,7 @@ class Activity(NamedTuple):
 
     @classmethod
     def of(cls, net: PackedNet, examples: Examples) -> "Activity":
-        samples, pairs = 2 * len(examples.variants), net.architecture.topology.neurons
+        samples, pairs = net.architecture.perspectives * len(examples.output_buckets), net.architecture.topology.neurons
         octets = np.zeros((pairs, 8 * ceil_div(samples, WORD_BITS)), np.uint8)
         at = 0
         for chunk in transform(net, examples):

@@ -36,7 +36,7 @@ def dashes_of(setting: int) -> str:
 
 
 def legend_of(setting: Setting) -> str:
-    return setting.label + f" ({len(setting.runs)} seeds)" * (len(setting.runs) > 1)
+    return setting.label + (f" ({len(setting.runs)} seeds)" if len(setting.runs) > 1 else "")
 
 
 def _by_setting(panel: Panel, settings: Sequence[Setting]) -> Panel:

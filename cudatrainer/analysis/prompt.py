@@ -11,8 +11,8 @@ from cudatrainer.analysis.choices import best_net, nets_within, usual_net
 from cudatrainer.board.fen import parse_fens
 from cudatrainer.device.base import Device
 from cudatrainer.errors import TrainerError
-from cudatrainer.runs.catalogue import describe
 from cudatrainer.runs.loading import load_packed
+from cudatrainer.runs.saved_nets import describe
 from cudatrainer.runs.tables import TEST_FENS, TEST_LABELS
 from cudatrainer.training.scoring import Evaluator
 
@@ -31,7 +31,7 @@ START = "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w KQkq - 0 1"
 
 
 def _fen_in(line: str) -> str:
-    """Of a FEN, or of the line that gives an engine a position."""
+    """The line is a FEN, or the command that gives an engine a position."""
     setup, *moves = re.split(r"\s+moves\b", re.sub(r"^(position\s+)?(fen\s+)?", "", line), maxsplit=1)
     fen = START if setup == "startpos" else setup
     if not "".join(moves).strip():

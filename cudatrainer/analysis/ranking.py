@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 
 def final_errors(run: History) -> dict[str, float]:
-    """Of the nets that the run wrote last, by the values of NETS. Empty while it is between two results."""
+    """The errors of the run's last nets, under the values of NETS. It has none while it is between two results."""
     results, trained = run.tables["results"], max(run.progress.positions, default=0)
     if not results.keys or results.positions[-1] < trained:
         return {}
@@ -60,7 +60,7 @@ def t_test(t: float, freedom: float) -> float:
 
 
 def verdict(winner: Entry, second: Entry) -> str:
-    """By Welch's test, which lets the two settings differ in their spread."""
+    """The verdict is that of Welch's test, which lets the two settings differ in their spread."""
     lead = f"{winner.label} leads {second.label} by {second.mean - winner.mean:.6f}"
     if min(len(winner.errors), len(second.errors)) < 2:
         return f"{lead}. The noise is unknown: that takes two seeds of each."
@@ -95,7 +95,7 @@ class Ranking:
                     errors = np.array([self._errors[run][net] for run in ranked])
                     is_apart = len(ranked) == 1 and len(self._groups) > 1 and not members.issuperset(runs)
                     own = self._runs[ranked[0]].label if is_apart else label  # its other seeds are in other tables
-                    entries.append(Entry(own + " (average)" * bool(net), errors, ranked[0]))
+                    entries.append(Entry(own + (" (average)" if net else ""), errors, ranked[0]))
         return sorted(entries, key=lambda entry: entry.mean)
 
     def _remarks(self, entries: list[Entry], worth: Worth | None) -> Iterator[str]:

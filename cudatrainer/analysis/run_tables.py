@@ -30,7 +30,7 @@ def _table(sheet: Sheet, layout: SheetLayout) -> Table:
 
 
 def read_run(folder: str | Path) -> RunTables:
-    """Of this trainer or Caissa's, finished or not. A missing table has no rows, and a missing number is NaN."""
+    """Reads a run of ours or Caissa's, finished or not. A missing table has no rows, and a missing number is NaN."""
     run, *others = read_histories([path_argument("folder", folder)])
     if others:
         raise TrainerError(f"{folder}: it holds several runs, {some_of([r.label for r in (run, *others)])}; give one")

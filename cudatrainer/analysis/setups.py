@@ -101,7 +101,7 @@ def setting_rows(runs: Sequence[History]) -> list[SettingRow]:
 
 def _shared_label(labels: Sequence[str]) -> str:
     bare = {SEED_IN_NAME.sub("", label) for label in labels}
-    return bare.pop() if len(bare) == 1 and "" not in bare else labels[0] + " etc." * (len(labels) > 1)
+    return bare.pop() if len(bare) == 1 and "" not in bare else labels[0] + (" etc." if len(labels) > 1 else "")
 
 
 def settings_among(runs: Sequence[History]) -> list[Setting]:
@@ -207,5 +207,5 @@ def validation_warnings(runs: Sequence[History], positions: int | None = None) -
     for reasons, labels in unlike.items():
         yield (
             f"the validation sets of {known[0].label} and {some_of(labels)} differ ({', '.join(reasons)}){when}: their "
-            f"validation errors are not comparable{'; give them one --validationSeed' * (reasons == ('seed',))}"
+            f"validation errors are not comparable{'; give them one --validationSeed' if reasons == ('seed',) else ''}"
         )

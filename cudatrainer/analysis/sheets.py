@@ -211,7 +211,7 @@ def _restore_positions(path: Path, rows: list[_Row], cadences: Sequence[Cadence]
 
 
 def read_sheet(path: Path, layout: SheetLayout, cadences: Sequence[Cadence]) -> Sheet:
-    """Of the rows with one key, the last wins."""
+    """If several rows have one key, the last wins."""
     rows = list(_read_rows(path, layout))
     counts = _restore_positions(path, rows, cadences)
     latest = {(positions, row.subject): row for positions, row in zip(counts, rows, strict=True)}

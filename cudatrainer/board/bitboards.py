@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from cudatrainer.board.bits import highest_bit, swap_bytes
 from cudatrainer.board.records import BAD_KINGS, BAD_PIECE, TOO_MANY_PIECES, VALID
-from kernels.cpu.simd import inline, lowest_bit, popcount
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import lowest_bit, popcount
 from kernels.spec import MAX_PIECES
 
 
@@ -22,7 +23,7 @@ class Board(NamedTuple):
 
 
 def _reach(steps: list[tuple[int, int]], distance: int = 1) -> NDArray[np.int64]:
-    """By square, where up to `distance` repeats of a (file, rank) step lead."""
+    """For each square, the bitboard of those to which up to `distance` repeats of a (file, rank) step lead."""
     table = [0] * 64
     for square in range(64):
         for files, ranks in steps:

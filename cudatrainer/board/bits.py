@@ -8,7 +8,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from kernels.cpu.simd import Generated, Values, inline
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import Generated, Values
 
 int64 = cast(type[int], np.int64)
 

@@ -18,7 +18,8 @@ from cudatrainer.board.bitboards import (
     without,
 )
 from cudatrainer.board.records import BISHOP, BLACK, KING, KNIGHT, PAWN, QUEEN, ROOK, VALID
-from kernels.cpu.simd import inline, lowest_bit
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import lowest_bit
 
 BACK_RANKS = 0xFF - (1 << 56)
 RANK_THREE = 0xFF << 16

@@ -14,7 +14,8 @@ from numba.extending import intrinsic
 from cudatrainer.board.bitboards import Board, code_at, with_piece
 from cudatrainer.board.bits import highest_bit
 from cudatrainer.board.records import LOW_BITS
-from kernels.cpu.simd import Values, inline, lowest_bit, popcount
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import Values, lowest_bit, popcount
 from kernels.spec import MAX_PIECES
 
 MICROCODED_BMI2 = "bdver4", "znver1", "znver2"  # slower than the loops

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import Memory, inline, peek, popcount
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import Memory, peek, popcount
 from kernels.spec import MAX_PIECES
 
 RECORD = np.dtype(
@@ -106,7 +107,7 @@ def count_pieces(position: Position, code: int, bits: int) -> int:
 
 @inline
 def count_type(position: Position, piece_type: int) -> int:
-    """Of both colours."""
+    """Counts the pieces of both colours."""
     return count_pieces(position, piece_type, BLACK - 1)
 
 

@@ -54,7 +54,7 @@ def _report(results: "Results") -> Iterator[str]:
         if key in results:
             yield f"{name:24}{results[key]:10.3f}{abbreviated(1000 * results[size] / max(results[key], 1e-6)):>13}"
     for loader in results["loader"]:
-        name = f"loader, {loader['threads']} thread{'s' * (loader['threads'] > 1)}"
+        name = f"loader, {loader['threads']} thread{'s' if loader['threads'] > 1 else ''}"
         yield f"{name:34}{abbreviated(loader['positions_per_second']):>13}"
     share = step * results["iteration_size"] / results["batch_size"] / results["iteration_ms"]
     yield f"\nA whole iteration runs at {share:.0%} of the step's rate"

@@ -44,7 +44,7 @@ def _rows(found: "Statistics") -> Rows:
     yield from _counts("score magnitude", zip([*ranges, "not a score"], found.scores, strict=True), valid)
     yield from _counts("pieces", list(enumerate(found.pieces.tolist()))[2:], valid)
     yield from _counts("king bucket", enumerate(found.buckets), 2 * valid)
-    yield from _counts("variant", enumerate(found.variants), valid)
+    yield from _counts("variant", enumerate(found.output_buckets), valid)
     skipped = found.skipped_by_rule()
     yield from _counts("skip rule", [*skipped.items(), ("kept", valid - sum(skipped.values()))], valid)
     repeats = max(valid - found.distinct.count(), 0)
@@ -73,5 +73,5 @@ def run(arguments: argparse.Namespace) -> None:
     for row in _rows(found):
         print(*row, sep="\t")
     if damaged := +found.invalid:
-        others = f" and {len(damaged) - 1} more" * (len(damaged) > 1)
+        others = f" and {len(damaged) - 1} more" if len(damaged) > 1 else ""
         raise TrainerError(f"{next(iter(damaged))}{others}: invalid records: {damaged.total()}")

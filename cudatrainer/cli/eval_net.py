@@ -1,4 +1,4 @@
-"""Prints the table `fen variant raw eval`: what the engine computes from a net, for the side to move."""
+"""Prints the table `fen output bucket raw eval`: what the engine computes from a net, for the side to move."""
 
 import argparse
 from pathlib import Path
@@ -29,5 +29,5 @@ def run(arguments: argparse.Namespace) -> None:
     with open_device(arguments.device, arguments.threads)[0] as device:
         raw = Evaluator(device, net).raw_outputs(examples)
     print("fen\tvariant\traw\teval")
-    for fen, *numbers in zip(fens, examples.variants, raw, eval_of(raw, net.architecture), strict=True):
+    for fen, *numbers in zip(fens, examples.output_buckets, raw, eval_of(raw, net.architecture), strict=True):
         print(fen.replace("\t", " ").replace("\n", " "), *numbers, sep="\t")

@@ -33,8 +33,8 @@ def _checkpoint_facts(path: Path, checkpoint: Checkpoint) -> Facts:
     yield from _architecture_facts(model.architecture)
     yield "positions", checkpoint.positions
     for layer in model.architecture.topology.layers:
-        variants, rows, outputs = layer.shape
-        yield layer.name, f"{rows - 1} x {outputs} x {variants}, {model.steps[layer.name]} Adam steps"
+        output_buckets, rows, outputs = layer.shape
+        yield layer.name, f"{rows - 1} x {outputs} x {output_buckets}, {model.steps[layer.name]} Adam steps"
     if checkpoint.run is not None:
         state = RunState.from_trailer(path, checkpoint.run)
         yield "run", state.run_id
@@ -55,8 +55,9 @@ def _facts(path: Path, asked: Architecture | None) -> Facts:
         has_header = net.architecture.layout.version is not None
         yield "layout", f"packed net (.pnn), format {pnn.read_version(path)}" if has_header else "packed net, no header"
         yield from _architecture_facts(net.architecture)
-        for layer in net.architecture.topology.layers:
-            arrays, kind = net.of_layer(layer), "values" if net.architecture.topology.has_float_head else "integers"
+        for layer in (each for each in net.architecture.topology.layers if each.packed_tensors):
+            arrays = net.of_layer(layer)
+            kind = "values" if any(array.dtype.kind == "f" for array in arrays) else "integers"
             yield layer.name, f"{kind} from {min(map(np.min, arrays))} to {max(map(np.max, arrays))}"
     elif layout == "caissa":
         summary = read_summary(path)

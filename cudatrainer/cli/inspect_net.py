@@ -51,8 +51,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _picture(net: PackedNet, arguments: argparse.Namespace) -> bytes:
-    from cudatrainer.analysis.boards import boards_figure
     from cudatrainer.analysis.drawing import render, styled
+    from cudatrainer.analysis.weight_boards import boards_figure
 
     width = net.architecture.width
     if arguments.neurons and max(arguments.neurons) >= width:
@@ -88,7 +88,7 @@ def _headroom_sections(net: PackedNet, examples: "Examples", positions: str) -> 
     from cudatrainer.analysis.diagnosis import accumulator_bounds, headroom_section, sum_section
     from cudatrainer.nets.sums import first_overflow, reaches
 
-    accumulator, *sums = found = reaches(net, examples.features, examples.variants)
+    accumulator, *sums = found = reaches(net, examples.features, examples.output_buckets)
     if wrapping := first_overflow(found):
         log.warning(f"{wrapping.overflow} on {positions}, so the engine misjudges some positions")
     ranges = {"any position (bound)": accumulator_bounds(net), positions: (accumulator.lowest, accumulator.highest)}
@@ -112,5 +112,5 @@ def run(arguments: argparse.Namespace) -> None:
     if picture:
         with atomic_write(arguments.out) as file:
             file.write(picture)
-    dead = [diagnosis.dead_section(net)] if net.architecture.topology.hidden else []
+    dead = [diagnosis.dead_section(net)] if len(net.architecture.dense) > 1 else []
     print(diagnosis.weight_section(net), *dead, *headroom, *findings, sep="\n\n")

@@ -42,7 +42,7 @@ def _hypotheses(text: object) -> Hypotheses:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     def option(flag: str, parse: values.Parser, default: object, metavar: str, help: str) -> None:
-        help += " (default: %(default)s)" * (default is not None)
+        help += " (default: %(default)s)" if default is not None else ""
         parser.add_argument(f"--{flag}", type=checked(parse), default=default, metavar=metavar, help=help)
 
     parser.add_argument("first", type=Path, metavar="A", help="a net file that the engine can load")

@@ -36,7 +36,7 @@ def add_device(parser: argparse.ArgumentParser, default: str) -> None:
 def add_setting(parser: argparse._ActionsContainer, name: str, default: object, help: str) -> None:
     """One of the trainer's options, with the same spelling and limits."""
     option = OPTIONS[name]
-    help += " (default: %(default)s)" * (default is not None)
+    help += " (default: %(default)s)" if default is not None else ""
     parser.add_argument(
         f"--{option.flag}", type=checked(option.parse), default=default, metavar=option.placeholder, help=help
     )

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     source, data = arguments.net, DataSet(arguments.data)
     net = net_of(arguments)
-    if not net.architecture.topology.hidden:
+    if len(net.architecture.dense) == 1:
         raise TrainerError(f"{source}: {net.architecture.name} has one dense layer, and no sparse L1 to speed up")
     # An engine that reads format 14 must be able to load the result too.
     layout = net.architecture.layout

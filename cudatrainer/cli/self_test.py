@@ -7,8 +7,8 @@ from cudatrainer.cli.options import add_architecture, add_device, add_setting, s
 from cudatrainer.diagnostics.versions import findings
 from cudatrainer.errors import TrainerError
 from cudatrainer.settings import architecture_of
-from kernels.buffers import MAX_TURNS
-from kernels.limits import WIDTH_MULTIPLE
+from kernels.buffers import MAX_STEPS_SINCE_SYNC
+from kernels.spec import TILE
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
         def every_check() -> Iterator[Check]:
             yield from check_kernels(harness, model, batches[0])
             yield from check_steps(harness, model, batches, peer)
-            yield from check_unusual_recipe(device, model.architecture.with_width(WIDTH_MULTIPLE), arguments.batchSize)
+            yield from check_unusual_recipe(device, model.architecture.with_width(TILE), arguments.batchSize)
             if not model.architecture.topology.is_flat:  # none of its rows is ever idle
-                yield check_catch_up(device, MAX_TURNS + 6, model.architecture)
+                yield check_catch_up(device, MAX_STEPS_SINCE_SYNC + 6, model.architecture)
                 yield check_catch_up(device, 20, model.architecture, UNUSUAL)
 
         for check in every_check():

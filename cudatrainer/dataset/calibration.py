@@ -55,7 +55,7 @@ def calibrate(
         formats = dict.fromkeys(file.format for file in members if file.size)
         for format in formats:
             files = [file for file in members if file.format == format]
-            place, outcomes = f"{path}{f', as {format.title}' * (len(formats) > 1)}", Outcomes(curve)
+            place, outcomes = f"{path}{f', as {format.title}' if len(formats) > 1 else ''}", Outcomes(curve)
             applied = 1.0 if scale == AUTO else float(scale)
             is_checked = (checks_records or format != CAISSA) and number % ceil_div(len(asked), MOST_CHECKED) == 0
             if scale == AUTO or is_checked:

@@ -15,7 +15,7 @@ from cudatrainer.dataset.held_games import HeldGames, apart_from_held_games, val
 from cudatrainer.dataset.importers.catalogue import FORMATS, Dialect, Format
 from cudatrainer.dataset.importers.entries import KEPT, RULES
 from cudatrainer.dataset.importers.evidence import Evidence
-from cudatrainer.dataset.importers.inputs import Input, identify, list_files
+from cudatrainer.dataset.importers.input_files import Input, identify, list_files
 from cudatrainer.dataset.importers.normalise import Treatment, normalise
 from cudatrainer.dataset.importers.readers import read_entries
 from cudatrainer.dataset.importers.source import Source
@@ -143,7 +143,7 @@ def _records_of(format: Format, source: Source, treatment: Treatment, job: Job, 
 
 
 def _records(inputs: list[Input], job: Job, summary: Summary, held: HeldGames | None) -> Iterator[Records]:
-    place = f"{inputs[0].path}{' and the other inputs' * (len(inputs) > 1)}"
+    place = f"{inputs[0].path}{' and the other inputs' if len(inputs) > 1 else ''}"
     total = None if any(each.size is None for each in inputs) else sum(each.size or 0 for each in inputs)
     with progress("Converting", total, "bytes") as advance:
         for each in inputs:

@@ -143,9 +143,8 @@ class DataFile:
 
     def read_into(self, out: memoryview, offset: int) -> None:
         with file_errors(self.path, "read"):
-            descriptor = os.open(
-                self.location, os.O_RDONLY | os.O_NONBLOCK
-            )  # a FIFO in its place must not hang the run
+            # A FIFO in its place must not hang the run.
+            descriptor = os.open(self.location, os.O_RDONLY | os.O_NONBLOCK)
             try:
                 count = os.preadv(descriptor, [out], offset)
                 self.require_unchanged(descriptor)
@@ -156,7 +155,7 @@ class DataFile:
 
 
 class Block(NamedTuple):
-    """Of Caissa's records."""
+    """A block of Caissa's records."""
 
     file: DataFile
     first: int

@@ -87,7 +87,7 @@ class DataSet:
         is_exact = all(file.format.has_records for file in self.members)
         count = f"{self.records:,}" if is_exact else f"about {abbreviated(self.records)}"
         kinds = "" if self.has_only_records else f" ({', '.join(titles)})"
-        return f"{count} positions in {len(self.files):,} file{'s' * (len(self.files) > 1)}{kinds}"
+        return f"{count} positions in {len(self.files):,} file{'s' if len(self.files) > 1 else ''}{kinds}"
 
     def holds(self, file: DataFile) -> bool:
         alike = self._by_checksum.get(file.checksum), self._by_inode.get(file.inode)

@@ -37,7 +37,7 @@ PRESETS = {
 
 
 def _spline(values: list[float]) -> NDArray[np.float64]:
-    """By piece count, the Catmull-Rom curve through values that are evenly spaced from 0 to 32 pieces."""
+    """The Catmull-Rom curve at each piece count, through values that are evenly spaced from 0 to 32 pieces."""
     knots, slopes = np.array(values), np.gradient(values)
     places = np.linspace(0, len(values) - 1, MAX_PIECES + 1)
     left = np.minimum(places.astype(int), len(values) - 2)

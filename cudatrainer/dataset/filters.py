@@ -24,7 +24,8 @@ from cudatrainer.board.records import (
 )
 from cudatrainer.support.compile_cache import compiled
 from cudatrainer.support.log import log
-from kernels.cpu.simd import inline, load, peek, popcount, scratch, store
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import load, peek, popcount, scratch, store
 from kernels.spec import MAX_PIECES
 
 # The share of positions that --pieceCountTarget aims at, by pieces // 2.
@@ -50,7 +51,7 @@ class SkipRules(NamedTuple):
     decisive: bool
     by_clock: NDArray[np.float64]  # skip probabilities
     by_piece_count: NDArray[np.float64]
-    # A `VariantDraw`'s keep chances. They apply last, to what the rules have left.
+    # A `OutputBucketDraw`'s keep chances. They apply last, to what the rules have left.
     keep_by_material: NDArray[np.float64] = np.ones((MAX_PIECES + 1, 2))
 
     @classmethod
@@ -65,7 +66,7 @@ class SkipRules(NamedTuple):
 
 
 def _classes(by_class: NDArray[np.float64]) -> NDArray[np.int64]:
-    """Of each piece count. A table has a value for every count, or for every two."""
+    """The class of each piece count. A table has a value for every count, or for every two."""
     return np.arange(MAX_PIECES + 1) * (len(by_class) - 1) // MAX_PIECES
 
 

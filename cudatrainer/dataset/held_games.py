@@ -64,7 +64,7 @@ class HeldGames:
             )
 
     def rest_of(self, blocks: Iterable[Records], place: object) -> Iterator[Records]:
-        """Of one input. The last game of a block may go on in the next."""
+        """Yields the records of one input that are not held out. The last game of a block may go on in the next."""
         unfinished = np.empty((0, 4), np.int64)
         for block in filter(len, blocks):
             records = np.concatenate([unfinished, block])

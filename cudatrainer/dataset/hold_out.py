@@ -15,7 +15,7 @@ def share_of(positions: int) -> float:
 
 
 class Worth(StrEnum):
-    """Of a validation error, as the settings file spells it."""
+    """What a validation error is worth, as the settings file spells it."""
 
     HELD_OUT = "held-out"
     OPTIMISTIC = "optimistic"

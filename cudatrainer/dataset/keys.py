@@ -8,7 +8,8 @@ from cudatrainer.board.bits import random_bits, swap_bytes
 from cudatrainer.board.piece_list import from_piece_list
 from cudatrainer.board.records import Records, unpack
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline, popcount
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import popcount
 
 FEWEST_PAWNS = 3  # with fewer, the pawns say too little about a position
 TELLING_PLY = 24  # by then, games that began alike have parted
@@ -74,7 +75,7 @@ def _least_flipped(squares: int) -> int:
 
 @inline
 def _position_key(board: Board) -> int:
-    """Of the occupied squares and the material. Training also transposes a board without pawns."""
+    """Hashes the occupied squares and the material. Training also transposes a board without pawns."""
     squares = _least_flipped(board.occupied)
     if not pawns(board):
         squares = min(squares, _least_flipped(_transpose(board.occupied)))

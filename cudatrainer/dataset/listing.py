@@ -88,7 +88,7 @@ def _looks_like_data(path: Path) -> bool:
 
 
 def _has_data(folder: Path) -> bool:
-    """By its first few files, and those of the folders in it."""
+    """A folder is judged by its first few files, and those of the folders in it."""
     files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in sorted(names))
     return any(map(_looks_like_data, itertools.islice(files, FOLDER_PROBES)))
 

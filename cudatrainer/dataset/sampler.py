@@ -98,6 +98,6 @@ class Sampler:
         accepted, examined = map(sum, zip(*self._recent, strict=True))
         if len(self._recent) == BARREN_WINDOWS and accepted < BARREN_SHARE * examined:
             share = f"all but {accepted} of {examined:,} sampled" if accepted else "all the"
-            rules = "the skip rules" + " and --frozenVariants" * bool(self._rules.keep_by_material.min() < 1)
+            rules = "the skip rules" + (" and --frozenVariants" if self._rules.keep_by_material.min() < 1 else "")
             raise TrainerError(f"{self._data}: {rules} reject {share} positions")
         return window.accepted

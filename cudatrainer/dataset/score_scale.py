@@ -56,7 +56,7 @@ class Outcomes:
         np.add.at(self._squares, places, points**2)
 
     def rmse(self) -> float | None:
-        """Of the results, as the scores predict them."""
+        """The error with which the scores predict the results."""
         expected = self._curve.expected(SCORES)
         errors = self._squares + expected * (expected * self._positions - 2 * self._points)
         count = self._positions[IS_A_SCORE].sum()

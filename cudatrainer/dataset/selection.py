@@ -10,7 +10,8 @@ from cudatrainer.dataset.filter_presets import Filters
 from cudatrainer.dataset.importers.entries import NOISY_MOVE, PLACEHOLDER, Entries, Entry, board_of, move_number, wide
 from cudatrainer.dataset.importers.normalise import write_record
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline, popcount
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import popcount
 
 # In the order of `_skip_chances`, and then the two that take longer to judge.
 FILTER_NAMES = "placeholder score", "ply", "pieces", "score", "capture or promotion", "random", "in check", "result"

@@ -109,7 +109,7 @@ class Statistics:
         self.scores = np.zeros(len(SCORE_EDGES) + 1, np.int64)  # by magnitude
         self.pieces = np.zeros(MAX_PIECES + 1, np.int64)
         self.buckets = np.zeros(architecture.topology.ft.buckets, np.int64)
-        self.variants = np.zeros(architecture.topology.variants, np.int64)
+        self.output_buckets = np.zeros(architecture.topology.output_buckets, np.int64)
         self.outcomes, self.distinct = Outcomes(), DistinctCounter()
         self._skipped, self._left = np.zeros(len(RULE_NAMES) - 1), np.zeros(MAX_PIECES + 1)
         self._pairs: Counter[Path] = Counter()
@@ -166,7 +166,7 @@ class Statistics:
             (self.scores, np.searchsorted(SCORE_EDGES, abs(fields["score"].astype(np.int64)), "right")),
             (self.pieces, np.bitwise_count(fields["occupied"])),
             (self.buckets, examples.features[:, :, 0].ravel() // BUCKET_ROWS),
-            (self.variants, examples.variants),
+            (self.output_buckets, examples.output_buckets),
         ):
             counts += np.bincount(values, minlength=len(counts))
         hashes = np.empty(len(records), np.int64)

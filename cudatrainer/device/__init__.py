@@ -3,7 +3,7 @@
 import os
 
 from cudatrainer.device.base import Device
-from cudatrainer.device.driver import driver_version
+from cudatrainer.device.nvidia_driver import driver_version
 from cudatrainer.errors import TrainerError
 
 

@@ -90,6 +90,11 @@ def upload(stream: Stream, target: Buffer, source: np.ndarray) -> None:
     stream.synchronize()
 
 
+def constant(device: Device, stream: Stream, values: np.ndarray) -> Buffer:
+    upload(stream, buffer := device.allocate(values.size, values.dtype), values)
+    return buffer
+
+
 def download(stream: Stream, source: Buffer) -> np.ndarray:
     """Copies to ordinary host memory, and waits."""
     target = np.empty(source.size, source.dtype)

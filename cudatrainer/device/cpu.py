@@ -20,8 +20,8 @@ from cudatrainer.device.base import Device
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.compile_cache import enable_cache
 from kernels.buffers import FtOrder
-from kernels.cpu import backward, flat, forward, optimizer, plans, threats
-from kernels.launchers import Launchers
+from kernels.cpu import byte_l1, flat, float_l1, forward, head, listed, optimizer, plans
+from kernels.launchers import L1Launchers, Launchers, TableLaunchers, nothing
 
 CACHE_LINE = 64
 
@@ -111,10 +111,29 @@ def _processor_name() -> str:
 
 class CpuDevice(Device):
     label, is_host = "cpu", True
-    launchers = Launchers(forward, backward, optimizer, plans, flat, threats, FtOrder.BY_TILE, optimizer.ft_room)
+    # A table's update sums its gradient too, so that it steps each part while that is in the cache.
+    launchers = Launchers(
+        forward.accumulate,
+        forward.accumulate,
+        L1Launchers(byte_l1.sum_l1, byte_l1.sum_l1_gradient),
+        L1Launchers(float_l1.sum_l1, float_l1.sum_l1_gradient),
+        head.score,
+        head.backpropagate_head,
+        TableLaunchers(plans.prepare_ft_gradient, plans.schedule_rows, nothing, optimizer.update_ft),
+        TableLaunchers(nothing, nothing, flat.sum_flat_gradient, flat.update_flat),
+        TableLaunchers(listed.count_threats, listed.schedule_threat_rows, nothing, listed.update_threats),
+        flat.decode_boards,
+        listed.list_threats,
+        optimizer.update_dense,
+        optimizer.quantize_ft,
+        optimizer.add_to_mean,
+        FtOrder.BY_TILE,
+        head.LINE_ROOM,
+        optimizer.scratch_sizes,
+    )
 
     def __init__(self, threads: int) -> None:
-        self.description = f"{_processor_name()}, {threads} thread{'s' * (threads > 1)}"
+        self.description = f"{_processor_name()}, {threads} thread{'s' if threads > 1 else ''}"
         self.loader_threads = 1 + threads // 16
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "kernel")

@@ -19,13 +19,14 @@ from numpy.typing import DTypeLike
 
 from cudatrainer.device import cuda_compiler
 from cudatrainer.device.base import Device, Launches, Stream
-from cudatrainer.device.driver import driver_version
+from cudatrainer.device.nvidia_driver import driver_version
 from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, extra_for, find_toolkit
 from cudatrainer.errors import TrainerError
-from kernels import backward, flat, forward, optimizer, plans, threats
+from kernels import backward, forward, optimizer
 from kernels.buffers import FtOrder
-from kernels.definition import Kernel
-from kernels.launchers import Launchers
+from kernels.cuda import flat, float_l1, head, listed, plans
+from kernels.cuda.kernel import Kernel
+from kernels.launchers import L1Launchers, Launchers, TableLaunchers, nothing
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 OLDEST_CAPABILITY = 7, 5
@@ -202,7 +203,25 @@ def _free_pinned(context: driver.CUcontext, address: int) -> None:
 
 class CudaDevice(Device):
     is_host = False
-    launchers = Launchers(forward, backward, optimizer, plans, flat, threats, FtOrder.BY_ROW, backward.ft_room)
+    launchers = Launchers(
+        forward.accumulate,
+        forward.accumulate_floats,
+        L1Launchers(forward.sum_l1, backward.sum_l1_gradient),
+        L1Launchers(float_l1.sum_l1, float_l1.sum_l1_gradient),
+        head.score,
+        head.backpropagate_head,
+        TableLaunchers(plans.prepare_ft_gradient, plans.schedule_rows, backward.sum_ft_gradient, optimizer.update_ft),
+        TableLaunchers(nothing, nothing, flat.sum_flat_gradient, flat.update_flat),
+        TableLaunchers(listed.count_threats, listed.schedule_threat_rows, listed.keep_deltas, listed.update_threats),
+        flat.decode_boards,
+        listed.list_threats,
+        optimizer.update_dense,
+        optimizer.quantize_ft,
+        optimizer.add_to_mean,
+        FtOrder.BY_ROW,
+        head.LINE_ROOM,
+        backward.scratch_sizes,
+    )
 
     def __init__(self, ordinal: int, threads: int) -> None:
         if ordinal >= (count := device_count()):
@@ -226,7 +245,7 @@ class CudaDevice(Device):
         self.description = "{}, sm_{}{}, {:.0f} GB".format(name, *self.capability, memory / 2**30)
         try:
             # This proves the whole toolchain before any output is touched.
-            self.load(optimizer.dense_update_kernel(False, False))
+            self.load(optimizer.dense_update_kernel(False))
         except TrainerError:
             raise
         except Exception as error:

@@ -19,15 +19,15 @@ from numba import cuda
 from cudatrainer.device.toolkit import find_toolkit, link_ptx
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.atomic import atomic_write
-from cudatrainer.support.compile_cache import cache_folder
-from kernels.cuda_types import Parameter
-from kernels.definition import Kernel
+from cudatrainer.support.compile_cache import cache_folder, one_process_at_a_time
+from kernels.cuda.kernel import Kernel
+from kernels.cuda.types import Parameter
 
 Capability = tuple[int, int]
 
 NO_CACHE_SINCE = 12, 5
-# For newer targets NVVM leaves loops rolled, which slows the FT gradient or spills its sums. Linking retargets the PTX.
-NEWEST_PTX_TARGET = 9, 0
+# One PTX serves every card, since linking retargets it. For targets after sm_90, NVVM would leave loops rolled.
+PTX_TARGET = 7, 5
 
 # numba-cuda 0.30 still calls this alias, which numpy 2.5 removed.
 vars(np).setdefault("row_stack", np.vstack)
@@ -47,16 +47,15 @@ def _numba_type(parameter: Parameter) -> numba.types.Type:
     return numba.types.CPointer(scalar) if parameter.is_pointer else scalar
 
 
-def compile_ptx(kernel: Kernel, capability: Capability) -> str:
+def compile_ptx(kernel: Kernel) -> str:
     find_toolkit()  # numba may not find a system's NVVM by itself
-    capability = min(capability, NEWEST_PTX_TARGET)
     signature = tuple(map(_numba_type, kernel.parameters))
     # Older cards hold 1024 threads an SM, and ptxas ignores a bound that cannot be met.
     bounds = kernel.threads, min(kernel.resident, 1024 // kernel.threads)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         return cuda.compile(
-            kernel.function, signature, device=False, abi="numba", cc=capability, fastmath=True, launch_bounds=bounds
+            kernel.function, signature, device=False, abi="numba", cc=PTX_TARGET, fastmath=True, launch_bounds=bounds
         )[0]
 
 
@@ -73,17 +72,18 @@ def link(ptx: str, capability: Capability) -> Binary:
 def build(kernel: Kernel, capability: Capability) -> Binary:
     folder = cache_folder("cuda")
     if folder is None:
-        return link(compile_ptx(kernel, capability), capability)
+        return link(compile_ptx(kernel), capability)
     own_file = Path(kernel.function.__code__.co_filename).read_bytes()  # it may lie outside `kernels`
     made_by = repr([kernel.choices, find_toolkit(), numba_cuda.__version__]).encode()
     path = folder / "{}-sm{}{}-{}".format(kernel.name, *capability, hashlib.sha256(own_file + made_by).hexdigest()[:16])
-    with suppress(OSError, ValueError):
-        checksum, content = path.read_bytes().split(b"\0", 1)
-        if int(checksum) == zlib.crc32(content):
-            entry, report, ptx, cubin = content.split(b"\0", 3)
-            return Binary(entry.decode(), report.decode(), ptx.decode(), cubin)
-    binary = link(compile_ptx(kernel, capability), capability)
-    content = b"\0".join([binary.entry.encode(), binary.report.encode(), binary.ptx.encode(), binary.cubin])
-    with suppress(TrainerError), atomic_write(path) as file:
-        file.write(b"%d\0%s" % (zlib.crc32(content), content))
+    with one_process_at_a_time(path.with_suffix(".lock")):
+        with suppress(OSError, ValueError):
+            checksum, content = path.read_bytes().split(b"\0", 1)
+            if int(checksum) == zlib.crc32(content):
+                entry, report, ptx, cubin = content.split(b"\0", 3)
+                return Binary(entry.decode(), report.decode(), ptx.decode(), cubin)
+        binary = link(compile_ptx(kernel), capability)
+        content = b"\0".join([binary.entry.encode(), binary.report.encode(), binary.ptx.encode(), binary.cubin])
+        with suppress(TrainerError), atomic_write(path) as file:
+            file.write(b"%d\0%s" % (zlib.crc32(content), content))
     return binary

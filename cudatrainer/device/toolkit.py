@@ -115,7 +115,7 @@ class Toolkit(NamedTuple):
         """What to do about each library that cannot be used."""
         found = {name: downgrade_for(driver) for name, version in self.versions().items() if version[0] > driver[0]}
         if not found and not self.links:
-            package = "nvidia-nvjitlink" + "-cu12" * (self.nvvm[0] == 12)
+            package = "nvidia-nvjitlink" + ("-cu12" if self.nvvm[0] == 12 else "")
             found["nvJitLink"] = (
                 f"older than NVVM {dotted(self.nvvm[:2])}, whose PTX it refuses (installing torch can cause this); "
                 f"pip install '{package}>={dotted(self.nvvm[:2])},<{self.nvvm[0] + 1}'"

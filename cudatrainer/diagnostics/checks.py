@@ -19,7 +19,7 @@ from cudatrainer.optimizers import LOOKAHEAD_STEPS, RULES, USUAL, OptimizerSetti
 from cudatrainer.training.scoring import ResidentPositions
 from kernels.formulas import Loss, f32
 from kernels.spec import Topology
-from kernels.units import L1Pass, units_of
+from kernels.units import on_floats
 
 GRADIENT_LIMIT = 1e-3
 ROUNDING_LIMIT = 1e-5
@@ -51,14 +51,11 @@ class Check(NamedTuple):
 
 
 def _gradient_kernels(topology: Topology) -> list[str]:
-    """By layer."""
-    of_ft = "sum_flat_gradient" if topology.is_flat else "sum_ft_gradient"
-    return [
-        of_ft,
-        *["update_threats"] * topology.has_threats,
-        "sum_l1_gradient",
-        *("backpropagate_head" for _ in topology.dense[1:]),
-    ]
+    """The name of the kernel that sums each layer's gradient."""
+    of_tables = ["sum_flat_gradient" if topology.is_flat else "sum_ft_gradient"]
+    of_tables += ["update_threats" for _ in topology.tables[1:]]
+    dense = topology.layers[len(topology.tables) :]
+    return of_tables + ["sum_l1_gradient" if each.weights.neuron_axis else "backpropagate_head" for each in dense]
 
 
 def _differing(found: Array, expected: Array) -> int:
@@ -72,41 +69,48 @@ def _differing_state(first: Model, second: Model) -> int:
     return sum(_differing(a.view(np.uint32), b.view(np.uint32)) for a, b in pairs)
 
 
+def _steps(topology: Topology) -> tuple[float, float]:
+    """The step of the float accumulators, which grows with the top of their clamp, and the error that it may cause."""
+    top = on_floats(topology).float_top or 1
+    return top / 65535, SIXTEEN_BIT_LIMIT * max(top, 1)
+
+
 def _check_scoring(network: Network, model: Model, examples: Examples) -> Iterator[Check]:
     stream, count = network.fork(), len(examples.targets)
     positions = ResidentPositions.beside(network, examples, [count])
     raw = positions.evaluate(stream, network.quantized)
-    yield Check("score_as_engine", "the engine's outputs", _differing(raw, reference.engine(pack(model), examples)), 0)
+    yield Check("score", "the engine's outputs", _differing(raw, reference.engine(pack(model), examples)), 0)
     logits = network.device.allocate(count, np.float32)
     positions.score_float(stream, network.weights, logits)
-    expected = reference.forward(model, examples, quantized=False).logits
+    step, limit = _steps(model.architecture.topology)
+    expected = reference.forward(model, examples, quantized=False, step=step).logits
     error = relative_error(download(stream, logits)[positions.order], expected)
-    limit = ROUNDING_LIMIT if model.architecture.topology.has_byte_l1 else SIXTEEN_BIT_LIMIT
-    yield Check("sum_l1_float", "the unquantized outputs", error, limit)
+    yield Check("score", "the unquantized outputs", error, limit)
 
 
 def _check_passes(harness: Harness, model: Model, examples: Examples, gradients: FloatTensors) -> Iterator[Check]:
     """Also hands back the device's own gradients."""
     topology = model.architecture.topology
-    expected = reference.forward(model, examples)
+    expected = reference.forward(model, examples, step=_steps(topology)[0])
     backward = reference.backward(expected, examples, harness.optimizer.loss)
     loss, stream, work = harness.train(1, RATE).squared_error, harness.network.fork(), harness.network.work
     gradients |= harness.first_gradients()
 
     # Each device orders the accumulators its own way. Their order is proven by the sums that follow.
-    l1, limit = L1Pass.in_training(topology), ROUNDING_LIMIT if topology.is_rounded else SIXTEEN_BIT_LIMIT
-    clamped = np.rint(expected.accumulators.clip(0, 1) * l1.one).astype(l1.accumulator_type)
+    l1, limit = work.l1.form, ROUNDING_LIMIT if topology.is_rounded else _steps(topology)[1]
+    scale = l1.top / work.l1.float_top if work.l1.float_top else topology.ft.weights.scale
+    clamped = np.rint(expected.accumulators * scale).clip(0, l1.top).astype(l1.accumulator_type)
+    clamped = np.pad(clamped, [(0, 0), (0, 0), (0, topology.padded_width - topology.width)])
     found, wanted = (np.sort(each, axis=None, kind="stable") for each in (download(stream, work.accumulators), clamped))
     if topology.is_rounded:
         yield Check("accumulate", "the accumulators, sorted", _differing(found, wanted), 0)
     else:
-        yield Check("accumulate", "the accumulators, sorted", relative_error(found / l1.one, wanted / l1.one), limit)
-    sums, deltas = (
-        download(stream, b).reshape(-1, l1.outputs)[harness.places[0]] for b in (work.l1_sums, work.l1_deltas)
-    )
+        yield Check("accumulate", "the accumulators, sorted", relative_error(found / scale, wanted / scale), limit)
+    own = harness.places[0], slice(topology.dense[0].outputs)
+    sums, deltas = (download(stream, each).reshape(-1, l1.outputs)[own] for each in (work.l1_sums, work.l1_deltas))
     l1_weights = expected.tensors[topology.dense_layers[0].weights.name]
-    unbiased = reference.weighted_sums(expected.inputs[0], l1_weights, examples.variants)
-    yield Check("sum_l1", "L1's sums", relative_error(sums * units_of(topology).l1_sum, unbiased), limit)
+    unbiased = reference.weighted_sums(expected.inputs[0], l1_weights, examples.output_buckets)
+    yield Check("sum_l1", "L1's sums", relative_error(sums * work.l1.sum_unit, unbiased), limit)
     expected_loss = np.sum(reference.misses(expected, examples, harness.optimizer.loss)[0] ** 2)
     yield Check("backpropagate_head", "the loss", relative_error(loss, expected_loss), limit)
     yield Check("backpropagate_head", "L1's deltas", relative_error(deltas, backward.l1_deltas), GRADIENT_LIMIT)
@@ -135,7 +139,9 @@ def _check_optimizer(harness: Harness, model: Model, gradients: FloatTensors, ba
     packed = pack(after)
     for layer in topology.layers:
         of_table = "update_flat" if topology.is_flat else "update_ft"
-        kernel = "update_dense" if layer in topology.dense_layers else of_table if layer.biases else "update_threats"
+        kernel = (
+            "update_dense" if layer not in topology.table_layers else of_table if layer.biases else "update_threats"
+        )
         expected = [stacked(each, layer) for each in reference.step(before, layer, gradients, RATE, recipe, batch_size)]
         found, old_weights = [stacked(arrays, layer) for arrays in after.floats], stacked(before.weights, layer)
         error = worst(map(relative_error, found[1:], expected[1:]))
@@ -143,8 +149,9 @@ def _check_optimizer(harness: Harness, model: Model, gradients: FloatTensors, ba
         # Where there is only decay, a move is a few of the last bits of its weight. So both must be float32.
         error = relative_error(found[0] - old_weights, expected[0].astype(np.float32) - old_weights)
         yield Check(kernel, f"{layer.name}'s move", error, GRADIENT_LIMIT)
-        error = _differing(stacked(quantized.tensors, layer), stacked(packed.tensors, layer))
-        yield Check(kernel, f"{layer.name}'s quantized copy", error, 0)
+        if layer.packed_tensors:
+            error = _differing(stacked(quantized.tensors, layer), stacked(packed.tensors, layer))
+            yield Check(kernel, f"{layer.name}'s quantized copy", error, 0)
 
 
 def check_kernels(harness: Harness, model: Model, examples: Examples) -> Iterator[Check]:
@@ -196,7 +203,7 @@ def check_catch_up(
 
     The batches are so small that rows are idle for one step, for many, and for all.
     """
-    architecture = small_architecture(32, buckets=2, variants=1, like=like)
+    architecture = small_architecture(32, buckets=2, output_buckets=min(like.topology.output_buckets, 2), like=like)
     model, batches = lively_model(architecture), [random_examples(architecture, 4, seed) for seed in range(23)]
     harness, results = Harness(device, model, batches, replace(recipe, averages=False)), []
     for is_dense in (False, True):

@@ -61,19 +61,21 @@ class Harness:
         return {name: moments / gain for name, moments in self.network.read_model().first_moments.items()}
 
 
-def small_architecture(width: int, buckets: int, variants: int, like: Architecture = DEFAULT_PRESET) -> Architecture:
+def small_architecture(
+    width: int, buckets: int, output_buckets: int, like: Architecture = DEFAULT_PRESET
+) -> Architecture:
     """An architecture with other counts. Its buckets have several king squares each."""
     return replace(
         like,
-        name=f"{buckets} buckets and {variants} variants",
+        name=f"{buckets} buckets and {output_buckets} variants",
         pieces=replace(like.pieces, king_map=tuple(square % buckets for square in range(32))),
         width=width,
-        variant_table=by_material(lambda pieces, has_queen: pieces % variants),
+        output_bucket_table=by_material(lambda pieces, has_queen: pieces % output_buckets),
     )
 
 
 def lively_model(architecture: Architecture, seed: int = 1) -> Model:
-    """Unlike a new net, it has biases, a factorizer and unequal variants, and its gates are open, shut and full."""
+    """Unlike a new net, it has biases, a factorizer and unequal output buckets, and open, shut and full gates."""
     usual_spreads = replace(architecture, initial_deviations=(None,) * len(architecture.initial_deviations))
     model = replace(random_model(usual_spreads, seed, ft_deviation=0.1), architecture=architecture)
     random = np.random.default_rng(seed)
@@ -89,6 +91,12 @@ def lively_model(architecture: Architecture, seed: int = 1) -> Model:
             values, clip = model.weights[tensor.name], min(1.9, tensor.quantization.clip)
             values += random.normal(0.3 if tensor is layer.biases else 0, deviation, tensor.shape)
             values.clip(-clip, clip, out=values)
+        shared = architecture.topology.factorizer_of(layer)
+        for own, tensor in zip(layer.tensors, shared.tensors if shared else (), strict=False):
+            model.weights[tensor.name] += (model.weights[own.name][:1] / 4).clip(
+                -tensor.quantization.clip, tensor.quantization.clip
+            )
+            model.weights[own.name] *= 0.75
     return model
 
 
@@ -109,7 +117,7 @@ def _random_records(count: int, random: np.random.Generator) -> Records:
 
 
 def random_examples(architecture: Architecture, count: int, seed: int = 1) -> Examples:
-    """Lists of every length. As in real games, a few buckets, variants and rows take most of the entries."""
+    """Lists of every length. As in real games, a few buckets, output buckets and rows take most of the entries."""
     random, topology = np.random.default_rng(seed), architecture.topology
     if topology.is_flat or topology.has_threats:  # its device needs real boards
         return make_examples(_random_records(count, random), architecture, Labelling(symmetries=True, key=seed))
@@ -124,5 +132,5 @@ def random_examples(architecture: Architecture, count: int, seed: int = 1) -> Ex
     rows[..., 0] = OWN_KING_ROWS + king_squares
     is_present = np.arange(MAX_PIECES) < random.integers(2, MAX_PIECES + 1, (count, 1, 1))
     features = np.where(is_present, BUCKET_ROWS * buckets[..., None] + rows, topology.ft.padding)
-    variants = skewed(topology.variants, count).astype(np.uint8)
-    return Examples(features.astype(np.uint16), variants, random.random(count, np.float32))
+    output_buckets = skewed(topology.output_buckets, count).astype(np.uint8)
+    return Examples(features.astype(np.uint16), output_buckets, random.random(count, np.float32))

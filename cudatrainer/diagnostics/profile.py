@@ -1,10 +1,9 @@
 """The time of each launcher within real steps, and the bytes that it cannot avoid moving."""
 
 import copy
-import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +12,14 @@ from cudatrainer.device.base import Device, Event, PinnedBatch, Stream
 from cudatrainer.diagnostics.harness import Harness
 from cudatrainer.nets.model import Model
 from cudatrainer.nets.threats import threats_of
-from kernels.buffers import MAX_TURNS
+from kernels.buffers import MAX_STEPS_SINCE_SYNC
 from kernels.bursts import BOARD_WORDS
-from kernels.launchers import Launchers
+from kernels.inputs.threats import NO_THREAT
+from kernels.launchers import L1Launchers, TableLaunchers
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, THREAT_ROWS
-from kernels.threat_index import NO_THREAT
-from kernels.units import L1Pass
+from kernels.units import in_training
+
+REPORTED_AS = {"accumulate_floats": "accumulate", "keep_deltas": "update_threats"}
 
 
 class KernelTime(NamedTuple):
@@ -27,21 +28,28 @@ class KernelTime(NamedTuple):
     bytes: int
 
 
-class _Timed:
-    """Stands in for a module of launchers, and puts each launcher between two events."""
+def _timed(launchers: Any, device: Device, spans: list[tuple[str, Event, Event]]) -> Any:
+    """The same tuple of launchers, with each between two events."""
 
-    def __init__(self, launchers: object, device: Device, spans: list[tuple[str, Event, Event]]) -> None:
-        self._launchers, self._device, self._spans = launchers, device, spans
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
+    def timed(launcher: Callable[..., None]) -> Callable[..., None]:
         def launch(stream: Stream, *arguments: object) -> None:
-            began, ended = self._device.event(timed=True), self._device.event(timed=True)
+            began, ended = device.event(timed=True), device.event(timed=True)
             stream.record(began)
-            getattr(self._launchers, name)(stream, *arguments)
+            launcher(stream, *arguments)
             stream.record(ended)
-            self._spans.append((name, began, ended))
+            spans.append((REPORTED_AS.get(launcher.__name__, launcher.__name__), began, ended))
 
         return launch
+
+    groups = {
+        name: _timed(each, device, spans)
+        for name, each in launchers._asdict().items()
+        if isinstance(each, L1Launchers | TableLaunchers)
+    }
+    single = {
+        name: timed(each) for name, each in launchers._asdict().items() if callable(each) and name != "scratch_sizes"
+    }
+    return launchers._replace(**groups, **single)
 
 
 def _slab_rows(batch: PinnedBatch) -> int:
@@ -59,24 +67,25 @@ def least_traffic(batch: PinnedBatch, following: PinnedBatch, keeps_slabs: bool)
     Without `keeps_slabs`, as on the CPU, `update_ft` does the work of `sum_ft_gradient` too, and needs no slabs.
     """
     topology, (positions, groups, *_) = batch.topology, batch.counts
-    dense = [4 * math.prod(layer.shape) for layer in topology.dense_layers]
-    l1_parts, *head_parts = (groups * size // topology.variants for size in dense)
+    dense = [4 * layer.padded_size for layer in topology.dense_layers]
+    l1_parts, *head_parts = (groups * size // topology.output_buckets for size in dense)
     if not keeps_slabs:
-        l1_parts = dense[0]  # the CPU sums it by variant
-    l1, seen_bytes = L1Pass.in_training(topology), 2 if topology.is_rounded else 4
-    columns, deltas = 2 * positions * topology.width, 4 * positions * l1.outputs
+        l1_parts = dense[0]  # the CPU sums it by output bucket
+    l1, copy_bytes = in_training(topology).form, 2 if topology.is_rounded else 4
+    columns, deltas = 2 * positions * topology.padded_width, 4 * positions * l1.outputs
     accumulators = columns * l1.accumulator_type.itemsize
-    # CUDA's general L1 leaves the accumulator deltas in memory, as float16.
-    written_deltas = 2 * columns if keeps_slabs and not (topology.has_byte_l1 or topology.is_flat) else 0
-    slabs, plans = 4 * _slab_rows(batch) * topology.width, int(np.count_nonzero(batch.features != topology.ft.padding))
-    # Once in MAX_TURNS steps every row is due. Its three floats are read and written, and its copy is written.
+    # CUDA's L1 in floats leaves the accumulator deltas in memory, as float16.
+    written_deltas = 2 * columns if keeps_slabs and not (l1.is_bytes or topology.is_flat) else 0
+    slabs = 4 * _slab_rows(batch) * topology.padded_width
+    plans = int(np.count_nonzero(batch.features != topology.ft.padding))
+    # At a sync every row is due. Its three floats are read and written, and its copy is written.
     due = np.count_nonzero(np.union1d(batch.features, following.features) != topology.ft.padding)
-    due += (topology.ft.rows - due) // MAX_TURNS
-    ft_rows = int((24 + seen_bytes) * due + 24 * (BUCKET_ROWS * topology.ft.is_factorized + 1)) * topology.width
+    due += (topology.ft.rows - due) // MAX_STEPS_SINCE_SYNC
+    ft_rows = int((24 + copy_bytes) * due + 24 * (BUCKET_ROWS * topology.ft.is_factorized + 1)) * topology.padded_width
     ft_gradient = (written_deltas or accumulators) + deltas + plans
     used_rows = len(np.unique(batch.features))
     traffic = {
-        "accumulate": batch.features.nbytes + seen_bytes * used_rows * topology.width + accumulators,
+        "accumulate": batch.features.nbytes + copy_bytes * used_rows * topology.padded_width + accumulators,
         "sum_l1": accumulators + dense[0] + deltas,
         "backpropagate_head": 3 * deltas + sum(head_parts),
         "sum_l1_gradient": accumulators + deltas + l1_parts + written_deltas,
@@ -107,14 +116,14 @@ def _threat_traffic(batch: PinnedBatch, following: PinnedBatch, delta_inputs: in
     own, next_ones = (threats_of(each.features.reshape(-1, 2, MAX_PIECES), topology) for each in (batch, following))
     entries, used = int(np.count_nonzero(own != NO_THREAT)), len(np.unique(own))
     due, lists = len(np.union1d(own, next_ones)), 2 * entries + 16 * len(own)
-    due += (THREAT_ROWS - due) // MAX_TURNS
-    kept, by_row = (2 * len(own) * topology.width * 17 // 8, 4 * entries) if gathers else (0, 0)
+    due += (THREAT_ROWS - due) // MAX_STEPS_SINCE_SYNC
+    kept, by_row = (2 * len(own) * topology.padded_width * 17 // 8, 4 * entries) if gathers else (0, 0)
     return {
         "list_threats": batch.features.nbytes + lists,
         "count_threats": lists + 4 * THREAT_ROWS,
         "schedule_threat_rows": 4 * 6 * THREAT_ROWS + gathers * lists + by_row,
-        "accumulate": lists + used * topology.width * (1 if topology.is_rounded else 4),
-        "update_threats": 25 * due * topology.width + delta_inputs + (2 * kept + by_row if gathers else lists),
+        "accumulate": lists + used * topology.padded_width * (1 if topology.is_rounded else 4),
+        "update_threats": 25 * due * topology.padded_width + delta_inputs + (2 * kept + by_row if gathers else lists),
     }
 
 
@@ -122,8 +131,7 @@ def profile_step(device: Device, model: Model, batches: list[Examples], steps: i
     """Medians over `steps`. All the work goes to one stream here, so that no launcher is timed beside another."""
     spans: list[tuple[str, Event, Event]] = []
     serial, stream = copy.copy(device), device.stream()
-    forward, backward, optimizer, plans, flat, threats = (_Timed(each, device, spans) for each in device.launchers[:6])
-    launchers = Launchers(forward, backward, optimizer, plans, flat, threats, *device.launchers[6:])
+    launchers = _timed(device.launchers, device, spans)
     vars(serial).update(stream=lambda: stream, launchers=launchers, recorded=lambda launches: launches)
     harness = Harness(serial, model, batches)
     harness.train(2)  # compiles, and touches every page

@@ -9,7 +9,8 @@ from cudatrainer.dataset.features import Examples
 from cudatrainer.diagnostics.reference_threats import threats
 from cudatrainer.nets.model import SLOW, Model, PackedNet
 from cudatrainer.optimizers import USUAL, OptimizerSettings
-from kernels.spec import Activation, Layer, Tensor, Topology
+from kernels.links import Link, Reading, Rescale
+from kernels.spec import Layer, Tensor, Topology
 
 Array: TypeAlias = np.ndarray
 Tensors: TypeAlias = Mapping[str, Array]
@@ -17,38 +18,82 @@ Loss: TypeAlias = tuple[float, float, float]  # the power of the error; the slop
 
 
 class Curve(NamedTuple):
-    value: Callable[[Array], Array]
-    slope: Callable[[Array], Array]  # at the input
-    as_engine: Callable[[Array, int], Array]  # on integers, in which the second argument stands for 1
+    value: Callable[[Array, float], Array]  # the second argument is the top
+    slope: Callable[[Array, float], Array]
+    as_engine: Callable[[Array, int, int], Array]  # on integers, with the top and with what stands for 1
 
 
-def gate(values: Array) -> Array:
-    return (values > 0) & (values < 1)
+def divided(values: Array, divisor: int) -> Array:
+    """Towards zero."""
+    return np.where(values < 0, -(-values // divisor), values // divisor)
+
+
+def within(values: Array, top: float) -> Array:
+    return (values > 0) & (values < top)
 
 
 CURVES = {
-    Activation.NONE: Curve(lambda z: z, np.ones_like, lambda z, one: z),
-    Activation.CRELU: Curve(lambda z: z.clip(0, 1), gate, lambda z, one: z.clip(0, one)),
-    Activation.SCRELU: Curve(
-        lambda z: z.clip(0, 1) ** 2, lambda z: 2 * z * gate(z), lambda z, one: z.clip(0, one) ** 2 // one
+    "none": Curve(lambda z, top: z, lambda z, top: np.ones_like(z), lambda z, top, one: z),
+    "ReLU": Curve(lambda z, top: z.clip(0), lambda z, top: z > 0, lambda z, top, one: z.clip(0)),
+    "CReLU": Curve(lambda z, top: z.clip(0, top), within, lambda z, top, one: z.clip(0, top)),
+    "SCReLU": Curve(
+        lambda z, top: z.clip(0, top) ** 2,
+        lambda z, top: 2 * z * within(z, top),
+        lambda z, top, one: z.clip(0, top) ** 2 // one,
+    ),
+    # In integers its sum comes squared already.
+    "square": Curve(
+        lambda z, top: (z**2).clip(0, top), lambda z, top: 2 * z * (z**2 < top), lambda z, top, one: z.clip(0, top)
+    ),
+    "hardSwish": Curve(
+        lambda z, top: z * (z + 3).clip(0, 6) * z.dtype.type(1 / 6),
+        lambda z, top: np.select([z <= -3, z < 3], [0, (2 * z + 3) / 6], 1),
+        lambda z, top, one: divided(z * (z + 3 * one).clip(0, 6 * one), 6 * one),
     ),
 }
 
 
-def activated(topology: Topology, accumulators: Array, one: int = 1) -> Array:
+def _top(topology: Topology) -> float:
+    return np.inf if topology.activation == "SqrReLU" else topology.top
+
+
+def activated(topology: Topology, accumulators: Array, top: float) -> Array:
     """L1's inputs, [position][input]."""
-    clamped = accumulators.clip(0, one)
+    clamped = np.minimum(accumulators[:, : topology.perspectives].clip(0), top).astype(accumulators.dtype)
     first, second = np.split(clamped, 2, axis=2)
-    outputs = {Activation.CRELU: clamped, Activation.SCRELU: clamped**2, Activation.PAIRWISE: first * second}
+    outputs = {"CReLU": clamped, "SCReLU": clamped**2, "SqrReLU": clamped**2, "pairwise": first * second}
     return outputs[topology.activation].reshape(len(clamped), -1)
 
 
-def _at_accumulators(topology: Topology, accumulators: Array, at_inputs: Array) -> Array:
-    at_inputs = at_inputs.reshape(len(accumulators), 2, -1)
-    if topology.activation is not Activation.PAIRWISE:
-        return at_inputs * CURVES[topology.activation].slope(accumulators)
-    first, second = np.split(accumulators.clip(0, 1), 2, axis=2)
-    return np.concatenate([at_inputs * second, at_inputs * first], axis=2) * gate(accumulators)
+def _at_accumulators(topology: Topology, accumulators: Array, top: float, at_inputs: Array) -> Array:
+    at_sides = np.zeros((len(accumulators), 2, topology.neurons))
+    at_sides[:, : topology.perspectives] = at_inputs.reshape(len(accumulators), -1, topology.neurons)
+    if topology.activation != "pairwise":
+        return at_sides * within(accumulators, top) * (1 if topology.activation == "CReLU" else 2 * accumulators)
+    first, second = np.split(accumulators.clip(0, top), 2, axis=2)
+    return np.concatenate([at_sides * second, at_sides * first], axis=2) * within(accumulators, top)
+
+
+def _places(link: Link) -> tuple[slice, slice, slice]:
+    """Where a link's sums lie, those that gate them, and the inputs that it makes."""
+    sums, gates, inputs = (
+        slice(first, first + link.length) for first in (link.first, link.first + link.gate, link.place)
+    )
+    return sums, gates, inputs
+
+
+def _joined(readings: Iterable[Reading], value_of: Callable[[Reading], Array]) -> Array:
+    values = [(reading.link, value_of(reading)) for reading in readings]
+    inputs = np.zeros((len(values[0][1]), max(link.place + link.length for link, _ in values)), values[0][1].dtype)
+    for link, value in values:
+        inputs[:, _places(link)[2]] += link.sign * value
+    return inputs
+
+
+def _float_value(reading: Reading, sums: Array) -> Array:
+    own, gates, _ = _places(reading.link)
+    value = CURVES[reading.link.activation].value(reading.gain * sums[:, own], reading.top)
+    return value * (reading.gain * sums[:, gates]) if reading.link.gate else value
 
 
 def round_away(values: Array) -> Array:
@@ -57,12 +102,14 @@ def round_away(values: Array) -> Array:
 
 
 def folded(topology: Topology, weights: Tensors) -> dict[str, Array]:
-    """The tensors that the engine has, with the factorizer added to the rows of every bucket."""
+    """The tensors that the engine has, with each factorizer added to the weights of every bucket."""
     tensors = {tensor.name: weights[tensor.name] for tensor in topology.packed_tensors}
     ft = topology.table_layers[0]
     if ft.factorizer and topology.ft.is_factorized:
         by_bucket = weights[ft.weights.name].reshape(topology.ft.buckets, -1, topology.width)
         tensors[ft.weights.name] = (by_bucket + weights[ft.factorizer.name]).reshape(ft.weights.shape)
+    for name in (name for name in weights if " factorizer " in name):
+        tensors[name.replace(" factorizer", "")] = weights[name.replace(" factorizer", "")] + weights[name]
     return tensors
 
 
@@ -95,11 +142,11 @@ def accumulate(topology: Topology, tensors: Tensors, examples: Examples) -> Arra
     return sums.reshape(-1, 2, topology.width)
 
 
-def weighted_sums(inputs: Array, weights: Array, variants: Array) -> Array:
-    """Of a dense layer, without its biases."""
+def weighted_sums(inputs: Array, weights: Array, output_buckets: Array) -> Array:
+    """A dense layer's sums, without its biases."""
     sums = np.zeros((len(inputs), weights.shape[2]), np.result_type(inputs, weights))
-    for variant, own in enumerate(weights):
-        sums[variants == variant] = inputs[variants == variant] @ own
+    for output_bucket, own in enumerate(weights):
+        sums[output_buckets == output_bucket] = inputs[output_buckets == output_bucket] @ own
     return sums
 
 
@@ -107,35 +154,35 @@ class Forward(NamedTuple):
     topology: Topology
     tensors: Tensors  # as the pass saw them
     accumulators: Array
+    top: float  # of those
     inputs: list[Array]  # of each dense layer
     sums: list[Array]  # of each dense layer, with its biases
-
-    @property
-    def logits(self) -> Array:
-        return self.sums[-1][:, 0]
+    logits: Array
 
     @property
     def scores(self) -> Array:
         return 1 / (1 + np.exp(-self.logits))
 
 
-def forward(model: Model, examples: Examples, quantized: bool = True) -> Forward:
-    """As in training, or without `quantized` on the float weights in any case."""
+def forward(model: Model, examples: Examples, quantized: bool = True, step: float | None = None) -> Forward:
+    """The training pass. Without `quantized` it reads the floats, and rounds the accumulators to any `step`."""
     topology = model.architecture.topology
     if quantized and topology.is_rounded:
         whole = integers(model)
         tensors = {t.name: whole[t.name] / t.quantization.scale for t in topology.packed_tensors}
-        accumulators = accumulate(topology, whole, examples) / topology.ft.weights.scale  # whole sums keep gates exact
+        exact, scale, cut = accumulate(topology, whole, examples), topology.ft.weights.scale, 2**topology.shift
+        accumulators, top = exact / scale, np.rint(_top(topology) * scale) / scale  # whole sums keep the gates exact
+        values = activated(topology, exact, np.rint(top * scale)) // cut * cut / topology.activation_scale
     else:
         tensors = folded(topology, {name: array.astype(np.float64) for name, array in model.weights.items()})
-        accumulators = accumulate(topology, tensors, examples)
-    values, inputs, sums = activated(topology, accumulators), [], []
-    for dense, layer in zip(topology.dense, topology.dense_layers, strict=True):
+        accumulators, top = accumulate(topology, tensors, examples), _top(topology)
+        values = activated(topology, np.rint(accumulators / step) * step if step else accumulators, top)
+    inputs, sums = [values * topology.l1_scales.gain], list[Array]()
+    for layer, readings in zip(topology.dense_layers, topology.readings, strict=True):
         weights, biases = _of_layer(tensors, layer)
-        inputs.append(values)
-        sums.append(weighted_sums(values, weights, examples.variants) + biases[examples.variants, 0])
-        values = CURVES[dense.activation].value(sums[-1])
-    return Forward(topology, tensors, accumulators, inputs, sums)
+        sums.append(weighted_sums(inputs[-1], weights, examples.output_buckets) + biases[examples.output_buckets, 0])
+        inputs.append(_joined(readings, lambda reading: _float_value(reading, sums[reading.link.source])))
+    return Forward(topology, tensors, accumulators, top, inputs[:-1], sums, inputs[-1][:, 0])
 
 
 def misses(passed: Forward, examples: Examples, kind: Loss = USUAL.loss) -> tuple[Array, Array]:
@@ -157,17 +204,28 @@ class Backward(NamedTuple):
 def backward(passed: Forward, examples: Examples, kind: Loss = USUAL.loss) -> Backward:
     topology, power, (errors, slopes) = passed.topology, float(kind[0]), misses(passed, examples, kind)
     gradients = {tensor.name: np.zeros(tensor.shape) for tensor in topology.tensors}
-    at_outputs = (power * np.sign(errors) * np.abs(errors) ** (power - 1) * slopes)[:, None]
-    layers = zip(topology.dense, topology.dense_layers, passed.inputs, passed.sums, strict=True)
-    for dense, layer, inputs, sums in reversed(list(layers)):
-        deltas, at_outputs = at_outputs * CURVES[dense.activation].slope(sums), np.zeros(inputs.shape)
+    at_inputs = (power * np.sign(errors) * np.abs(errors) ** (power - 1) * slopes)[:, None]
+    at_sums = [np.zeros(sums.shape) for sums in passed.sums]
+    for number, layer in reversed(list(enumerate(topology.dense_layers))):
+        for link, top, gain, *_ in topology.readings[number]:
+            (own, gates, place), curve = _places(link), CURVES[link.activation]
+            z, at_value = gain * passed.sums[link.source], link.sign * at_inputs[:, place]
+            at_sums[link.source][:, own] += (
+                gain * at_value * curve.slope(z[:, own], top) * (z[:, gates] if link.gate else 1)
+            )
+            if link.gate:
+                at_sums[link.source][:, gates] += gain * at_value * curve.value(z[:, own], top)
+        inputs, deltas, at_inputs = passed.inputs[number], at_sums[number], np.zeros(passed.inputs[number].shape)
         weight_gradient, bias_gradient = _of_layer(gradients, layer)
-        for variant, weights in enumerate(passed.tensors[layer.weights.name]):
-            own = examples.variants == variant
-            weight_gradient[variant], bias_gradient[variant] = inputs[own].T @ deltas[own], deltas[own].sum(0)
-            at_outputs[own] = deltas[own] @ weights.T
+        for output_bucket, weights in enumerate(passed.tensors[layer.weights.name]):
+            is_own = examples.output_buckets == output_bucket
+            weight_gradient[output_bucket] = inputs[is_own].T @ deltas[is_own]
+            bias_gradient[output_bucket] = deltas[is_own].sum(0)
+            at_inputs[is_own] = deltas[is_own] @ weights.T
+    for name in (name for name in gradients if " factorizer " in name):
+        gradients[name][0] = gradients[name.replace(" factorizer", "")].sum(0)
 
-    at_columns = _at_accumulators(topology, passed.accumulators, at_outputs)
+    at_columns = _at_accumulators(topology, passed.accumulators, passed.top, at_inputs * topology.l1_scales.gain)
     ft = topology.table_layers[0]
     weight_gradient, bias_gradient = _of_layer(gradients, ft)
     for table, lists in _lists(topology, examples):
@@ -176,7 +234,7 @@ def backward(passed: Forward, examples: Examples, kind: Loss = USUAL.loss) -> Ba
     bias_gradient[:] = at_columns.sum((0, 1))
     if ft.factorizer and topology.ft.is_factorized:
         gradients[ft.factorizer.name][0] = weight_gradient.reshape(topology.ft.buckets, -1, topology.width).sum(0)
-    return Backward(gradients, deltas)
+    return Backward(gradients, at_sums[0])
 
 
 def _direction(rule: str, t: int, betas: tuple[float, float], first: Array, second: Array) -> tuple[float, Array]:
@@ -197,7 +255,7 @@ def _direction(rule: str, t: int, betas: tuple[float, float], first: Array, seco
 def step(
     model: Model, layer: Layer, gradients: Tensors, rate: float, recipe: OptimizerSettings = USUAL, batch_size: int = 1
 ) -> list[dict[str, Array]]:
-    """Of one layer. Returns its weights and both moments."""
+    """Steps one layer, and returns its weights and both moments."""
     topology, (beta1, beta2), rule = model.architecture.topology, recipe.betas, recipe.rule.name
     t, after = model.steps[layer.name] + 1, list[dict[str, Array]]([{}, {}, {}])
     count = 1 if rule == "adamw" else batch_size  # bullet's rules see the mean loss, and the moments are of the sum
@@ -215,48 +273,85 @@ def step(
                 weights = moved.clip(np.minimum(weights, -clip), np.maximum(weights, clip))
                 if rule == "ranger" and t % 6 == 0:
                     weights = (weights + model.extras[SLOW][name]) / 2
+        if shared := topology.factorizer_of(layer):  # it moves first, and the clip holds for the sum too
+            other, clip = name.replace(" ", " factorizer "), recipe.clips.get(name, tensor.quantization.clip)
+            total = weights + step(model, shared, gradients, rate, recipe, batch_size)[0][other]
+            before = folded(topology, model.weights)[name]
+            weights = weights + total.clip(np.minimum(before, -clip), np.maximum(before, clip)) - total
         for arrays, array in zip(after, (weights, first, second), strict=True):
             arrays[name] = array
     return after
 
 
-def _float_head(net: PackedNet, sums: Array, variants: Array) -> Array:
-    """In float32, where each sum is a chain of fused multiply-adds in the order of its inputs."""
+def _fused(a: Array, b: Array | float, c: Array) -> Array:
+    return (a.astype(np.float64) * b + c).astype(np.float32)
 
-    def fused(a: Array, b: Array, c: Array) -> Array:
-        return (a.astype(np.float64) * b + c).astype(np.float32)
 
-    topology = net.architecture.topology
-    unit = np.array(topology.l1_sum_unit, np.float32)
-    values = fused(sums.astype(np.float32), unit, net.of_layer(topology.dense_layers[0])[1][variants, 0])
-    for before, layer in zip(topology.dense, topology.dense_layers[1:], strict=False):
-        inputs, (weights, biases) = CURVES[before.activation].value(values), net.of_layer(layer)
-        values = biases[variants, 0]
-        for k in range(inputs.shape[1]):
-            values = fused(inputs[:, k, None], weights[variants, k], values)
-    return round_away(values[:, 0].clip(-2047, 2047) * topology.output_scale).astype(np.int64)
+def _wrapped(values: Array) -> Array:
+    return values.astype(np.int32).astype(np.int64)
+
+
+def _rescaled(values: Array, rescale: Rescale) -> Array:
+    return divided(values * rescale.multiplier, rescale.divisor) // 2**rescale.shift
+
+
+def _whole(values: Array, scale: float) -> Array:
+    return round_away((values * np.float32(scale)).clip(-2047 * 2**20, 2047 * 2**20)).astype(np.int64)
+
+
+def _engine_inputs(topology: Topology, reader: int, sums: list[Array]) -> Array:
+    """Integers are int64 here, and floats are float32."""
+    scale = topology.input_scales[reader]
+
+    def value_of(reading: Reading) -> Array:
+        link, source_scale = reading.link, topology.sum_scales[reading.link.source]
+        if not scale or not reading.rescale:
+            return _float_value(reading, sums[link.source].astype(np.float32) * np.float32(1 / (source_scale or 1)))
+        (own, gates, _), whole = _places(link), sums[link.source] if source_scale else _whole(sums[link.source], scale)
+        z, gate = whole[:, own] ** (2 if link.activation == "square" else 1), whole[:, gates]
+        z, gate = (_rescaled(each, reading.rescale).clip(-(2**31), 2**31 - 1) for each in (z, gate))
+        value = CURVES[link.activation].as_engine(z, reading.whole_top, reading.one)
+        return divided(value * gate, reading.one) if link.gate else value
+
+    inputs = _joined(topology.readings[reader], value_of)
+    return _wrapped(inputs) if scale else inputs
 
 
 def engine(net: PackedNet, examples: Examples) -> Array:
-    """The engine's raw outputs."""
-    topology, variants = net.architecture.topology, examples.variants
+    """The engine's raw outputs. In floats, each sum is a chain of fused multiply-adds in the order of its inputs."""
+    topology, output_buckets = net.architecture.topology, examples.output_buckets
+    shift, unit, rescale, _ = net.architecture.topology.l1_scales
     tensors = {name: array.astype(np.int64) for name, array in net.tensors.items() if array.dtype.kind == "i"}
+    floats = {
+        t.name: net[t.name].astype(np.float32) * np.float32(1 / t.quantization.scale)
+        for each in topology.dense_layers
+        for t in each.tensors
+    }
     accumulators = accumulate(topology, tensors, examples).astype(np.int16).astype(np.int64)
-    values = activated(topology, accumulators, round(topology.ft.weights.scale))
-    if topology.has_float_head or len(topology.dense) == 1:
-        l1 = topology.dense_layers[0]
-        sums = weighted_sums(values, tensors[l1.weights.name], variants).astype(np.int32).astype(np.int64)
-        if topology.has_float_head:
-            return _float_head(net, sums, variants)
-        return np.trunc(sums[:, 0] / topology.l1_divisor).astype(np.int64) + _of_layer(tensors, l1)[1][variants, 0, 0]
-    values //= topology.l1_divisor
-    for number, (dense, layer) in enumerate(zip(topology.dense, topology.dense_layers, strict=True), 1):
-        weights, biases = _of_layer(tensors, layer)
-        values = weighted_sums(values, weights, variants) + biases[variants, 0]
-        if number < len(topology.dense):
-            one = round(topology.dense[number].input_scale)
-            values = CURVES[dense.activation].as_engine(values // round(dense.weights.scale), one)
-    return values[:, 0]
+    inputs = activated(topology, accumulators, np.rint(_top(topology) * topology.ft.weights.scale)) // 2**shift
+    if "L1 weights" in tensors:
+        products = _wrapped(weighted_sums(inputs, tensors["L1 weights"], output_buckets))
+    else:  # each product is cut to a whole number of the unit
+        weights = net["L1 weights"] * np.float32(2**shift / topology.activation_scale / unit)
+        terms = (
+            own.astype(np.float32)[:, None] * weights[output_bucket]
+            for own, output_bucket in zip(inputs, output_buckets, strict=True)
+        )
+        products = _wrapped(np.array([each.astype(np.int64).sum(0) for each in terms]))
+    if rescale:
+        sums = [_wrapped(_rescaled(products, rescale) + tensors["L1 biases"][output_buckets, 0])]
+    else:
+        sums = [_fused(products.astype(np.float32), np.float32(unit).item(), floats["L1 biases"][output_buckets, 0])]
+    for reader, layer in enumerate(topology.dense_layers[1:]):
+        inputs = _engine_inputs(topology, reader, sums)
+        weights, biases = _of_layer(tensors if topology.input_scales[reader] else floats, layer)
+        sums.append(biases[output_buckets, 0])
+        if topology.input_scales[reader]:
+            sums[-1] = _wrapped(sums[-1] + weighted_sums(inputs, weights, output_buckets))
+        for k in range(0 if topology.input_scales[reader] else inputs.shape[1]):
+            sums[-1] = _fused(inputs[:, k, None], weights[output_buckets, k], sums[-1])
+    output = _engine_inputs(topology, -1, sums)[:, 0]
+    return output if topology.input_scales[-1] else _whole(output, topology.output_scale)
 
 
 def stacked(tensors: Tensors, layer: Layer) -> Array:

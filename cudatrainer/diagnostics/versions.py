@@ -8,7 +8,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from cudatrainer.device.driver import driver_version
+from cudatrainer.device.nvidia_driver import driver_version
 from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, downgrade_for, extra_for, find_toolkit
 
 # By requirement, the module that tells its version. A test keeps these in step with setup.cfg.
@@ -40,7 +40,7 @@ def _cuda_findings() -> Iterator[Finding]:
         yield Finding("NVIDIA driver", "none")
         return
     too_old = driver[0] < OLDEST_MAJOR
-    yield Finding("NVIDIA driver", f"for CUDA {dotted(driver)}", "update it to version 525 or later" * too_old)
+    yield Finding("NVIDIA driver", f"for CUDA {dotted(driver)}", "update it to version 525 or later" if too_old else "")
     try:
         toolkit = find_toolkit()
     except ToolkitError as error:

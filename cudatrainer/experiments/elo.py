@@ -43,7 +43,7 @@ class Standing:
 
     @property
     def _variance(self) -> float:
-        """Of `score`. One imagined pair, spread over all outcomes, keeps a few equal pairs from looking certain."""
+        """One imagined pair, spread over all outcomes, keeps a few equal pairs from making `score` look certain."""
         weights = np.add(self.pairs, 1 / len(self.pairs))
         return float(np.average((PAIR_SCORES - self.score) ** 2, weights=weights)) / sum(self.pairs)
 
@@ -52,7 +52,7 @@ class Standing:
         return elo_of(self.score - margin), elo_of(self.score + margin)
 
     def log_likelihood_ratio(self, hypotheses: Hypotheses) -> float:
-        """Of elo1 against elo0, with the score taken as normally distributed."""
+        """Weighs elo1 against elo0, with the score taken as normally distributed."""
         low, high = map(score_of, hypotheses)
         return ((self.score - low) ** 2 - (self.score - high) ** 2) / (2 * self._variance)
 

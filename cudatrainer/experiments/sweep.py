@@ -49,7 +49,7 @@ def _by_flags(given: dict[str, object]) -> dict[str, object]:
 
 
 def _mark_of(settings: Settings) -> str:
-    """Of all that decides the result. Defaults are left out, so that a new option unmarks no run."""
+    """A hash of all that decides the result. Defaults are left out, so that a new option unmarks no run."""
     names = [name for name, option in OPTIONS.items() if option.kind != Kind.PROCESS or name == "stop_at"]
     stages, usual = [anchored(stage.settings) for stage in stages_of(settings)], anchored(Settings())
     if settings.stages:
@@ -150,7 +150,7 @@ class Sweeper:
         process = multiprocessing.get_context("spawn").Process(target=_train, args=(self._command, folder, device))
         process.start()
         self._jobs[process.sentinel] = _Job(settings, device, process)
-        self._console.say(f"Training {folder.name}" + f" on {device}" * (device != "auto"))
+        self._console.say(f"Training {folder.name}" + (f" on {device}" if device != "auto" else ""))
         if self.is_stopping:  # the signal came too early to reach it
             process.terminate()
 

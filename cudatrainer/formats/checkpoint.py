@@ -24,7 +24,7 @@ from kernels.spec import Layer
 MAGIC = b"PKCC"  # 0x43434B50
 VERSION = 1
 HEADER = struct.Struct("<4sIIIQ")  # magic, version, layers, 0, positions
-LAYER_HEADER = struct.Struct("<IIIIQ")  # inputs, outputs, variants, 0, steps
+LAYER_HEADER = struct.Struct("<IIIIQ")  # inputs, outputs, output buckets, 0, steps
 
 TRAILER_MAGIC = b"CUDATRNR"
 TRAILER_VERSION = 1
@@ -33,7 +33,7 @@ EXTRAS_VERSION = 2
 TRAILER_HEAD = struct.Struct("<8sII")  # magic, version, bytes of JSON
 TRAILER_FOOT = struct.Struct("<I8s")  # CRC-32 of all that comes before, magic
 MAX_TRAILER = 1 << 24
-MAX_LAYERS = 8
+MAX_LAYERS = 16
 MAX_COUNTER = 1 << 62  # of positions and steps, so that a run can add to them
 
 Trailer: TypeAlias = dict[str, Any]  # JSON; runs/state.py gives it its meaning
@@ -95,8 +95,8 @@ def candidates(path: Path, width: int, run: Trailer | None) -> list[Architecture
 
 def _sizes(layer: Layer) -> tuple[int, int, int]:
     """As a layer's header has them. Its last row, the biases, does not count as an input."""
-    variants, rows, outputs = layer.shape
-    return rows - (layer.biases is not None), outputs, variants
+    output_buckets, rows, outputs = layer.shape
+    return rows - (layer.biases is not None), outputs, output_buckets
 
 
 def _unused_biases(layer: Layer) -> list[FloatArray]:
@@ -107,8 +107,8 @@ def _unused_biases(layer: Layer) -> list[FloatArray]:
 def _stretches(model: Model, layer: Layer) -> Iterator[FloatArray]:
     """A layer's floats in the order of the file, as views."""
     for arrays in model.floats:
-        for variant in range(layer.shape[0]):
-            yield from (arrays[tensor.name][variant] for tensor in layer.tensors)
+        for output_bucket in range(layer.shape[0]):
+            yield from (arrays[tensor.name][output_bucket] for tensor in layer.tensors)
             yield from _unused_biases(layer)
 
 
@@ -172,11 +172,11 @@ def _read_header(path: Path, file: BinaryIO, size: int) -> tuple[list[tuple[int,
     for _ in range(layers):
         if len(head := file.read(LAYER_HEADER.size)) < LAYER_HEADER.size:
             raise truncated
-        inputs, outputs, variants = LAYER_HEADER.unpack(head)[:3]
-        if (end := file.tell() + 3 * 4 * (inputs + 1) * outputs * variants) > size:
+        inputs, outputs, output_buckets = LAYER_HEADER.unpack(head)[:3]
+        if (end := file.tell() + 3 * 4 * (inputs + 1) * outputs * output_buckets) > size:
             raise truncated
         file.seek(end)
-        sizes.append((inputs, outputs, variants))
+        sizes.append((inputs, outputs, output_buckets))
     return sizes, positions
 
 
@@ -211,7 +211,7 @@ def _read_summary(path: Path, file: BinaryIO) -> Summary:
     size = os.fstat(file.fileno()).st_size
     sizes, positions = _read_header(path, file, size)
     following = size - file.tell()
-    floats = sum((inputs + 1) * outputs * variants for inputs, outputs, variants in sizes)
+    floats = sum((inputs + 1) * outputs * output_buckets for inputs, outputs, output_buckets in sizes)
     run, checksum, extras, averaged = _read_trailer(path, file, following, 4 * floats) or (None, None, (), 0)
     expected = candidates(path, sizes[0][1], run)
     for architecture in expected:

@@ -51,7 +51,7 @@ def require_architecture(asked: Architecture | None, found: Architecture, path: 
     """A file decides its architecture. --arch may only agree."""
     if asked and found.name not in (asked.name, with_added_factorizer(asked).name):
         is_own = not {asked.name, found.name} <= PRESETS.keys()
-        keys = f", which differs in {', '.join(differing_keys(asked, found))}" * is_own
+        keys = f", which differs in {', '.join(differing_keys(asked, found))}" if is_own else ""
         raise TrainerError(
             f"--arch {asked.name}: {path} is {found.name}{keys}. Leave --arch out, or see convertCheckpoint --arch"
         )

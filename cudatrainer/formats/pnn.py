@@ -10,16 +10,20 @@ from pathlib import Path
 import numpy as np
 
 from cudatrainer.errors import OverflowingValue, TrainerError, file_errors
+from cudatrainer.formats.bullet_state import read_raw
 from cudatrainer.formats.odd_sizes import explain_size
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import PackedNet
+from cudatrainer.nets.layout import Part
+from cudatrainer.nets.model import PackedNet, check_fits, pack
 from cudatrainer.nets.presets import ADDED_FACTORIZER, CAISSA_15, PRESETS
 from cudatrainer.support.atomic import atomic_write
+from kernels.formulas import JUST_UNDER_HALF
 from kernels.limits import MAX_WIDTH, WIDTH_MULTIPLE
+from kernels.spec import Tensor
 
 MAGIC = b"NNSC"
 HEADERLESS_HINT = "a net without a header, such as bullet's, needs its --arch"
-HEADER = struct.Struct("<4sI4I4I24x")  # magic, version, and in format 12 each layer's inputs and then its variants
+HEADER = struct.Struct("<4sI4I4I24x")  # magic, version, and in format 12 each layer's inputs and then its buckets
 FORMAT_12, FORMAT_18 = 12, 18
 FORMAT_14 = 14  # format 15 at one width
 FORMAT_14_ARCHITECTURE = CAISSA_15.with_width(1024)
@@ -32,7 +36,7 @@ def header_of(architecture: Architecture, version: int | None = None) -> bytes:
     if architecture.layout.version is None:
         return b""
     version, sizes = version or architecture.layout.version, [0] * 8
-    for number, layer in enumerate(architecture.topology.layers if version == FORMAT_12 else ()):
+    for number, layer in enumerate(architecture.topology.layers[:4] if version == FORMAT_12 else ()):
         sizes[4 + number], sizes[number], _ = layer.weights.shape
     return HEADER.pack(MAGIC, version, *sizes)
 
@@ -47,15 +51,23 @@ def is_told_by_header(architecture: Architecture) -> bool:
     return preset is not None and architecture.name in (preset.name, preset.name + ADDED_FACTORIZER)
 
 
+def _fit_their_type(values: np.ndarray, tensor: Tensor) -> bool:
+    if values.dtype == tensor.quantization.dtype:
+        return True
+    limits = np.iinfo(tensor.quantization.dtype)
+    return limits.min <= values.min() and values.max() <= limits.max
+
+
 def _pieces(path: Path, net: PackedNet, version: int | None) -> Iterator[bytes | memoryview]:
     layout = net.architecture.layout
     yield header_of(net.architecture, version)
     for part in layout.parts(net.architecture.topology):
         values = part.within(net[part.tensor.name])
-        stored = np.ascontiguousarray(values, part.dtype)
-        if stored.dtype != values.dtype and (stored != values).any():
-            raise OverflowingValue(f"{path}: cannot pack the {part.tensor.name}: they do not fit {part.dtype}")
-        yield stored.data
+        if not _fit_their_type(values, part.tensor):
+            problem = f"they do not fit {part.tensor.quantization.dtype}"
+            raise OverflowingValue(f"{path}: cannot pack the {part.tensor.name}: {problem}")
+        scale = part.tensor.quantization.scale
+        yield np.ascontiguousarray(values / scale if part.is_rounded_on_loading else values, part.dtype).data
         yield (layout.padding * part.padding)[: part.padding]
 
 
@@ -131,7 +143,25 @@ def _architecture(path: Path, header: bytes, size: int, asked: Architecture | No
     return found
 
 
+def _as_the_engine_loads(path: Path, part: Part, values: np.ndarray) -> np.ndarray:
+    name, quantization = part.tensor.name, part.tensor.quantization
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise TrainerError(f"{path}: damaged, or another network: NaN or infinite {name}")
+    if part.is_rounded_on_loading:
+        with np.errstate(over="ignore"):
+            scaled = values * np.float32(quantization.scale)
+        values = np.trunc(scaled + np.copysign(JUST_UNDER_HALF, scaled), dtype=np.float64)
+    if not _fit_their_type(values, part.tensor):
+        raise TrainerError(
+            f"{path}: damaged, or another network: at their scale, the {name} do not fit {quantization.dtype}"
+        )
+    return values
+
+
 def read_net(path: Path, asked: Architecture | None = None) -> PackedNet:
+    if asked and asked.layout.version is None and (raw := read_raw(path, asked)):
+        check_fits(raw.architecture.topology, raw.weights, path)
+        return pack(raw)
     with file_errors(path, "read the net"), open(path, "rb") as file:
         architecture = _architecture(path, file.read(HEADER.size), os.fstat(file.fileno()).st_size, asked)
         net, layout = PackedNet.zeros(architecture), architecture.layout
@@ -143,13 +173,11 @@ def read_net(path: Path, asked: Architecture | None = None) -> PackedNet:
             if len(content) != part.bytes - part.padding or (checks_padding and padding != bytes(part.padding)):
                 raise TrainerError(f"{path}: the net is truncated or damaged: its padding is not zero")
             place = part.within(net[part.tensor.name])
-            place[...] = np.frombuffer(content, part.dtype).reshape(place.shape)
-            if part.tensor.quantization.is_float and not np.isfinite(place).all():
-                raise TrainerError(f"{path}: damaged, or another network: NaN or infinite {part.tensor.name}")
+            place[...] = _as_the_engine_loads(path, part, np.frombuffer(content, part.dtype)).reshape(place.shape)
     return net
 
 
 def read_version(path: Path) -> int:
-    """Of a net that `read_net` accepts."""
+    """The net must be one that `read_net` accepts."""
     with file_errors(path, "read the net"), open(path, "rb") as file:
         return HEADER.unpack(file.read(HEADER.size))[1]

@@ -11,34 +11,13 @@ INT16 = np.iinfo(np.int16)
 
 
 @compiled
-def _accumulate(
-    table: NDArray[np.int16],
-    biases: NDArray[np.int16],
-    features: NDArray[np.uint16],
-    ti: NDArray[np.int8],
-    threats: NDArray[np.uint16],
-    one: int,
-) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
-    rows, width = table.shape
-    clamped, sums = np.empty((len(features), 2, width), np.int32), np.empty(width, np.int32)
-    lowest, highest = np.full(width, 2**31 - 1, np.int32), np.full(width, -(2**31), np.int32)
-    for position in range(len(features)):
-        for side in range(2):
-            for column in range(width):
-                sums[column] = biases[column]
-            for feature in features[position, side]:
-                if feature < rows:
-                    for column in range(width):
-                        sums[column] += table[feature, column]
-            for threat in threats[position, side]:
-                if threat < len(ti):
-                    for column in range(width):
-                        sums[column] += ti[threat, column]
-            for column in range(width):
-                lowest[column] = min(lowest[column], sums[column])
-                highest[column] = max(highest[column], sums[column])
-                clamped[position, side, column] = np.minimum(np.maximum(np.int16(sums[column]), 0), np.int16(one))
-    return clamped, lowest, highest
+def _add_rows(sums: NDArray[np.int32], table: NDArray[np.signedinteger], lists: NDArray[np.uint16]) -> None:
+    for perspective in range(len(lists)):
+        for entry in range(lists.shape[1]):
+            row = lists[perspective, entry]
+            if row < len(table):
+                for column in range(table.shape[1]):
+                    sums[perspective, column] += table[row, column]
 
 
 def accumulate(
@@ -46,10 +25,11 @@ def accumulate(
 ) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
     """The clamped accumulators, and each column's lowest and highest sum."""
     topology = net.architecture.topology
-    table, biases = (np.ascontiguousarray(array[0], np.int16) for array in net.of_layer(topology.table_layers[0]))
-    ti = net.of_layer(topology.table_layers[1])[0][0] if topology.has_threats else np.empty((0, 0))
-    threats = np.ascontiguousarray(ti, np.int8), threats_of(features, topology)
-    return _accumulate(table, biases[0], features, *threats, round(topology.ft.weights.scale))
+    sums = np.tile(net.of_layer(topology.table_layers[0])[1][0].astype(np.int32), (2 * len(features), 1))
+    for layer, lists in zip(topology.table_layers, (features, threats_of(features, topology)), strict=False):
+        _add_rows(sums, np.ascontiguousarray(net[layer.weights.name][0]), lists.reshape(len(sums), -1))
+    clamped = sums.astype(np.int16).clip(0, topology.whole_top).astype(np.int32)
+    return clamped.reshape(len(features), 2, -1), sums.min(axis=0), sums.max(axis=0)
 
 
 def headroom(lowest: int, highest: int) -> int:

@@ -12,17 +12,18 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.nets.inputs import Input, PieceSquares
 from cudatrainer.nets.layout import Layout
 from cudatrainer.nets.rules import broken_rules
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, Activation, Dense, Topology
+from kernels.links import Link
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, Dense, Topology
 
 FEWEST_PIECES = 2
 
-VariantTable: TypeAlias = tuple[tuple[int, int], ...]  # [pieces][whether there is a queen]
+OutputBucketTable: TypeAlias = tuple[tuple[int, int], ...]  # [pieces][whether there is a queen]
 
 
-def by_material(variant_of: Callable[[int, bool], int]) -> VariantTable:
+def by_material(output_bucket_of: Callable[[int, bool], int]) -> OutputBucketTable:
     """Tabulates a rule, which gets the number of pieces, kings included, and whether either side has a queen."""
     counts = (max(pieces, FEWEST_PIECES) for pieces in range(MAX_PIECES + 1))
-    return tuple((variant_of(pieces, False), variant_of(pieces, True)) for pieces in counts)
+    return tuple((output_bucket_of(pieces, False), output_bucket_of(pieces, True)) for pieces in counts)
 
 
 class EvalRule(Enum):
@@ -36,14 +37,18 @@ class Architecture:
     pieces: PieceSquares
     more_inputs: tuple[Input, ...] = ()  # their rows are added into the same accumulators
     width: int
-    activation: Activation  # of the accumulators
+    activation: str  # of the accumulators
+    top: float = 1  # of their clamp
+    perspectives: int = 2
+    shift: int = 0  # of L1's inputs
     dense: tuple[Dense, ...]
-    variant_table: VariantTable
+    output: tuple[Link, ...]
+    output_bucket_table: OutputBucketTable
     is_rounded: bool  # whether the training passes see the weights as the engine will
     eval_scale: float  # the score for an output of 1. It makes targets of scores, and evals of outputs
     eval_rule: EvalRule
     initial_deviations: tuple[float | None, ...]  # of each layer's weights; None stands for sqrt(2 / inputs)
-    variants_start_equal: bool
+    output_buckets_start_equal: bool
     layout: Layout
     definition: str = field(default="", compare=False, repr=False)  # as JSON, without the width
 
@@ -51,13 +56,19 @@ class Architecture:
     def topology(self) -> Topology:
         """The part that the kernels need."""
         tables = tuple(each.table for each in (self.pieces, *self.more_inputs))
-        variants = 1 + max(map(max, self.variant_table))
-        return Topology(tables, self.width, self.activation, self.dense, variants, self.is_rounded)
+        output_buckets = 1 + max(map(max, self.output_bucket_table))
+        layers = tables, self.width, self.activation, self.dense, self.output
+        return Topology(*layers, output_buckets, self.is_rounded, self.perspectives, self.shift, self.top)
 
     @property
     def ten_to_one(self) -> float:
         """The score at which the odds of a win are ten to one. Caissa's is exactly 400."""
         return round(self.eval_scale * math.log(10), 9)
+
+    @property
+    def wiring(self) -> tuple[object, ...]:
+        """What decides the evals of given floats, besides the tensors' shapes and the choice of their rows."""
+        return self.activation, self.top, self.output, [(dense.links, dense.top) for dense in self.dense]
 
     def with_width(self, width: int | None) -> Self:
         """None keeps its own."""
@@ -67,17 +78,20 @@ class Architecture:
         factorizer = self.pieces.factorizer and replace(self.pieces.factorizer, is_on=is_on)
         return replace(self, pieces=replace(self.pieces, factorizer=factorizer))
 
-    def material_of(self, variant: int) -> list[tuple[int, bool]]:
-        """The piece counts, in ascending order, that choose a variant, each with whether it takes a queen."""
+    def material_of(self, output_bucket: int) -> list[tuple[int, bool]]:
+        """The piece counts, in ascending order, that choose an output bucket, each with whether it takes a queen."""
         material = itertools.product(range(FEWEST_PIECES, MAX_PIECES + 1), (False, True))
-        return [(pieces, queen) for pieces, queen in material if self.variant_table[pieces][queen] == variant]
+        return [
+            (pieces, queen) for pieces, queen in material if self.output_bucket_table[pieces][queen] == output_bucket
+        ]
 
     def require_kernels(self) -> None:
-        for key, remedy in broken_rules(self.topology):
+        for key, remedy in broken_rules(self.topology, self.layout):
             raise TrainerError(f"{self.name}: {key}: {remedy}")
 
     def __str__(self) -> str:
         topology = self.topology
         outputs = "".join(f" -> {dense.outputs}" for dense in self.dense)
-        shape = f"({topology.ft.buckets}x{BUCKET_ROWS}{' + threats' * topology.has_threats} -> {self.width})x2{outputs}"
-        return f"{self.name}, {shape}, {topology.variants} variant{'s' * (topology.variants > 1)}"
+        inputs = f"{topology.ft.buckets}x{BUCKET_ROWS}{' + threats' if topology.has_threats else ''}"
+        shape = f"({inputs} -> {self.width})x{self.perspectives}{outputs}"
+        return f"{self.name}, {shape}, {topology.output_buckets} variant{'s' if topology.output_buckets > 1 else ''}"

@@ -15,11 +15,11 @@ ROUNDING_MARGIN = 1 - 2**-22  # float32 must not round a bound outwards
 def within_clips(model: Model, clips: Mapping[str, float], frozen_variants: Sequence[int]) -> Model:
     """`clips` are by tensor name. Ranger's slow weights are clipped too, or they would pull the others back out."""
     topology = model.architecture.topology
-    of_variants = {tensor.name for layer in topology.dense_layers for tensor in layer.tensors}
+    of_output_buckets = {tensor.name for layer in topology.dense_layers for tensor in layer.tensors}
 
     def clipped(arrays: FloatTensors) -> FloatTensors:
         changed = {name: arrays[name].clip(-clip, clip) for name, clip in clips.items()}
-        for name in of_variants.intersection(changed):
+        for name in of_output_buckets.intersection(changed):
             changed[name][list(frozen_variants)] = arrays[name][list(frozen_variants)]
         return arrays | changed
 

@@ -2,34 +2,36 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import yaml
 
 from cudatrainer.errors import TrainerError
-from cudatrainer.nets.architecture import FEWEST_PIECES, Architecture, EvalRule, VariantTable, by_material
+from cudatrainer.nets import wiring
+from cudatrainer.nets.architecture import FEWEST_PIECES, Architecture, EvalRule, OutputBucketTable, by_material
 from cudatrainer.nets.inputs import PieceSquares, Threats
 from cudatrainer.nets.layout import Field, Layout
 from cudatrainer.nets.rules import broken_rules
 from cudatrainer.support import values
 from cudatrainer.support.text import printable
 from cudatrainer.support.yaml_text import Section, parse_yaml
-from kernels.formulas import ACTIVATIONS
-from kernels.limits import MAX_VARIANTS, MAX_WIDTH, WIDTH_MULTIPLE
-from kernels.spec import MAX_PIECES, Activation, Dense, Factorizer, Quantization, ceil_div
+from kernels.activations import ACCUMULATOR_ACTIVATIONS, NONE
+from kernels.limits import MAX_DENSE_LAYERS, MAX_OUTPUT_BUCKETS, MAX_WIDTH, WIDTH_MULTIPLE
+from kernels.links import Link
+from kernels.spec import MAX_PIECES, Dense, Factorizer, Quantization, ceil_div
 
+DENSE_NAMES = tuple(f"L{number + 1}" for number in range(MAX_DENSE_LAYERS))
 KEYS = (
-    *("kingMap", "width", "activation", "outputBuckets", "splitByQueen", "bucketsStartEqual", "rounded"),
-    *("evalScale", "evalRule", "FT", "TI", "L1", "L2", "L3", "file"),
+    *("kingMap", "width", "activation", "ceiling", "perspectives", "shift", "outputBuckets", "splitByQueen"),
+    *("bucketsStartEqual", "rounded", "evalScale", "evalRule", "FT", "TI", *DENSE_NAMES, "output", "file"),
 )
-DENSE_NAMES = "L1", "L2", "L3"
-ACTIVATION_NAMES = {"CReLU": Activation.CRELU, "SCReLU": Activation.SCRELU, "pairwise": Activation.PAIRWISE}
+DENSE_KEYS = "outputs", "activation", "reads", "ceiling", "weights", "biases", "factorizer"
 TYPES = "int8", "int16", "int32", "float32"
-# The types that `rules.py` allows these tensors.
-FEWER_TYPES = {"FT weights": ["int16"], "FT biases": ["int16"], "TI weights": ["int8"], "L1 weights": ["int8", "int16"]}
+TABLE_TYPES = {"FT": "int16", "TI": "int8"}  # the widest in which an engine holds them
+USUAL_TABLE_SCALE = 255.0
 DEEPEST_KEY = 3  # as in L1.weights.scale
-# A field's run, and whether its variants lie inside.
+# A field's run, and whether its output buckets lie inside.
 ORDERS = {
     "bucket-input-output": (1, False),
     "bucket-output-input": (None, False),
@@ -39,23 +41,7 @@ ORDERS = {
 PADDINGS = {"zeros": b"\0", "bullet": b"bullet"}
 SCALE, CLIP = values.ratio(1e-6, 2**31), values.ratio(1e-6, 1e9)
 DEVIATION = values.or_none(values.ratio(1e-9, 6), "auto")
-
-
-def _offering(parse: values.Parser, offer: str) -> values.Parser:
-    """A parser whose error offers only what would work. The rules refuse its other values, with their reasons."""
-
-    def parse_or_offer(value: object) -> object:
-        try:
-            return parse(value)
-        except ValueError:
-            raise ValueError(offer) from None
-
-    return parse_or_offer
-
-
-ACCUMULATOR_ACTIVATION = _offering(
-    values.word_of(ACTIVATION_NAMES), f"{' or '.join(ACTIVATION_NAMES)}, each of which clamps to 0..1 first"
-)
+CEILING = values.ratio(1 / 64, 64)
 
 
 def _refuse_blanks(node: yaml.Node | None, source: object, keys: Sequence[str] = ()) -> None:
@@ -82,17 +68,31 @@ def _names(value: object) -> list[str]:
     return value
 
 
-def _variant_table(root: Section) -> VariantTable:
-    buckets = root.value("outputBuckets", values.integer(1, MAX_VARIANTS), 1)
-    by_queen = root.value("splitByQueen", values.switch, False)
+def _output_buckets(value: object) -> int | list[int]:
+    if not isinstance(value, list):
+        return values.integer(1, MAX_OUTPUT_BUCKETS)(value)
+    if len(value) != MAX_PIECES + 1:
+        raise ValueError(f"a bucket for each number of pieces from 0 to {MAX_PIECES} (it has {len(value)})")
+    return list(map(values.integer(0, MAX_OUTPUT_BUCKETS - 1), value))
 
-    def bucket_of(pieces: int, buckets: int) -> int:
-        return (pieces - FEWEST_PIECES) // ceil_div(MAX_PIECES, buckets)
 
-    all_used = [count for count in range(1, MAX_VARIANTS + 1) if bucket_of(MAX_PIECES, count) == count - 1]
-    if buckets not in all_used:
-        raise root.error("outputBuckets", f"no position would reach the last; these work: {all_used}")
-    return by_material(lambda pieces, has_queen: bucket_of(pieces, buckets) * (1 + by_queen) + (has_queen and by_queen))
+def _output_bucket_table(root: Section) -> OutputBucketTable:
+    given, by_queen = root.value("outputBuckets", _output_buckets, 1), root.value("splitByQueen", values.switch, False)
+
+    def evenly(count: int) -> list[int]:
+        return [(pieces - FEWEST_PIECES) // ceil_div(MAX_PIECES, count) for pieces in range(MAX_PIECES + 1)]
+
+    buckets = given if isinstance(given, list) else evenly(given)
+    if not isinstance(given, list) and buckets[-1] != given - 1:
+        all_used = [count for count in range(1, MAX_OUTPUT_BUCKETS + 1) if evenly(count)[-1] == count - 1]
+        raise root.error("outputBuckets", f"no position would reach the last; these work, or a list: {all_used}")
+    if unused := set(range(max(buckets[FEWEST_PIECES:]))) - set(buckets[FEWEST_PIECES:]):
+        raise root.error("outputBuckets", f"no position has the bucket {min(unused)}; number them from 0 without a gap")
+    return by_material(lambda pieces, has_queen: buckets[pieces] * (1 + by_queen) + (has_queen and by_queen))
+
+
+def _factorizer(layer: Section) -> Factorizer | None:
+    return Factorizer(layer.section("factorizer", ("clip",)).value("clip", CLIP)) if layer.has("factorizer") else None
 
 
 class _Layers:
@@ -100,60 +100,99 @@ class _Layers:
 
     def __init__(self, root: Section) -> None:
         self._root = root
-        self.dense_names = DENSE_NAMES if root.has("L2") or root.has("L3") else DENSE_NAMES[:1]
+        self._names = DENSE_NAMES[
+            : 1 + max(number for number, name in enumerate(DENSE_NAMES) if root.has(name) or not number)
+        ]
         self.deviations: list[float | None] = []
         self.fields: dict[str, Field] = {}
+        self._outputs: list[int] = []
+        self._last: Section = root
+
+    def _tensor(self, layer_name: str, layer: Section, part: str, more_keys: Sequence[str] = ()) -> Quantization:
+        """A file may hold a tensor in floats with a scale, or a table in a wider type. The engine converts those."""
+        tensor, name = layer.section(part, ("type", "scale", "clip", *more_keys)), f"{layer_name} {part}"
+        dtype = file_type = tensor.value("type", values.word_of(TYPES))
+        usual_scale = USUAL_TABLE_SCALE if layer_name in TABLE_TYPES else 1.0
+        scale = tensor.value("scale", SCALE, usual_scale) if dtype == "float32" else tensor.value("scale", SCALE)
+        clip = tensor.value("clip", CLIP)
+        if layer_name in TABLE_TYPES:
+            dtype = min(dtype, TABLE_TYPES[layer_name], key=TYPES.index)
+        elif dtype == "float32" and scale != 1:
+            dtype = "int8" if part == "weights" and round(clip * scale) <= 127 else "int32"
+        if "init" in more_keys:
+            self.deviations.append(tensor.value("init", DEVIATION, None))
+        order = ORDERS[tensor.value("order", values.word_of(ORDERS), next(iter(ORDERS)))]
+        self.fields[name] = Field(name, *order, None if file_type == dtype else file_type)
+        return Quantization(dtype, scale, clip)
 
     def _tensors(self, name: str, layer: Section) -> tuple[Quantization, Quantization]:
-        weights = layer.section("weights", ("type", "scale", "clip", "init", "order"))
-        biases = layer.section("biases", ("type", "scale", "clip"))
-        self.deviations.append(weights.value("init", DEVIATION, None))
-        order = ORDERS[weights.value("order", values.word_of(ORDERS), next(iter(ORDERS)))]
-        for field in (Field(f"{name} weights", *order), Field(f"{name} biases")):
-            self.fields[field.tensor] = field
-        return self._quantization(f"{name} weights", weights), self._quantization(f"{name} biases", biases)
-
-    @staticmethod
-    def _quantization(name: str, tensor: Section) -> Quantization:
-        dtype = tensor.value("type", _offering(values.word_of(TYPES), " or ".join(FEWER_TYPES.get(name, TYPES))))
-        scale = tensor.value("scale", SCALE, 1.0) if dtype == "float32" else tensor.value("scale", SCALE)
-        return Quantization(dtype, scale, tensor.value("clip", CLIP))
+        return self._tensor(name, layer, "weights", ("init", "order")), self._tensor(name, layer, "biases")
 
     def pieces(self) -> PieceSquares:
         king_map = self._root.value("kingMap", values.or_none(_king_map), None) or [0] * 64
-        ft, factorizer = self._root.section("FT", ("weights", "biases", "factorizer")), None
-        if ft.has("factorizer"):
-            factorizer = Factorizer(ft.section("factorizer", ("clip",)).value("clip", CLIP))
-        return PieceSquares("FT", tuple(king_map), *self._tensors("FT", ft), factorizer)
+        ft = self._root.section("FT", ("weights", "biases", "factorizer"))
+        return PieceSquares("FT", tuple(king_map), *self._tensors("FT", ft), _factorizer(ft))
 
     def threats(self) -> tuple[Threats, ...]:
         if not self._root.has("TI"):
             return ()
-        weights = self._root.section("TI", ("weights",)).section("weights", ("type", "scale", "clip", "init"))
-        self.deviations.append(weights.value("init", DEVIATION, None))
-        self.fields["TI weights"] = Field("TI weights")
-        return (Threats("TI", self._quantization("TI weights", weights)),)
+        return (Threats("TI", self._tensor("TI", self._root.section("TI", ("weights",)), "weights", ("init",))),)
 
-    def dense(self, name: str) -> Dense:
-        layer = self._root.section(name, ("outputs", "activation", "weights", "biases"))
-        hidden = " or ".join(word for word, known in ACTIVATION_NAMES.items() if known in ACTIVATIONS)
-        offer = "none in the last layer" if name == self.dense_names[-1] else hidden
-        activation = layer.value("activation", _offering(values.or_none(values.word_of(ACTIVATION_NAMES)), offer), None)
-        outputs, tensors = layer.value("outputs", values.integer(1, MAX_WIDTH)), self._tensors(name, layer)
-        return Dense(name, outputs, ACTIVATION_NAMES.get(activation, Activation.NONE), *tensors)
+    def _links(
+        self, reader: Section, key: str, links_of: Callable[[object, Sequence[int]], list[Link]]
+    ) -> tuple[Link, ...]:
+        """Without the key, a reader takes all of the layer before it, through that layer's `activation`."""
+        before, is_output = f"L{len(self._outputs)}", key == "output"
+        word = self._last.value("activation", values.or_none(values.word_of(wiring.WORDS)), None)
+
+        def parse(value: object) -> list[str]:
+            links_of(value, self._outputs)
+            return wiring.spelled(value, self._outputs)
+
+        entries = reader.value(key, parse, None) if reader.has(key) else None
+        if word and (entries or is_output):
+            place = (
+                "the last layer has none, unless `output` names one" if is_output else f"`{key}` names the activations"
+            )
+            raise self._last.error("activation", f"{place}; leave it out")
+        if not entries and not word and not is_output:
+            raise self._last.error(
+                "activation", f"{' or '.join(wiring.WORDS)} would work, or `reads` in the next layer"
+            )
+        if not entries and is_output and self._outputs[-1] != 1:
+            raise self._last.error("outputs", "the last layer has 1, unless `output` says which of its outputs to add")
+        try:
+            return tuple(links_of(entries or f"{word or NONE} {before}", self._outputs))
+        except ValueError as error:
+            raise self._last.error("activation", f"expected {error}") from None
+
+    def dense(self) -> Iterator[Dense]:
+        for name in self._names:
+            layer = self._root.section(
+                name, [key for key in DENSE_KEYS if self._outputs or key not in ("reads", "ceiling")]
+            )
+            links = self._links(layer, "reads", wiring.joined_links) if self._outputs else ()
+            self._outputs.append(layer.value("outputs", values.integer(1, MAX_WIDTH)))
+            tensors, self._last = self._tensors(name, layer), layer
+            yield Dense(
+                name, self._outputs[-1], *tensors, links, layer.value("ceiling", CEILING, 1), _factorizer(layer)
+            )
+
+    def output(self) -> tuple[Link, ...]:
+        return self._links(self._root, "output", wiring.summed_links)
 
 
 def _layout(root: Section, fields: dict[str, Field]) -> Layout:
     file = root.section("file", ("header", "tensors", "perBucket", "alignment", "padding"))
-    shared, per_variant = file.value("tensors", _names), file.value("perBucket", _names, [])
-    if not shared or sorted(shared + per_variant) != sorted(fields):
+    shared, per_output_bucket = file.value("tensors", _names), file.value("perBucket", _names, [])
+    if not shared or sorted(shared + per_output_bucket) != sorted(fields):
         raise file.error("tensors", f"it and perBucket must name each of these once: {', '.join(fields)}")
-    if any(name.startswith(("FT", "TI")) for name in per_variant):
+    if any(name.startswith(("FT", "TI")) for name in per_output_bucket):
         raise file.error("perBucket", "the buckets share FT and TI, so list those under tensors")
     return Layout(
         version=file.value("header", values.or_none(values.integer(1, 2**32 - 1)), None),
         shared=tuple(map(fields.__getitem__, shared)),
-        per_variant=tuple(map(fields.__getitem__, per_variant)),
+        per_output_bucket=tuple(map(fields.__getitem__, per_output_bucket)),
         alignment=file.value("alignment", values.integer(1, 4096), 64),
         padding=PADDINGS[file.value("padding", values.word_of(PADDINGS), "zeros")],
     )
@@ -170,17 +209,21 @@ def parse_definition(text: str, source: object) -> Architecture:
         pieces=layers.pieces(),
         more_inputs=layers.threats(),
         width=root.value("width", values.integer(WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)),
-        activation=ACTIVATION_NAMES[root.value("activation", ACCUMULATOR_ACTIVATION)],
-        dense=tuple(map(layers.dense, layers.dense_names)),
-        variant_table=_variant_table(root),
+        activation=root.value("activation", values.word_of(ACCUMULATOR_ACTIVATIONS)),
+        top=root.value("ceiling", CEILING, 1),
+        perspectives=root.value("perspectives", values.integer(1, 2), 2),
+        shift=root.value("shift", values.integer(0, 24), 0),
+        dense=tuple(layers.dense()),
+        output=layers.output(),
+        output_bucket_table=_output_bucket_table(root),
         is_rounded=root.value("rounded", values.switch),
         eval_scale=root.value("evalScale", values.ratio(1, 10000)),
         eval_rule=EvalRule(root.value("evalRule", values.word_of([rule.value for rule in EvalRule]), "truncate")),
         initial_deviations=tuple(layers.deviations),
-        variants_start_equal=root.value("bucketsStartEqual", values.switch, False),
+        output_buckets_start_equal=root.value("bucketsStartEqual", values.switch, False),
         layout=_layout(root, layers.fields),
     )
-    for key, remedy in broken_rules(unnamed.topology):
+    for key, remedy in broken_rules(unnamed.topology, unnamed.layout):
         raise root.error(key, remedy)
     definition = json.dumps({key: value for key, value in root.taken.items() if key != "width"}, sort_keys=True)
     name = f"custom-{hashlib.sha256(definition.encode()).hexdigest()[:8]}"

@@ -1,15 +1,16 @@
 """Random weights: for a new network, and for the dead neurons of an old one."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import FloatArray, Model, Stored, stored_form
-from kernels.spec import Layer, Tensor, Topology
+from kernels.spec import Tensor, Topology
+
+MOST_DRAWS = 100
 
 
 def _draw(random: np.random.Generator, shape: tuple[int, ...], deviation: float, tensor: Tensor) -> FloatArray:
@@ -19,8 +20,8 @@ def _draw(random: np.random.Generator, shape: tuple[int, ...], deviation: float,
 
 
 def initial_deviations(architecture: Architecture) -> list[float]:
-    """Of each layer's weights."""
-    layers = zip(architecture.topology.layers, architecture.initial_deviations, strict=True)
+    """The spreads of the layers' weights. The dense layers' factorizers, which come last, start at zero."""
+    layers = zip(architecture.topology.layers, architecture.initial_deviations, strict=False)
     return [deviation or math.sqrt(2 / layer.weights.shape[1]) for layer, deviation in layers]
 
 
@@ -35,8 +36,8 @@ def random_model(
     model, deviations = Model.untrained(architecture, {}), [ft_deviation, *initial_deviations(architecture)[1:]]
     if ti_deviation is not None and architecture.topology.has_threats:
         deviations[1] = ti_deviation
-    for number, (layer, deviation) in enumerate(zip(architecture.topology.layers, deviations, strict=True)):
-        shape = layer.weights.shape[1:] if architecture.variants_start_equal else layer.weights.shape
+    for number, (layer, deviation) in enumerate(zip(architecture.topology.layers, deviations, strict=False)):
+        shape = layer.weights.shape[1:] if architecture.output_buckets_start_equal else layer.weights.shape
         random = np.random.default_rng([seed, number])
         model.weights[layer.weights.name][:] = _draw(random, shape, deviation, layer.weights)
         if layer.factorizer and factorizer_deviation:
@@ -45,32 +46,61 @@ def random_model(
     return model
 
 
-def hidden_layers(topology: Topology) -> Iterator[tuple[Layer, Layer]]:
-    """Each dense layer but the last, with the one after it."""
-    return itertools.pairwise(topology.dense_layers)
+def _outgoing(topology: Topology, source: int, neuron: int) -> Iterator[tuple[Tensor, int, bool]]:
+    """The rows of later weights that a neuron feeds, and whether it has each to itself."""
+    for dense, layer in zip(topology.dense, topology.dense_layers, strict=True):
+        for link in (link for link in dense.links if link.source == source):
+            for offset in {neuron - link.first, neuron - link.first - link.gate} & set(range(link.length)):
+                row = link.place + offset
+                feeders = [each for each in dense.links if each.place <= row < each.place + each.length]
+                yield layer.weights, row, len(feeders) == 1 and not link.gate
 
 
-def dead_neurons(weights: Stored, biases: Stored, outgoing: Stored) -> NDArray[np.bool_]:
-    """[variant][neuron] of a hidden layer, from its packed integers and the weights of the layer after it."""
-    never_fires = ~weights.any(axis=1) & (biases[:, 0] <= 0)
-    return never_fires | ~outgoing.any(axis=2)
+def dead_neurons(topology: Topology, source: int, packed: Mapping[str, Stored]) -> NDArray[np.bool_]:
+    """[output bucket][neuron] of a dense layer. One that the output reads, or that nothing reads, does not count."""
+    weights, biases = (packed[tensor.name] for tensor in topology.dense_layers[source].tensors)
+    dead = ~weights.any(axis=1) & (biases[:, 0] <= 0)
+    summed = {link.first + gate for link in topology.output if link.source == source for gate in (0, link.gate)}
+    for neuron in range(dead.shape[1]):
+        are_used = [packed[tensor.name][:, row].any(axis=1) for tensor, row, _ in _outgoing(topology, source, neuron)]
+        dead[:, neuron] = dead[:, neuron] | ~np.any(are_used, axis=0) if are_used and neuron not in summed else False
+    return dead
+
+
+def _fold_dense_factorizers(model: Model) -> None:
+    """No eval changes, and each output bucket's weights then stand by themselves."""
+    topology = model.architecture.topology
+    for layer in topology.dense_layers:
+        factorizer = topology.factorizer_of(layer)
+        for own, shared in zip(layer.tensors, factorizer.tensors if factorizer else (), strict=False):
+            model.weights[own.name] += model.weights[shared.name]
+            model.weights[shared.name][:] = 0
 
 
 def revive_dead_neurons(model: Model, seed: int) -> dict[str, int]:
     """Redraws the dead neurons of each hidden layer in turn, in place. Returns how many each had."""
     topology, counts = model.architecture.topology, {}
-    for layer, following in hidden_layers(topology):
+    tensors = [tensor for layer in topology.dense_layers for tensor in layer.tensors]
+    _fold_dense_factorizers(model)
+    for source, layer in enumerate(topology.dense_layers[:-1]):
         random = np.random.default_rng([seed, topology.layers.index(layer), 1])
-        tensors = *layer.tensors, following.weights
-        weights, biases, next_weights = (model.weights[tensor.name] for tensor in tensors)
-        _, inputs, neurons = layer.weights.shape
-        dead = np.argwhere(dead_neurons(*(stored_form(model.weights[t.name], t.quantization) for t in tensors)))
-        for variant, neuron in dead:
-            weights[variant, :, neuron] = _draw(random, (inputs,), math.sqrt(2 / inputs), layer.weights)
-            biases[variant, 0, neuron] = 0
-            outgoing = next_weights[variant, neuron]
-            outgoing[:] = 0
-            while (silent := stored_form(outgoing, following.weights.quantization) == 0).any():
-                outgoing[silent] = _draw(random, (int(silent.sum()),), math.sqrt(2 / neurons), following.weights)
+        (weights, biases), inputs = (model.weights[tensor.name] for tensor in layer.tensors), layer.weights.shape[1]
+        packed = {tensor.name: stored_form(model.weights[tensor.name], tensor.quantization) for tensor in tensors}
+        dead = np.argwhere(dead_neurons(topology, source, packed))
+        for output_bucket, neuron in dead:
+            weights[output_bucket, :, neuron] = _draw(random, (inputs,), math.sqrt(2 / inputs), layer.weights)
+            biases[output_bucket, 0, neuron] = 0
+            for tensor, row, is_alone in _outgoing(topology, source, neuron):
+                outgoing, deviation = model.weights[tensor.name][output_bucket, row], math.sqrt(2 / tensor.shape[1])
+                if is_alone or not packed[tensor.name][output_bucket, row].any():
+                    _draw_audible(random, outgoing, deviation, tensor)
         counts[layer.name] = len(dead)
     return counts
+
+
+def _draw_audible(random: np.random.Generator, row: FloatArray, deviation: float, tensor: Tensor) -> None:
+    """None of the new weights rounds to zero, unless the tensor's scale or clip leaves little else."""
+    row[:] = 0
+    for _ in range(MOST_DRAWS):
+        if (silent := stored_form(row, tensor.quantization) == 0).any():
+            row[silent] = _draw(random, (int(silent.sum()),), deviation, tensor)

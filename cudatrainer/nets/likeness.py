@@ -6,8 +6,7 @@ import numpy as np
 
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.layout import Part
-from kernels.limits import WIDTH_MULTIPLE
-from kernels.spec import Topology
+from kernels.spec import TILE, Topology
 
 # Training leaves weights far more alike than this. Unrelated ones, or ones in another order, are near 0.
 KIN_COSINE = 0.25
@@ -19,18 +18,23 @@ def _place_of(part: Part) -> tuple[object, ...]:
     places = np.arange(part.tensor.size, dtype=np.int32).reshape(part.tensor.shape)
     view = part.within(places)
     steps = [(length, stride) for length, stride in zip(view.shape, view.strides, strict=True) if length > 1]
-    return part.tensor.name, int(view.flat[0]), steps, part.padding
+    return part.tensor.name, part.file_type, int(view.flat[0]), steps, part.padding
 
 
 def _reading_of(architecture: Architecture) -> tuple[object, ...]:
-    topology = architecture.with_width(WIDTH_MULTIPLE).topology
+    topology = architecture.with_width(TILE).topology
     tensors, (*parts, last) = topology.packed_tensors, architecture.layout.parts(topology)
     if architecture.layout.version is None:  # such a file may end in any padding
         last = last._replace(padding=0)
     return (
         [(tensor.name, tensor.shape, tensor.quantization.dtype, tensor.quantization.scale) for tensor in tensors],
-        [architecture.activation, *(dense.activation for dense in architecture.dense)],
-        (architecture.pieces.king_map, architecture.variant_table, architecture.eval_scale, architecture.eval_rule),
+        (architecture.wiring, topology.l1_scales.shift),
+        (
+            architecture.pieces.king_map,
+            architecture.output_bucket_table,
+            architecture.eval_scale,
+            architecture.eval_rule,
+        ),
         [_place_of(part) for part in (*parts, last)],
         architecture.layout.version,
     )

@@ -1,9 +1,9 @@
 """A network's tensors on the host, by name: as floats with their Adam state, and as the engine's integers.
 
-Every array is [variant][input][output], as its `Tensor` says.
+Every array is [output bucket][input][output], as its `Tensor` says.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, TypeAlias
@@ -79,12 +79,12 @@ class PackedNet:
 
     @classmethod
     def zeros(cls, architecture: Architecture) -> Self:
-        """Tables and floats have the engine's type. Other tensors are int32, in which an overflow still shows."""
+        """Tables have the kernels' type. Other tensors are int32, in which an overflow still shows."""
         topology, tensors = architecture.topology, {}
+        of_tables = {table.name: table.dtype for table in topology.tables}
         for layer in topology.layers:
             for tensor in layer.packed_tensors:
-                keeps_type = layer in topology.table_layers or tensor.quantization.is_float
-                dtype = tensor.quantization.dtype if keeps_type else "int32"
+                dtype = "float32" if tensor.quantization.is_float else of_tables.get(layer.name, "int32")
                 tensors[tensor.name] = np.zeros(tensor.shape, dtype)
         return cls(architecture, tensors)
 
@@ -111,16 +111,24 @@ def stored_form(values: FloatArray, quantization: Quantization) -> Stored:
     return values if quantization.is_float else quantize(values, quantization.scale)
 
 
-def folded_pieces(topology: Topology, weights: FloatTensors) -> Iterator[tuple[Tensor, slice, FloatArray]]:
-    """The engine's tensors as floats. A bucket at a time, which suits the factorizer and needs no large temporary."""
-    for layer in topology.layers:
+def dequantized(stored: Stored, quantization: Quantization) -> FloatArray:
+    """As the kernels and the C header have a tensor in a layer that works in floats."""
+    return stored.astype(np.float32) * np.float32(1 / quantization.scale)
+
+
+def folded_pieces(
+    topology: Topology, weights: FloatTensors, layers: Sequence[Layer] = ()
+) -> Iterator[tuple[Tensor, slice, FloatArray]]:
+    """The engine's tensors as floats. A table comes a bucket at a time, which needs no large temporary."""
+    for layer in layers or topology.layers:
+        shared = dict(zip(layer.tensors, each.tensors, strict=True)) if (each := topology.factorizer_of(layer)) else {}
+        if layer.factorizer and topology.ft.is_factorized:
+            shared[layer.weights] = layer.factorizer
         for tensor in layer.packed_tensors:
-            for first in range(0, tensor.shape[1], BUCKET_ROWS):
-                rows = slice(first, first + BUCKET_ROWS)
+            in_buckets = (slice(first, first + BUCKET_ROWS) for first in range(0, tensor.shape[1], BUCKET_ROWS))
+            for rows in in_buckets if layer in topology.table_layers else [slice(None)]:
                 values = weights[tensor.name][:, rows]
-                if layer.factorizer and tensor is layer.weights and topology.ft.is_factorized:
-                    values = values + weights[layer.factorizer.name]
-                yield tensor, rows, values
+                yield tensor, rows, values + weights[shared[tensor].name] if tensor in shared else values
 
 
 @np.errstate(over="ignore", invalid="ignore")

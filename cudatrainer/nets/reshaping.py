@@ -1,4 +1,4 @@
-"""One net from another: with some of its neurons, with them in another order, with more variants, or with threats."""
+"""One net from another: with some of its neurons or their order changed, with more output buckets, or with threats."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -42,11 +42,13 @@ def join_neurons(tensor: Tensor, arrays: Sequence[np.ndarray], neurons: int) -> 
     return _flattened(np.concatenate([_by_neuron(array, axis, neurons) for array in arrays], axis + 1), axis)
 
 
-def variant_sources(old: Architecture, new: Architecture) -> list[int]:
-    """For each new variant, the old one that all its positions had. ValueError if there is no such one."""
+def output_bucket_sources(old: Architecture, new: Architecture) -> list[int]:
+    """For each new output bucket, the old one that all its positions had. ValueError if there is no such one."""
     sources = []
-    for variant in range(new.topology.variants):
-        source, *others = sorted({old.variant_table[pieces][queen] for pieces, queen in new.material_of(variant)})
+    for output_bucket in range(new.topology.output_buckets):
+        source, *others = sorted(
+            {old.output_bucket_table[pieces][queen] for pieces, queen in new.material_of(output_bucket)}
+        )
         if others:
             raise ValueError(f"its variants {source} and {others[0]} would have to become one")
         sources.append(source)
@@ -54,10 +56,9 @@ def variant_sources(old: Architecture, new: Architecture) -> list[int]:
 
 
 def _function_of(architecture: Architecture) -> tuple[object, ...]:
-    """What decides the evals of given floats, but for the variants and the threats."""
+    """What decides the evals of given floats, but for the output buckets and the threats."""
     shapes = [(tensor.name, tensor.shape[1:]) for tensor in replace(architecture, more_inputs=()).topology.tensors]
-    activations = [architecture.activation, *(dense.activation for dense in architecture.dense)]
-    return architecture.pieces.king_map, shapes, activations, architecture.eval_scale
+    return architecture.pieces.king_map, shapes, architecture.wiring, architecture.eval_scale
 
 
 def have_same_layers(first: Architecture, second: Architecture) -> bool:
@@ -70,7 +71,7 @@ def _packing_of(architecture: Architecture) -> list[tuple[str, float]]:
 
 
 def upgraded(net: Net, preset: Architecture) -> Net:
-    """The same net in an architecture that splits its variants, adds threats or stores it otherwise; or ValueError."""
+    """The same net with its output buckets split, with threats added, or stored otherwise. It may raise ValueError."""
     old = net.architecture
     new = preset.with_width(old.width).with_factorizer(old.topology.ft.is_factorized)
     if not have_same_layers(old, new):
@@ -79,6 +80,6 @@ def upgraded(net: Net, preset: Architecture) -> Net:
         raise ValueError("it would lose its threats")
     if isinstance(net, PackedNet) and _packing_of(old) != _packing_of(new):
         raise ValueError("their types or scales differ, which takes the checkpoint and not the packed net")
-    sources = variant_sources(old, new)
-    by_variant = {tensor for layer in old.topology.dense_layers for tensor in layer.tensors}
-    return net.changed(new, lambda tensor, array: array[sources] if tensor in by_variant else array)
+    sources = output_bucket_sources(old, new)
+    by_output_bucket = {tensor for layer in old.topology.dense_layers for tensor in layer.tensors}
+    return net.changed(new, lambda tensor, array: array[sources] if tensor in by_output_bucket else array)

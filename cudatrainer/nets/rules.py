@@ -1,28 +1,28 @@
 """Which networks can be trained and packed. A broken rule gives its key in the YAML file, and what would work."""
 
-import math
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from kernels.formulas import ACCUMULATOR_ACTIVATIONS, ACTIVATIONS
-from kernels.limits import L1_OUTPUTS, L2_OUTPUTS, MAX_BUCKETS, MAX_FT_SCALE, MAX_VARIANTS, MAX_WIDTH, WIDTH_MULTIPLE
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, THREAT_ROWS, Activation, Topology
+from cudatrainer.nets.layout import Layout
+from kernels.activations import ACCUMULATOR_ACTIVATIONS
+from kernels.limits import (
+    MAX_BUCKETS,
+    MAX_INPUT_SCALE,
+    MAX_INPUTS,
+    MAX_L1_OUTPUTS,
+    MAX_OUTPUT_BUCKETS,
+    MAX_OUTPUTS,
+    MAX_WIDTH,
+    WIDTH_MULTIPLE,
+)
+from kernels.links import Rescale
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, SHORT_TOP, THREAT_ROWS, Topology
 
 BrokenRules: TypeAlias = Iterator[tuple[str, str]]
 
-MAX_HIDDEN_ONE = 32767  # its square must fit int32
-
-
-def _is_whole(value: float) -> bool:
-    return round(value) >= 1 and math.isclose(value, round(value), rel_tol=1e-6)
-
-
-def _is_power_of_two(value: float) -> bool:
-    return _is_whole(value) and round(value).bit_count() == 1
-
 
 def _of_the_shape(topology: Topology) -> BrokenRules:
-    ft, dense = topology.ft, topology.dense
+    ft = topology.ft
     # A plan numbers a bucket's rows in 10 bits, and a feature list is one 64-byte line.
     others = [table.rows for table in topology.tables[1:]]
     if others not in ([], [THREAT_ROWS]) or ft.rows != ft.buckets * BUCKET_ROWS or ft.max_active != MAX_PIECES:
@@ -35,74 +35,82 @@ def _of_the_shape(topology: Topology) -> BrokenRules:
         yield "FT.factorizer", "one king bucket has nothing to share; leave it out, or give a kingMap with more buckets"
     if topology.width % WIDTH_MULTIPLE or not 0 < topology.width <= MAX_WIDTH:
         yield "width", f"a multiple of {WIDTH_MULTIPLE} up to {MAX_WIDTH} would work"
-    if topology.activation not in ACCUMULATOR_ACTIVATIONS:
-        yield "activation", f"{' or '.join(known.value for known in ACCUMULATOR_ACTIVATIONS)} would work"
-    if topology.variants > MAX_VARIANTS:
-        yield "outputBuckets", f"that makes {topology.variants} variants; up to {MAX_VARIANTS} would work"
-    outputs = [1] if len(dense) == 1 else [L1_OUTPUTS, L2_OUTPUTS, 1]
-    for layer, wanted in zip(dense, outputs, strict=False):
-        if len(dense) != len(outputs) or layer.outputs != wanted:
+    if topology.output_buckets > MAX_OUTPUT_BUCKETS:
+        yield "outputBuckets", f"that makes {topology.output_buckets} buckets; up to {MAX_OUTPUT_BUCKETS} would work"
+
+
+def _of_the_dense_layers(topology: Topology, layout: Layout) -> BrokenRules:
+    read = {link.source for layer in topology.dense for link in layer.links} | {link.source for link in topology.output}
+    for number, layer in enumerate(topology.dense):
+        if layer.outputs > (most := MAX_OUTPUTS if number else MAX_L1_OUTPUTS):
+            yield f"{layer.name}.outputs", f"up to {most} would work"
+        if number and layer.inputs > MAX_INPUTS:
+            yield f"{layer.name}.reads", f"that makes {layer.inputs} inputs; up to {MAX_INPUTS} would work"
+        if number not in read:
+            yield layer.name, "nothing reads it; name it in a later layer's `reads` or in `output`, or leave it out"
+        if layer.factorizer and topology.output_buckets == 1:
+            yield f"{layer.name}.factorizer", "one output bucket has nothing to share; leave it out, or give more"
+        if layer.factorizer and layer.factorizer.clip > layer.weights.clip:
+            yield f"{layer.name}.factorizer.clip", f"up to the weights' clip would work: {layer.weights.clip:g}"
+    inputs = {tensor.name: tensor.shape[1] for tensor in topology.packed_tensors}
+    for field in (*layout.shared, *layout.per_output_bucket):
+        if field.run and (count := inputs[field.tensor]) % field.run:
             yield (
-                f"{layer.name}.outputs",
-                f"L1 alone with 1 would work, or L1, L2 and L3 with {L1_OUTPUTS}, {L2_OUTPUTS} and 1",
+                f"{field.tensor.replace(' ', '.')}.order",
+                f"{count} inputs make no blocks of 4; another order would work",
             )
-        if layer is dense[-1] and layer.activation is not Activation.NONE:
-            yield f"{layer.name}.activation", "the last layer has none; leave it out"
-        if layer is not dense[-1] and layer.activation not in ACTIVATIONS:
-            yield f"{layer.name}.activation", f"{' or '.join(known.value for known in ACTIVATIONS)} would work"
 
 
-def _of_the_types(topology: Topology) -> BrokenRules:
-    ft, l1 = topology.ft, topology.dense[0]
+def _of_the_tables(topology: Topology) -> BrokenRules:
+    ft, activation = topology.ft, ACCUMULATOR_ACTIVATIONS[topology.activation]
     assert ft.biases
-    for part, quantization in (("weights", ft.weights), ("biases", ft.biases)):
-        if quantization.dtype != "int16":
-            yield f"FT.{part}.type", "the accumulators are int16, so only int16 would work"
-    if not float(ft.weights.scale).is_integer() or not 1 < ft.weights.scale <= MAX_FT_SCALE:
-        yield "FT.weights.scale", f"a whole number from 2 to {MAX_FT_SCALE} would work"
+    if not float(ft.weights.scale).is_integer() or not 1 < ft.weights.scale <= SHORT_TOP:
+        yield "FT.weights.scale", f"a whole number from 2 to {SHORT_TOP} would work"
     if ft.biases.scale != ft.weights.scale:
         yield "FT.biases.scale", f"they are added to the weights, so only their scale would work: {ft.weights.scale:g}"
     for ti in topology.tables[1:]:
-        if ti.weights.dtype != "int8":
-            yield "TI.weights.type", "only int8 would work"
-        if round(ti.weights.clip * ti.weights.scale) > 127:
-            yield "TI.weights.clip", f"the passes read them as bytes, so up to 127 / {ti.weights.scale:g} would work"
         if ti.weights.scale != ft.weights.scale:
             yield "TI.weights.scale", f"they are added to FT's, so only that scale would work: {ft.weights.scale:g}"
-    if l1.weights.dtype not in ("int8", "int16"):
-        yield "L1.weights.type", "L1's sums are int32, so int8 or int16 would work"
-    later = {f"{each.name}.{part}": getattr(each, part) for each in topology.dense for part in ("weights", "biases")}
-    del later["L1.weights"]
-    for key, quantization in later.items():
-        if quantization.is_float != topology.has_float_head:
-            choice = "in a net of one layer" if len(topology.dense) == 1 else "unless all after L1.weights are float32"
-            yield f"{key}.type", f"only an integer type would work {choice}"
-        if quantization.is_float and quantization.scale != 1:
-            yield f"{key}.scale", "float32 is stored as it is, so only 1 would work"
+        if round(ti.weights.clip * ti.weights.scale) > 127:
+            yield "TI.weights.clip", f"the passes read them as bytes, so up to 127 / {ti.weights.scale:g} would work"
+    if topology.top != 1 and not activation.has_top:
+        yield "ceiling", f"{topology.activation} has none; leave it out"
+    if not 1 < topology.whole_top <= SHORT_TOP:
+        yield "ceiling", f"the accumulators are int16, so 2 to {SHORT_TOP} steps of FT's scale would work"
+    if topology.shift and topology.shift > (most := int(topology.activation_scale).bit_length() - 2):
+        yield "shift", f"it would leave nothing of an input of 1; up to {max(most, 0)} would work"
+
+
+def _fits(rescale: Rescale | None) -> bool:
+    return not rescale or max(rescale.multiplier, rescale.divisor, 1 << rescale.shift // 2) < 2**31
 
 
 def _of_the_integer_scales(topology: Topology) -> BrokenRules:
-    """The engine adds each layer's biases to its integer sums as they are."""
-    l1, *others = topology.dense
-    products = topology.activation_scale * l1.weights.scale
-    if not others and not _is_whole(products / l1.biases.scale):
-        usual = topology.ft.weights.scale * l1.weights.scale
-        yield "L1.biases.scale", f"{products:.9g} divided by a whole number would work, such as {usual:.9g}"
-    if others and not (_is_power_of_two(products / l1.biases.scale) and l1.input_scale <= MAX_HIDDEN_ONE):
-        limit = MAX_HIDDEN_ONE * l1.weights.scale
-        yield "L1.biases.scale", f"{products:.9g} divided by a power of two would work, up to {limit:.9g}"
-    for layer in topology.dense[:-1]:
-        if not _is_power_of_two(layer.weights.scale):
-            yield f"{layer.name}.weights.scale", "the engine divides by shifting, so a power of two would work"
-    for layer in others:
-        if not math.isclose(layer.input_scale, l1.input_scale, rel_tol=1e-6):
-            fitting = l1.input_scale * layer.weights.scale
-            yield f"{layer.name}.biases.scale", f"only the scale of the layer's sums would work: {fitting:.9g}"
+    """A layer adds its biases to its integer sums as they are, so its scales decide that of its inputs."""
+    if not _fits(topology.l1_scales.rescale):
+        products = topology.activation_scale * topology.dense[0].weights.scale
+        yield "L1.biases.scale", f"one nearer to that of L1's products would work: {products:.9g}"
+    for layer, scale in zip(topology.dense[1:], topology.input_scales, strict=False):
+        if scale and not 2 <= scale * min(layer.top, 1) <= scale * max(layer.top, 1) <= MAX_INPUT_SCALE:
+            low, high = 2 / min(layer.top, 1), MAX_INPUT_SCALE / max(layer.top, 1)
+            problem = (
+                f"it makes {scale:.6g} of an input of 1; {low:g} to {high:.9g} times the weights' scale would work"
+            )
+            yield f"{layer.name}.biases.scale", problem
+    if (output := topology.output_scale) < 1 or (
+        output > MAX_INPUT_SCALE and any(link.activation != "none" for link in topology.output)
+    ):
+        yield (
+            f"L{topology.output[0].source + 1}.biases.scale",
+            f"it is the output's, so 1 to {MAX_INPUT_SCALE} would work",
+        )
+    for reading in (reading for readings in topology.readings for reading in readings if not _fits(reading.rescale)):
+        yield f"L{reading.link.source + 1}.biases.scale", "one nearer to the scale of its readers' inputs would work"
 
 
-def broken_rules(topology: Topology) -> BrokenRules:
+def broken_rules(topology: Topology, layout: Layout) -> BrokenRules:
     """Each may rely on those before it, so only the first counts."""
     yield from _of_the_shape(topology)
-    yield from _of_the_types(topology)
-    if not topology.has_float_head:
-        yield from _of_the_integer_scales(topology)
+    yield from _of_the_dense_layers(topology, layout)
+    yield from _of_the_tables(topology)
+    yield from _of_the_integer_scales(topology)

@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.threat_lists import write_list
+from kernels.cpu.lists import write_list
+from kernels.inputs.threats import INDEX_TABLES, LIST_WORDS, NO_THREAT
 from kernels.spec import MAX_PIECES, MAX_THREATS, Topology
-from kernels.threat_index import INDEX_TABLES, LIST_WORDS, NO_THREAT
 
 
 @compiled

@@ -16,7 +16,7 @@ def _amount(fingerprint: str) -> str:
     amount = (
         f"{int(size):,} bytes" if fingerprint.endswith(FOREIGN_MARK) else f"{int(size) // RECORD.itemsize:,} positions"
     )
-    return f"{amount} in {files} file{'s' * (files != '1')}"
+    return f"{amount} in {files} file{'s' if files != '1' else ''}"
 
 
 def _data_change(name: str, states: tuple[RunState, RunState], fingerprints: tuple[str, str]) -> str:

@@ -44,7 +44,7 @@ class Command(NamedTuple):
         return cls(options, options | contents)
 
     def run_id_with(self, data: Identity) -> str:
-        """Of the run that it begins, or would have begun with these fingerprints."""
+        """The id of the run that it begins, or would have begun with these fingerprints."""
         return digest(self.by_content | data)
 
     def marked(self, marks: list[str]) -> "Command":

@@ -33,7 +33,7 @@ from cudatrainer.support.values import paths
 
 
 def _is_net(path: Path, architecture: Architecture) -> bool:
-    """Of any architecture that we can tell. Training data may be called .bin too."""
+    """Any architecture that we can tell counts. Training data may be called .bin too."""
     if head_of(path).startswith(pnn.MAGIC):
         return True
     known = filter(None, (architecture, architecture_beside(path), *PRESETS.values()))

@@ -97,7 +97,7 @@ def data_marks(settings: Settings, fingerprints: list[str]) -> list[str]:
 
 
 def is_same_data(one: str, other: str) -> bool:
-    """Of two marks. Data may move, and it may change where it is. The first release stored only the fingerprint."""
+    """Compares two marks. Data may move, or change where it is. The first release stored only the fingerprint."""
     (fingerprint, _, place), (other_fingerprint, _, other_place) = one.partition("@"), other.partition("@")
     return fingerprint == other_fingerprint or place == other_place != ""
 

@@ -78,7 +78,7 @@ class DataWarnings(Listener):
 
     def end(self) -> None:
         for (path, unit), count in self._damage.by_file.items():
-            log.warning(f"{path}: skipped {count} invalid {unit}{'s' * (count > 1)}")
+            log.warning(f"{path}: skipped {count} invalid {unit}{'s' if count > 1 else ''}")
 
 
 class BestChoice(Listener):

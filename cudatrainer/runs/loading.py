@@ -121,7 +121,7 @@ def _lone_circle(path: Path, asked: Architecture | None) -> Checkpoint:
 
 
 def load_checkpoint(path: Path, asked: Architecture | None = None) -> Checkpoint:
-    """Of either layout. `asked` counts only where the file does not tell its architecture."""
+    """Reads either layout. `asked` counts only where the file does not tell its architecture."""
     if layout_of(path) == "caissa":
         return read_checkpoint(path)
     return read_circle_model(path) if side_file(path).exists() else _lone_circle(path, asked)

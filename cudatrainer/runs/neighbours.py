@@ -24,7 +24,7 @@ TAIL_BYTES = 4096  # of a table; they hold its last rows
 
 
 class Relation(Enum):
-    """Of a net to the checkpoint beside it."""
+    """How a net is related to the checkpoint beside it."""
 
     OWN = auto()  # it was packed from that checkpoint, or by its run at another time
     DOUBTFUL = auto()

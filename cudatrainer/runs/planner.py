@@ -58,7 +58,7 @@ Beginning = TypeVar("Beginning", Fresh, Resume)
 
 
 class Place(NamedTuple):
-    """Of a run among the stages of a recipe."""
+    """A run's place among the stages of a recipe."""
 
     stage: int = 0  # from 1, or 0 if there are none
     is_released: bool = False  # release 0.2 has begun the recipe, so this stage is as that would have had it

@@ -34,14 +34,15 @@ def built_in_probes(architecture: Architecture) -> Examples:
 def probes_among(examples: Examples, architecture: Architecture) -> Examples:
     """The first of a run's own positions. Built-in ones make up for any that it lacks."""
     own, spare = examples.part(slice(PROBES)), built_in_probes(architecture).part(slice(len(examples.targets), None))
-    features, variants = np.concatenate([own.features, spare.features]), np.concatenate([own.variants, spare.variants])
-    return Examples(features, variants, np.concatenate([own.targets, spare.targets]))
+    features = np.concatenate([own.features, spare.features])
+    output_buckets = np.concatenate([own.output_buckets, spare.output_buckets])
+    return Examples(features, output_buckets, np.concatenate([own.targets, spare.targets]))
 
 
 def check_sums(net: PackedNet, path: Path, probes: Examples | None = None) -> None:
     """Every net passes this before it is written to `path`."""
     probes = probes or built_in_probes(net.architecture)
-    if wrapping := first_overflow(reaches(net, probes.features, probes.variants)):
+    if wrapping := first_overflow(reaches(net, probes.features, probes.output_buckets)):
         raise OverflowingValue(
             f"{path}: not written, since {wrapping.overflow} on {PROBES:,} positions, so the engine would misjudge "
             "some. The usual causes are too high a scale or --LR, and too low a --beta2"

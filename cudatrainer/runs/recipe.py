@@ -52,15 +52,19 @@ def check_recipe(settings: Settings, revives: bool) -> None:
     if settings.lr_schedule == "exponential" and not settings.lr * settings.end_lr:
         raise TrainerError("--lrSchedule exponential needs an --LR and an --endLR above 0")
     optimizer = optimizer_of(settings)
-    dense = (tensor.name for layer in architecture.topology.dense_layers for tensor in layer.tensors)
+    dense = (
+        tensor.name
+        for layer in architecture.topology.layers[len(architecture.topology.tables) :]
+        for tensor in layer.tensors
+    )
     if not optimizer.trains_ft and not any(optimizer.rates.get(name, 1) for name in dense):
         raise TrainerError("--frozenTensors, --tensorRates: every tensor is frozen, so nothing would be trained")
     if not frozen:
         return
-    variants, flag = architecture.topology.variants, f"--frozenVariants {as_text(frozen)}"
-    if max(frozen) >= variants:
-        raise TrainerError(f"{flag}: {architecture.name} has only the variants 0 to {variants - 1}")
-    if len(frozen) == variants:
+    output_buckets, flag = architecture.topology.output_buckets, f"--frozenVariants {as_text(frozen)}"
+    if max(frozen) >= output_buckets:
+        raise TrainerError(f"{flag}: {architecture.name} has only the variants 0 to {output_buckets - 1}")
+    if len(frozen) == output_buckets:
         raise TrainerError(f"{flag}: that is every variant of {architecture.name}, so nothing would be trained")
     if optimizer.trains_ft:
         raise TrainerError(f"{flag} needs --freezeFeatureTransformer, or their evals would move with FT")

@@ -18,7 +18,7 @@ RunIdRule: TypeAlias = Callable[[Identity], str]  # the id that a start would ha
 
 
 def is_of_this_run(record: Identity, settings: Settings, run_id_with: RunIdRule) -> bool:
-    """Of a settings file. The data may have grown since."""
+    """The record comes from a settings file. The data may have grown since."""
     as_it_was = {key: record.get(key, "") for key in FINGERPRINT_KEYS} if has_paths_of(record, settings) else {}
     return record.get("run") in (run_id_with({}), run_id_with(as_it_was))
 

@@ -12,7 +12,6 @@ from cudatrainer.board.fen import parse_fens
 from cudatrainer.dataset.features import make_examples
 from cudatrainer.dataset.sampler import Cursor
 from cudatrainer.device import open_device, usable_cores
-from cudatrainer.device.base import download
 from cudatrainer.flat_network import network_type
 from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.nets.evals import eval_of
@@ -34,11 +33,11 @@ from cudatrainer.support.ranks import Ranks
 from cudatrainer.support.text import flowed
 from cudatrainer.support.version import __version__
 from cudatrainer.training.data import TrainingData
-from cudatrainer.training.exchange import SumExchange
 from cudatrainer.training.loader import Loader, pinned_ring
 from cudatrainer.training.objective import optimizer_of
 from cudatrainer.training.scoring import ResidentPositions
 from cudatrainer.training.shards import join
+from cudatrainer.training.sum_exchange import SumExchange
 from cudatrainer.training.validation import Errors, Validation, without_repeats
 from cudatrainer.weights_storage import Extent, HostCopy
 
@@ -74,7 +73,7 @@ class Run:
     def _describe(self, console: Console, reason: str) -> None:
         start, settings, ranks = self.start, self.settings, self.ranks
         for rank, device in enumerate(ranks.collect(f"{self.device.label}, {self.device.description} ({reason})")):
-            console.say(f"Device{f' of rank {rank}' * (ranks.count > 1)}: {device}")
+            console.say(f"Device{f' of rank {rank}' if ranks.count > 1 else ''}: {device}")
         console.say(f"Network: {self.architecture}")
         console.say(f"Data: {start.data.training.amount}, from {start.data.training}")
         if left_out := start.data.training.left_out:
@@ -132,12 +131,7 @@ class Run:
     def check_replicas(self) -> None:
         """The copies of the small layers drift apart if their devices round differently, or their data differs."""
         if self.ranks.count > 1:
-            layers = (download(self.network.fork(), weights).data for weights in self.network.weights.dense[1:])
-            if len(self.architecture.dense) == 1:
-                l1_layer = self.network.architecture.topology.dense_layers[0]
-                l1 = download(self.network.fork(), self.network.weights.dense[0]).reshape(l1_layer.shape)
-                layers = (biases.data for biases in l1[:, -1])
-            checksum = "-".join(f"{zlib.crc32(layer):08x}" for layer in layers)
+            checksum = "-".join(f"{zlib.crc32(each.tobytes()):08x}" for each in self.network.common_weights().values())
             require_alike(
                 self.ranks,
                 {"checksum": checksum},
@@ -154,7 +148,7 @@ class Run:
         return Errors(latest, self.validation.error_of(network.quantized_average()) if network.averaged else None)
 
     def metric(self) -> float | None:
-        """Of the present net, under --bestBy. All ranks take part."""
+        """The present net's error under --bestBy. All ranks take part."""
         is_own_error = self.state.terms and self.settings.best_by == "val_rmse"
         return self.validation.error_of(self.network.quantized) if is_own_error else self.state.metric
 

@@ -18,7 +18,7 @@ from cudatrainer.settings import OPTIONS, Kind, Settings, architecture_of
 from cudatrainer.support.atomic import atomic_write
 from cudatrainer.support.text import printable, read_text
 from cudatrainer.support.values import billions
-from kernels.limits import MAX_VARIANTS
+from kernels.limits import MAX_OUTPUT_BUCKETS
 
 # Caissa's keys come first, in its order.
 CAISSA_KEYS = (
@@ -34,7 +34,7 @@ NOT_AS_ASKED = "warmup_iterations", "arch", "accumulator_size", "validation_data
 
 
 def _resume_names(folder: RunFolder, positions: int) -> Iterator[Path]:
-    """With ever more decimals, and then numbered."""
+    """File names to try in turn: 2B, 2.1B, 2.14B, then with -2, -3."""
     for digits in range(9, -1, -1):
         yield folder.file(f"-settings-resume-{billions(positions - positions % 10**digits)}.txt")
     for number in itertools.count(2):
@@ -42,12 +42,12 @@ def _resume_names(folder: RunFolder, positions: int) -> Iterator[Path]:
 
 
 def entries_of(settings: Settings) -> dict[str, object]:
-    """By the file's keys, which are the flags but for two of Caissa's."""
+    """The settings under the file's keys, which are the flags but for two of Caissa's."""
     entries = {option.flag: getattr(settings, name) for name, option in OPTIONS.items()}
     entries["arch"] = architecture_name(settings)
     entries["evalScale"] = f"{architecture_of(settings).eval_scale:.6g}"
     entries["dataPath"] = entries.pop("data")
-    entries["frozenVariantsMask"] = sum(1 << variant for variant in entries.pop("frozenVariants"))
+    entries["frozenVariantsMask"] = sum(1 << output_bucket for output_bucket in entries.pop("frozenVariants"))
     return entries
 
 
@@ -125,8 +125,10 @@ def recipe_beside(checkpoint: Path) -> dict[str, object]:
                 if option.kind == Kind.RECIPE and name not in NOT_AS_ASKED and recorded[option.flag]:
                     value = option.parse(recorded[option.flag])
                     recipe[name] = float(f"{value:.7g}") if isinstance(value, float) else value  # from float32
-        if (mask := recorded.get("frozenVariantsMask", "")).isdecimal() and int(mask[:20]) < 1 << MAX_VARIANTS:
-            recipe["frozen_variants"] = tuple(variant for variant in range(MAX_VARIANTS) if int(mask) >> variant & 1)
+        if (mask := recorded.get("frozenVariantsMask", "")).isdecimal() and int(mask[:20]) < 1 << MAX_OUTPUT_BUCKETS:
+            recipe["frozen_variants"] = tuple(
+                output_bucket for output_bucket in range(MAX_OUTPUT_BUCKETS) if int(mask) >> output_bucket & 1
+            )
         for name, key in PATH_KEYS.items():
             if recorded.get(key) and all(map(os.path.exists, places := recorded[key].split(";"))):
                 recipe[name] = tuple(places)

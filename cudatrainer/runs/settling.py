@@ -48,7 +48,7 @@ def own_recipe(state: RunState) -> Values:
 
 
 def state_beside(net: Path) -> RunState | None:
-    """Of the run that has written a net, if its checkpoint lies beside it."""
+    """The state of the run that has written a net, if its checkpoint lies beside it."""
     with suppress(TrainerError):
         checkpoint = checkpoint_beside(net)
         if checkpoint.is_file():  # opening a FIFO would hang

@@ -131,7 +131,7 @@ def naming(settings: Settings) -> Iterator[None]:
 
 
 def check_beginning(asked: Settings, origin: Origin, positions: int, is_stage: bool, is_released: bool) -> None:
-    """Of a run that will begin later, on about so many positions."""
+    """Checks a run that will begin later, on about so many positions."""
     terms = None if is_released else Terms(by_flags(chosen_for(asked, origin, positions, Worth.HELD_OUT)))
     settings = read_under(asked, terms)
     settings = with_architecture(settings, origin.architecture) if origin.is_trained else for_random_weights(settings)

@@ -1,4 +1,4 @@
-"""Takes a stored net or checkpoint to an architecture with more variants or another file, or from another trainer."""
+"""Takes a stored net or checkpoint to more output buckets or another kind of file, or over from another trainer."""
 
 import zlib
 from pathlib import Path
@@ -10,7 +10,7 @@ from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import Model, PackedNet
 from cudatrainer.nets.presets import PRESETS, spelling_of
-from cudatrainer.nets.reshaping import Net, upgraded, variant_sources
+from cudatrainer.nets.reshaping import Net, output_bucket_sources, upgraded
 from cudatrainer.runs.identity import digest
 from cudatrainer.runs.state import RunState
 from cudatrainer.settings import Settings, frozen_variants_of, with_architecture
@@ -39,7 +39,7 @@ def adopted(model: Model, positions: int, **recipe: object) -> Checkpoint:
 
 
 def upgrade_checkpoint(checkpoint: Checkpoint, preset: Architecture, source: Path) -> Checkpoint:
-    """Each new variant takes over its source's Adam state. The run goes on from the same place, as a new run."""
+    """Each new output bucket takes over its source's Adam state. The run goes on from the same place, as a new run."""
     old = checkpoint.model.architecture
     if old.name == preset.name:
         return checkpoint
@@ -48,7 +48,7 @@ def upgrade_checkpoint(checkpoint: Checkpoint, preset: Architecture, source: Pat
         return adopted(model, checkpoint.positions)
     state = RunState.from_trailer(source, checkpoint.run)
     settings = state.recorded_settings()
-    frozen = [new for new, was in enumerate(variant_sources(old, preset)) if was in frozen_variants_of(settings)]
+    frozen = [new for new, was in enumerate(output_bucket_sources(old, preset)) if was in frozen_variants_of(settings)]
     state.record(with_architecture(settings, model.architecture).changed(frozen_variants=frozen), state.fingerprints)
     state.run_id, state.commands, state.is_best = digest(state.run_id, checkpoint.positions, preset.name), [], False
     return Checkpoint(model, checkpoint.positions, state.as_trailer())

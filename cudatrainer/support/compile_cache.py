@@ -5,12 +5,13 @@ that can go into the code, so a stale kernel cannot be served.
 """
 
 import functools
+import gc
 import hashlib
 import os
 import pickle
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,22 +19,22 @@ import numba
 from filelock import FileLock
 from numba.core import config
 from numba.core.caching import Cache
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
 
 import kernels
 
 KERNELS = Path(kernels.__file__).parent
 PACKAGE = Path(__file__).parent.parent
+ALL_KERNELS = set(KERNELS.rglob("*.py"))
+CPU_KERNELS = ALL_KERNELS - set(KERNELS.glob("cuda/*"))
 SOURCES = {
-    "cuda": [*sorted(KERNELS.glob("*.py")), PACKAGE / "device" / "cuda_compiler.py"],
-    "cpu": sorted(KERNELS.glob("**/*.py")),
-    "dataset": [
-        *(KERNELS / f"{name}.py" for name in ("spec", "limits", "buffers", "bursts", "cpu/simd", "cpu/boards")),
-        *(KERNELS / f"{name}.py" for name in ("threat_index", "cpu/threat_lists")),
-        *sorted(PACKAGE.glob("board/*.py")),
-        *sorted(PACKAGE.glob("dataset/**/*.py")),
-    ],
+    "cuda": ALL_KERNELS - set(KERNELS.glob("cpu/*")) | {PACKAGE / "device" / "cuda_compiler.py"},
+    "cpu": CPU_KERNELS,
+    "dataset": CPU_KERNELS | {*PACKAGE.glob("board/*.py"), *PACKAGE.glob("dataset/**/*.py")},
 }
+
+LONGEST_COMPILING_SECONDS = 60
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -42,7 +43,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 def cache_folder(part: str) -> Path | None:
     """None if there is nowhere to write; the code is then compiled in every process."""
     digest = hashlib.sha256(f"{numba.__version__} {config.BOUNDSCHECK}".encode())
-    for source in SOURCES[part]:
+    for source in sorted(SOURCES[part]):
         digest.update(source.read_bytes())
     user_caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("CUDATRAINER_CACHE") or os.path.join(user_caches, "cudatrainer")
@@ -54,12 +55,24 @@ def cache_folder(part: str) -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-def _one_at_a_time(save: Callable[..., None], folder: Path) -> Callable[..., None]:
-    """Two processes that save different signatures at once could take the same file name, and load the wrong code."""
+@contextmanager
+def one_process_at_a_time(lock: Path) -> Iterator[None]:
+    """Ranks, or a sweep's runs, then compile a function only once. One that has been suspended is not waited for."""
+    with ExitStack() as held:
+        if gc.isenabled():  # collecting numba's many small objects again and again would add a tenth
+            gc.disable()
+            held.callback(gc.enable)
+        with suppress(OSError):
+            held.enter_context(FileLock(lock, timeout=LONGEST_COMPILING_SECONDS))
+        yield
 
-    def locked(*arguments: object) -> None:
-        with suppress(OSError), FileLock(folder / "lock"):
-            save(*arguments)
+
+def _taking_turns(compile: Callable[..., object], lock: Path) -> Callable[..., object]:
+    """Also, two processes that saved different signatures at once could take one file name, and load the wrong code."""
+
+    def locked(signature: object) -> object:
+        with global_compiler_lock, one_process_at_a_time(lock):  # in this order, or two threads could cross
+            return compile(signature)
 
     return locked
 
@@ -94,7 +107,7 @@ def enable_cache(dispatcher: Dispatcher, part: str) -> Dispatcher:
         # The name of a kernel from a factory already tells what it was made for.
         dispatcher._cache._index_key = lambda signature, codegen: (signature, codegen.magic_tuple())
         _recompile_if_damaged(dispatcher._cache)
-        dispatcher._cache.save_overload = _one_at_a_time(dispatcher._cache.save_overload, folder)
+        dispatcher.compile = _taking_turns(dispatcher.compile, folder / f"{dispatcher._cache._impl.filename_base}.lock")
     return dispatcher
 
 

@@ -1,10 +1,10 @@
 """What a file is, by its first bytes. Names can mislead, and an output must not replace a file of another kind."""
 
 import re
-from json import detect_encoding
 from pathlib import Path
 
 from cudatrainer.errors import file_errors
+from cudatrainer.support.text import text_of_head
 
 HEAD_BYTES = 1 << 16
 # The binary kinds, by their magic. `formats/` defines these files.
@@ -31,8 +31,7 @@ def head_of(path: Path) -> bytes:
 
 
 def starts_as(path: Path, pattern: str) -> bool:
-    head = head_of(path)
-    return bool(re.search(pattern, head.decode(detect_encoding(head), "replace")))
+    return bool(re.search(pattern, text_of_head(head_of(path))))
 
 
 def _binary_title(path: Path) -> str | None:

@@ -1,7 +1,7 @@
 """Text, as people save it.
 
 `json.detect_encoding` tells UTF-8, UTF-16 and UTF-32 apart by the first four bytes. A detector that weighs the whole
-text would let one stray byte decide how all the rest is read.
+text, such as charset-normalizer, takes some valid UTF-8 for Windows-1252, and so would change a path in a config.
 """
 
 import difflib
@@ -51,6 +51,11 @@ def respelled(text: str) -> str:
         for fancy, plain in RESPELLINGS.items():
             text = text.replace(fancy, plain)
     return text
+
+
+def text_of_head(head: bytes) -> str:
+    """A file's first bytes, which may end within a letter or be no text at all."""
+    return respelled(head.decode(detect_encoding(head), "replace"))
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:

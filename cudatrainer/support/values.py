@@ -107,7 +107,7 @@ def on_or_off(value: object) -> bool:
 
 
 def _items(value: object, separators: str) -> list[str]:
-    """Of a list, or of its text, which is `none` if it has none."""
+    """The value is a list, or its text, which is `none` if it has none."""
     is_list = isinstance(value, Iterable) and not isinstance(value, str)
     items = cast(Iterable[object], value) if is_list else re.split(separators, str(value))
     texts = [str(item).strip() for item in items]
@@ -163,10 +163,6 @@ def scale_or_auto(value: object) -> float | str:
         return AUTO if str(value).lower() == AUTO else number(0, 1000, above=True)(value)
     except ValueError as error:
         raise ValueError(f"{AUTO} or {error}") from None
-
-
-def one_of(names: Collection[str]) -> Parser:
-    return matching("|".join(map(re.escape, names)), " or ".join(names))
 
 
 def word_of(names: Collection[str]) -> Parser:

@@ -15,10 +15,10 @@ from cudatrainer.dataset.filter_presets import Filtering
 from cudatrainer.dataset.filters import SkipRules, count_by_pieces
 from cudatrainer.dataset.hold_out import HoldOut
 from cudatrainer.dataset.mix import Mix
+from cudatrainer.dataset.output_buckets import output_bucket_draw
 from cudatrainer.dataset.sampler import Cursor, Sampler
 from cudatrainer.dataset.score_scale import CAISSAS_CURVE, Curve
 from cudatrainer.dataset.splitting import Side
-from cudatrainer.dataset.variants import variant_draw
 from cudatrainer.device.base import Pinned
 from cudatrainer.errors import TrainerError
 from cudatrainer.settings import (
@@ -105,17 +105,17 @@ class TrainingData:
         return records
 
     def _unfrozen_rules(self, bucket_leak: float) -> SkipRules:
-        draw = variant_draw(self._architecture.variant_table, bucket_leak, self._frozen)
+        draw = output_bucket_draw(self._architecture.output_bucket_table, bucket_leak, self._frozen)
         return self._rules._replace(keep_by_material=draw.keep_chances)
 
     def _draw(self, purpose: str, count: int, data: Mix, rules: SkipRules) -> Records:
-        """By the validation seed, since the piece counts that it draws decide the validation set too."""
+        """It takes the validation seed, since the piece counts that it draws decide the validation set too."""
         threads = self._threads if data.needs_pools else 1  # plain windows are quick, and a draw takes few
         with Sampler(data, rules, random_key(self._seed, purpose), self.damage, threads) as sampler:
             return np.concatenate(sampler.take(count))
 
     def draw(self, purpose: str, count: int) -> Records:
-        """Training records of any variant. Each purpose gets its own."""
+        """Training records of any output bucket. Each purpose gets its own."""
         return self._draw(purpose, count, self._data, self._rules)
 
     @contextmanager

@@ -23,12 +23,14 @@ def loss_of(settings: Settings) -> Loss:
 def _tensor_groups(topology: Topology) -> dict[str, list[str]]:
     """The tensors that each name in an option stands for. A narrower name comes later."""
     groups = {"all": [tensor.name for tensor in topology.tensors]}
-    groups |= {layer.name: [tensor.name for tensor in layer.tensors] for layer in topology.layers}
+    for layer in topology.layers:  # as FT does, a dense layer includes its factorizer
+        for name in filter(None, (layer.shared_by, layer.name.replace(" ", "."))):
+            groups[name] = groups.get(name, []) + [tensor.name for tensor in layer.tensors]
     return groups | {tensor.name.replace(" ", "."): [tensor.name] for tensor in topology.tensors}
 
 
 def _by_tensor(settings: Settings, option: str) -> dict[str, float]:
-    """Of entries such as `FT.weights=0.1`. An entry without a number gives 0."""
+    """Reads entries such as `FT.weights=0.1`. An entry without a number gives 0."""
     architecture, entries = architecture_of(settings), cast(Iterable[str], getattr(settings, option))
     groups = _tensor_groups(architecture.topology)
     numbers = {name: float(number or 0) for name, _, number in (entry.partition("=") for entry in entries)}

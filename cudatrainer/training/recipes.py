@@ -117,7 +117,7 @@ def _auto(asked: Settings, architecture: Architecture, positions: int, is_tuning
         "start_lambda": pace.start_lambda,
         "end_lambda": given.get("start_lambda", pace.end_lambda),
         "lambda_fade": round(1 / pace.fade_speed) if pace.fade_speed > 1e-6 else 0,
-        "bucket_leak": pace.bucket_leak if architecture.topology.variants > 1 else 0,
+        "bucket_leak": pace.bucket_leak if architecture.topology.output_buckets > 1 else 0,
     }
     if positions >= PLENTY:
         return values | ({} if is_caissas else {name: FIXED["bullet"][name] for name in ("optimizer", "tensor_decays")})

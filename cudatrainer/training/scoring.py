@@ -1,6 +1,7 @@
 """Scoring fixed positions on the device, with the engine's integer arithmetic."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -9,19 +10,21 @@ from numpy.typing import NDArray
 from cudatrainer.board.records import Records
 from cudatrainer.dataset.batches import arrange
 from cudatrainer.dataset.features import Examples, make_examples
-from cudatrainer.device.base import Device, Stream, download, upload
+from cudatrainer.device.base import Device, Stream, constant, download, upload
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.evals import eval_of
 from cudatrainer.nets.model import PackedNet
-from cudatrainer.network import CompleteSums, Network, already_complete, threat_index_on
-from cudatrainer.weights_storage import layer_layouts
-from kernels.buffers import Batch, Buffer, LayerBuffers, ThreatLists
+from cudatrainer.network import CompleteSums, Network, already_complete
+from cudatrainer.weights_storage import PackedWeights
+from kernels.buffers import Batch, Buffer, PassWeights, ThreatLists
+from kernels.launchers import Pass
+from kernels.units import in_the_engine, on_floats
 
 BATCH_SIZE = 32768
 
 
 class ResidentPositions:
-    """Examples that stay on the device. No batch straddles one of the `cuts`."""
+    """Examples that stay on the device. No batch straddles one of the `cuts`, up to which floats can score them."""
 
     def __init__(
         self,
@@ -32,7 +35,7 @@ class ResidentPositions:
         cuts: Sequence[int] = (),
         complete_sums: CompleteSums = already_complete,
     ) -> None:
-        self._forward, self._complete_sums = device.launchers.forward, complete_sums
+        self._score, self._complete_sums = device.launchers.score, complete_sums
         topology = architecture.topology
         self.count = len(examples.targets)
         self.order = np.empty(self.count, np.int64)  # the place of each example's output
@@ -46,14 +49,17 @@ class ResidentPositions:
             upload(stream, batch.memory, host.memory)
             self._batches.append(batch)
         largest = max(batch.capacity for batch in self._batches)
-        self._threats, self._threat_index = device.launchers.threats, None
         if topology.has_threats:  # they are listed anew each time, since the room for one batch's is large
-            self._threat_index, lists = threat_index_on(device, stream), ThreatLists.allocated(largest, device.allocate)
+            lists = ThreatLists.allocated(largest, device.allocate)
             for batch in self._batches:
                 batch.threats = lists
-        accumulator_type = np.uint8 if topology.has_byte_l1 else np.uint16  # the widest that any pass keeps
-        self._accumulators = device.allocate(2 * largest * topology.width, accumulator_type)
-        self._l1_outputs = topology.dense[0].outputs
+        engine, uploaded = in_the_engine(topology), functools.partial(constant, device, stream)
+        self._engine, self._floats = (
+            Pass(device.launchers, topology, l1, uploaded, False) for l1 in (engine, on_floats(topology))
+        )
+        column_bytes = max(largest * engine.form.accumulator_type.itemsize, 2 * max(cuts, default=0))
+        self._accumulators = device.allocate(2 * topology.padded_width * column_bytes, np.uint8)
+        self._l1_outputs = engine.form.outputs
         self._sums = device.allocate(largest * self._l1_outputs, np.int32)
         self.raw = device.allocate(self.count, np.int32)
 
@@ -61,31 +67,23 @@ class ResidentPositions:
     def beside(cls, network: Network, examples: Examples, cuts: Sequence[int] = ()) -> Self:
         return cls(network.device, network.fork(), network.architecture, examples, cuts, network.complete_sums)
 
-    def _spans(self, stream: Stream, count: int) -> Iterator[tuple[Batch, slice, Buffer]]:
-        """The batches of the first `count` examples, each ready for its launches."""
+    def _score_into(self, out: Buffer, stream: Stream, way: Pass, weights: PassWeights) -> None:
         for batch, first, end in zip(self._batches, self._starts, self._starts[1:], strict=False):
-            if end > count:
-                return
-            if self._threat_index is not None:
-                self._threats.list_threats(stream, batch, self._threat_index)
-            yield batch, slice(first, end), self._sums[: batch.capacity * self._l1_outputs]
+            if end <= out.size:
+                sums = self._sums[: batch.capacity * self._l1_outputs].view(out.dtype)
+                way.list_features(stream, batch)
+                way.sum_l1(stream, batch, weights, self._accumulators, sums)
+                self._complete_sums(stream, sums)
+                self._score(stream, batch, way.program, weights, sums, out[first:end])
 
-    def score_packed(self, stream: Stream, quantized: LayerBuffers) -> None:
-        for batch, span, sums in self._spans(stream, self.count):
-            self._forward.accumulate_as_engine(stream, batch, quantized, self._accumulators)
-            self._forward.sum_l1_as_engine(stream, batch, self._accumulators, quantized.dense[0], sums)
-            self._complete_sums(stream, sums)
-            self._forward.score_as_engine(stream, batch, sums, quantized, self.raw[span])
+    def score_packed(self, stream: Stream, quantized: PassWeights) -> None:
+        self._score_into(self.raw, stream, self._engine, quantized)
 
-    def score_float(self, stream: Stream, weights: LayerBuffers, logits: Buffer) -> None:
+    def score_float(self, stream: Stream, weights: PassWeights, logits: Buffer) -> None:
         """Scores as many examples as `logits` has room for; that must be a cut."""
-        for batch, span, room in self._spans(stream, logits.size):
-            sums = room.view(np.float32)
-            self._forward.sum_l1_float(stream, batch, weights, self._accumulators, sums)
-            self._complete_sums(stream, sums)
-            self._forward.score_float(stream, batch, sums, weights, logits[span])
+        self._score_into(logits, stream, self._floats, weights)
 
-    def evaluate(self, stream: Stream, quantized: LayerBuffers) -> NDArray[np.int32]:
+    def evaluate(self, stream: Stream, quantized: PassWeights) -> NDArray[np.int32]:
         """The raw outputs, in the examples' order. Waits for them."""
         self.score_packed(stream, quantized)
         return download(stream, self.raw)[self.order]
@@ -97,17 +95,14 @@ class Evaluator:
     def __init__(self, device: Device, net: PackedNet) -> None:
         net.architecture.require_kernels()
         self._device, self.architecture, self._stream = device, net.architecture, device.stream()
-        buffers = []
-        for layout in layer_layouts(net.architecture.topology, device.launchers.ft_order):
-            buffers.append(device.allocate(layout.quantized_size, layout.quantized_type))
-            upload(self._stream, buffers[-1], layout.stack_quantized(net))
-        self._quantized = LayerBuffers.of(net.architecture.topology, buffers)
+        self._packed = PackedWeights(device, net.architecture.topology)
+        self._packed.load(self._stream, net)
 
     def raw_outputs(self, examples: Examples) -> NDArray[np.int32]:
         if not len(examples.targets):
             return np.empty(0, np.int32)
         positions = ResidentPositions(self._device, self._stream, self.architecture, examples)
-        return positions.evaluate(self._stream, self._quantized)
+        return positions.evaluate(self._stream, self._packed.for_the_pass)
 
     def evals(self, records: Records) -> list[int]:
         """For the side to move."""

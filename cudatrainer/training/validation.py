@@ -11,7 +11,7 @@ from cudatrainer.nets.evals import score_of
 from cudatrainer.network import Network
 from cudatrainer.training.iteration import ValidationErrors
 from cudatrainer.training.scoring import ResidentPositions
-from kernels.buffers import LayerBuffers
+from kernels.buffers import PassWeights
 from kernels.spec import MAX_PIECES
 
 FLOAT_SUBSET = 4096
@@ -34,7 +34,7 @@ def without_repeats(examples: Examples) -> tuple[Examples, NDArray[np.int64]]:
     words = rest.features.reshape(len(rest.targets), 2 * MAX_PIECES).view(np.uint32)
     factors = np.random.default_rng(0).integers(0, 2**64, 2 + MAX_PIECES, np.uint64)
     hashes = np.einsum("pw,w->p", words, factors[2:], dtype=np.uint64)
-    hashes += rest.targets.view(np.uint32) * factors[0] + rest.variants * factors[1]
+    hashes += rest.targets.view(np.uint32) * factors[0] + rest.output_buckets * factors[1]
     _, firsts, counts = np.unique(hashes, return_index=True, return_counts=True)
     subset = np.arange(len(examples.targets) - len(rest.targets))
     return examples.part(np.concatenate([subset, FLOAT_SUBSET + firsts])), np.concatenate(
@@ -79,8 +79,8 @@ class Validation:
             self._ended.milliseconds_since(self._began),
         )
 
-    def error_of(self, quantized: LayerBuffers) -> float:
-        """Of a packed net, between iterations. It waits for the result."""
+    def error_of(self, quantized: PassWeights) -> float:
+        """Scores a packed net between iterations, and waits for the result."""
         stream = self._network.fork()
         self._positions.score_packed(stream, quantized)
         scores = score_of(download(stream, self._positions.raw), self._network.architecture)

@@ -7,22 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernels.bursts import FLIP_RANKS, OTHER_FILE, OTHER_RANK, SIDE_ROWS, TRANSPOSE, WHITE_KING
-from kernels.cpu.simd import (
-    Memory,
-    Vec,
-    convert,
-    inline,
-    interleave,
-    load,
-    peek,
-    popcount,
-    reinterpret,
-    scratch,
-    store,
-    total,
-    where,
-    zeros,
-)
+from kernels.cpu import simd
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import Memory, Vec, convert, load, peek, scratch, store, zeros
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, Table
 
 PIECE_NUMBERS = np.arange(MAX_PIECES, dtype=np.int16)
@@ -49,7 +36,7 @@ def board_at(words: Memory, index: int) -> Board:
 
 
 class KingPlaces(NamedTuple):
-    """By the king's square, as its own side sees the board."""
+    """These tables have an entry for each square of the king, as its own side sees the board."""
 
     file_flips: NDArray[np.int64]
     first_rows: NDArray[np.int64]  # of the bucket
@@ -67,13 +54,13 @@ def king_places(ft: Table) -> KingPlaces:
 
 @inline
 def _squares(occupied: int) -> Vec:
-    """Of the pieces, in ascending order; the lanes after them are arbitrary. A rank at a time, without a branch."""
+    """The pieces' squares in ascending order, and then arbitrary lanes. It takes a rank at a time, without a branch."""
     squares, count = scratch(np.uint8, SQUARES_ROOM), 0
     store(squares, 0, zeros(np.uint8, MAX_PIECES))
     for rank in range(8):
         files = occupied >> 8 * rank & 255
         store(squares, count, load(FILES, 8 * files, 8) + 8 * rank)
-        count += popcount(files)
+        count += simd.popcount(files)
     return convert(load(squares, 0, MAX_PIECES), np.int16)
 
 
@@ -81,8 +68,8 @@ def _squares(occupied: int) -> Vec:
 def _codes(board: Board) -> Vec:
     words = scratch(np.int64, 2)
     words[0], words[1] = board.low_codes, board.high_codes
-    pairs = reinterpret(load(words, 0, 2), np.uint8)
-    return convert(interleave(pairs & 15, pairs >> 4), np.int16)
+    pairs = simd.reinterpret(load(words, 0, 2), np.uint8)
+    return convert(simd.interleave(pairs & 15, pairs >> 4), np.int16)
 
 
 @inline
@@ -96,18 +83,18 @@ def _perspective(rows: Vec, present: Vec, king: int, rank_flip: int, places: Kin
     """A row's lowest six bits are its square, so flipping the board is one exclusive or on all the rows."""
     king ^= rank_flip
     flip = rank_flip | peek(places.file_flips, king)
-    return where(present, (rows ^ flip) + peek(places.first_rows, king), places.padding)
+    return simd.where(present, (rows ^ flip) + peek(places.first_rows, king), places.padding)
 
 
 @inline
 def write_features(out: Memory, mover_at: int, other_at: int, board: Board, places: KingPlaces) -> None:
     """`out` is of int16."""
     squares, codes = _turned(_squares(board.occupied), board.symmetry), _codes(board)
-    present = load(PIECE_NUMBERS, 0, MAX_PIECES) < popcount(board.occupied)
+    present = load(PIECE_NUMBERS, 0, MAX_PIECES) < simd.popcount(board.occupied)
     # White's king is in the low byte of this sum, and Black's in the high one.
-    kings = total(where((codes & 7 ^ WHITE_KING) < 1, squares << (codes & 8), 0))
+    kings = simd.total(simd.where((codes & 7 ^ WHITE_KING) < 1, squares << (codes & 8), 0))
     for_white = (codes - (codes >> 3) * 2) * 64 + squares  # Black's codes begin at 8, and its kinds at 6
-    for_black = where(for_white < SIDE_ROWS, for_white + SIDE_ROWS, for_white - SIDE_ROWS)
+    for_black = simd.where(for_white < SIDE_ROWS, for_white + SIDE_ROWS, for_white - SIDE_ROWS)
     white_at = mover_at + board.black_to_move * (other_at - mover_at)
     store(out, white_at, _perspective(for_white, present, kings & 63, 0, places))
     store(out, mover_at + other_at - white_at, _perspective(for_black, present, kings >> 8, OTHER_RANK, places))

@@ -6,26 +6,41 @@ The slots are cut into even segments once. From there on a batch is planned and 
 import numpy as np
 from numba.core.dispatcher import Dispatcher
 
-from kernels.buffers import TILE, Buffer, Parameters, PlannedBatch, Workspace
+from kernels.buffers import Buffer, FtStep, Parameters, PlannedBatch, Workspace
 from kernels.bursts import BOARD_WORDS, TARGET_WORD
 from kernels.cpu import plans
-from kernels.cpu.backward import SLAB, ChunkLists, SlotInputs, delta_source, gradient_sources, segment_adder
+from kernels.cpu.backward import (
+    SLAB,
+    ChunkLists,
+    SlotInputs,
+    delta_source,
+    deltas_form,
+    gradient_sources,
+    segment_adder,
+)
+from kernels.cpu.blocks import fill_with_zeros, read_entry
 from kernels.cpu.boards import KingPlaces, board_at, king_places, write_features
-from kernels.cpu.optimizer import SHARES, Arrays, advance_all, as_seen, read_step, step_biases, step_shared_rows
-from kernels.cpu.pieces import fill_with_zeros, read_entry
+from kernels.cpu.optimizer import (
+    SHARES,
+    Arrays,
+    advance_all,
+    forward_weights_maker,
+    read_step,
+    step_biases,
+    step_shared_rows,
+)
 from kernels.cpu.simd import Memory, advance, load, peek, scratch, store
 from kernels.cpu.tasks import claimed, count_arrival, kernel, kernel_factory
-from kernels.formulas import LayerStep
 from kernels.launchers import LaunchStream
-from kernels.spec import MAX_PIECES
-from kernels.units import FtForm, L1Pass
+from kernels.spec import MAX_PIECES, TILE
+from kernels.units import FtForm, L1Form
 
 
 @kernel
 def _decode_boards(
     tasks: Memory,
     groups: Memory,
-    matrix_starts: Memory,
+    l1_half_starts: Memory,
     boards: Memory,
     board_floats: Memory,
     lists: tuple[Memory, ...],
@@ -33,36 +48,36 @@ def _decode_boards(
     places: KingPlaces,
 ) -> None:
     """A task is a group."""
-    features, perspectives, matrices, slots = lists
+    features, perspectives, l1_halves, slots = lists
     for group in claimed(tasks):
-        variant, first, count = read_entry(groups, group)
-        variant_first = peek(matrix_starts, 2 * variant) // 2
-        to_mover, to_other = variant_first, peek(matrix_starts, 2 * variant + 1) - variant_first
+        output_bucket, first, count = read_entry(groups, group)
+        output_bucket_first = peek(l1_half_starts, 2 * output_bucket) // 2
+        to_mover, to_other = output_bucket_first, peek(l1_half_starts, 2 * output_bucket + 1) - output_bucket_first
         for position in range(first, first + count):
             board = board_at(boards, position)
             own_slots = position + to_mover, position + to_other
             write_features(features, own_slots[0] * MAX_PIECES, own_slots[1] * MAX_PIECES, board, places)
             for side in range(2):
                 slot = own_slots[side]
-                perspectives[slot], matrices[slot] = 2 * position + side, 2 * variant + side
+                perspectives[slot], l1_halves[slot] = 2 * position + side, 2 * output_bucket + side
                 slots[2 * position + side] = slot
             targets[position] = peek(board_floats, position * BOARD_WORDS + TARGET_WORD)
 
 
 def decode_boards(stream: LaunchStream, boards: Buffer, batch: PlannedBatch) -> None:
-    inputs = batch.groups, batch.matrix_starts, boards.view(np.int64), boards.view(np.float32)
-    lists = batch.features.view(np.int16), batch.perspectives, batch.matrices, batch.slots
+    inputs = batch.groups, batch.l1_half_starts, boards.view(np.int64), boards.view(np.float32)
+    lists = batch.features.view(np.int16), batch.perspectives, batch.l1_halves, batch.slots
     stream.launch(_decode_boards, batch.counts.groups, *inputs, lists, batch.targets, king_places(batch.topology.ft))
 
 
-def sum_flat_gradient(stream: LaunchStream, batch: PlannedBatch, l1_seen: Buffer, work: Workspace) -> None:
+def sum_flat_gradient(stream: LaunchStream, batch: PlannedBatch, l1_weights: Buffer, work: Workspace) -> None:
     """It only makes the plans. `update_flat` steps each tile while its gradient is in the cache."""
     plans.prepare_ft_gradient(stream, batch)
 
 
 @kernel_factory
-def _update_kernel(form: FtForm, l1_pass: L1Pass) -> Dispatcher:
-    to_seen, source = as_seen(form), delta_source(l1_pass)
+def _update_kernel(form: FtForm, l1_form: L1Form) -> Dispatcher:
+    to_copy, source = forward_weights_maker(form), delta_source(l1_form)
     (weight_type, weight_room, stage_weights, _), add_segment = source, segment_adder(source)
 
     @kernel
@@ -73,7 +88,7 @@ def _update_kernel(form: FtForm, l1_pass: L1Pass) -> Dispatcher:
         accumulators: Memory,
         l1: Memory,
         layer: Arrays,
-        seen: Memory,
+        forward_weights: Memory,
         shares: Memory,
         arrivals: Memory,
         weight_step: Memory,
@@ -85,7 +100,7 @@ def _update_kernel(form: FtForm, l1_pass: L1Pass) -> Dispatcher:
         for task in claimed(tasks):
             tile, own_share = task // SHARES, advance(shares, task * SLAB)
             in_tile = advance(accumulators, tile * slot_count * TILE)
-            stage_weights(l1_weights, l1, tile, tiles * TILE)
+            stage_weights(l1_weights, l1, tile, tiles, by_slot)
             fill_with_zeros(own_share, 0, SLAB)
             for segment in range(task % SHARES, lists[0].size // 4, SHARES):
                 add_segment(own_share, segment, lists, l1_weights, in_tile, by_slot)
@@ -93,21 +108,18 @@ def _update_kernel(form: FtForm, l1_pass: L1Pass) -> Dispatcher:
                 rows, tile_shares = advance_all(layer, tile * (SLAB + TILE)), advance(shares, tile * SHARES * SLAB)
                 step_shared_rows(rows, tile_shares, read_step(weight_step))
                 step_biases(advance_all(rows, SLAB), tile_shares, read_step(bias_step))
+                tile_copy = advance(forward_weights, tile * (forward_weights.size // tiles))
                 for at in range(0, SLAB + TILE, TILE):
-                    store(seen, tile * (seen.size // tiles) + at, to_seen(load(rows[0], at, TILE)))
+                    store(tile_copy, at, to_copy(load(rows[0], at, TILE)))
 
     return _update_flat
 
 
 def update_flat(
-    stream: LaunchStream,
-    batch: PlannedBatch,
-    parameters: Parameters,
-    l1_seen: Buffer,
-    work: Workspace,
-    step: LayerStep[Buffer],
+    stream: LaunchStream, batch: PlannedBatch, parameters: Parameters, l1_weights: Buffer, work: Workspace, step: FtStep
 ) -> None:
-    topology, tiles, sources = batch.topology, batch.topology.width // TILE, gradient_sources(batch, l1_seen, work)
-    targets = parameters.stepped, parameters.seen, work.gradients.ft, np.zeros(tiles, np.int32)
-    chosen = _update_kernel(FtForm.of(topology), L1Pass.in_training(topology))
-    stream.launch(chosen, tiles * SHARES, *sources, *targets, step.weights, step.biases, 2 * batch.counts.positions)
+    topology, tiles = batch.topology, batch.topology.padded_width // TILE
+    sources = gradient_sources(batch, l1_weights, work)
+    targets = parameters.stepped, parameters.forward_weights, work.slabs, np.zeros(tiles, np.int32)
+    chosen = _update_kernel(FtForm.of(topology), deltas_form(work))
+    stream.launch(chosen, tiles * SHARES, *sources, *targets, *step.constants[:2], 2 * batch.counts.positions)

@@ -6,7 +6,8 @@ import operator
 import numpy as np
 
 from kernels import formulas
-from kernels.cpu.simd import Vec, clamp, fma, inline, larger, magnitude, smaller, sqrt, where
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import Vec, clamp, fma, larger, magnitude, smaller, spread, sqrt, total, where
 
 # The moments of an unused row decay for ever, and a CPU is many times slower on denormal numbers.
 NEGLIGIBLE = 1e-30
@@ -14,7 +15,6 @@ NEGLIGIBLE = 1e-30
 
 @inline
 def _sigmoid(value: float) -> float:
-    """Of a scalar, in float64."""
     return 1 / (1 + math.exp(-np.float64(value)))
 
 
@@ -44,12 +44,17 @@ vector_formula = formulas.formula_compiler(
     larger=larger,
     smaller=smaller,
     where=where,
-    sigmoid=_sigmoid,
-    power=_power,
     multiply=operator.mul,
     multiply_add=fma,
     scaled_square=_scaled_square,
     quotient_plus_product=_quotient_plus_product,
     square_root=sqrt,
     flush=_flush,
+)
+scalar_formula = formulas.scalar_compiler(
+    inline,
+    sigmoid=_sigmoid,
+    power=_power,
+    multiply=operator.mul,
+    multiply_add=inline(lambda a, b, c: total(fma(spread(a, 1), b, c))),
 )

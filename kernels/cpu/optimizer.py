@@ -7,29 +7,36 @@ import numpy as np
 from numba.core.dispatcher import Dispatcher
 
 from kernels import formulas
-from kernels.buffers import TILE, Batch, Buffer, FtStep, Parameters, PlannedBatch, Room, Workspace
-from kernels.cpu.backward import SLAB, ChunkLists, SlotInputs, delta_source, gradient_sources, segment_adder
-from kernels.cpu.operations import vector_formula
-from kernels.cpu.pieces import fill_with_zeros, quantize
-from kernels.cpu.simd import (
-    Memory,
-    Vec,
-    advance,
-    convert,
-    inline,
-    load,
-    peek,
-    prefetch,
-    scratch,
-    store,
-    store_past_cache,
-    zeros,
+from kernels.buffers import (
+    Batch,
+    Buffer,
+    DenseScales,
+    DenseUpdate,
+    FtStep,
+    Parameters,
+    PlannedBatch,
+    ScratchSizes,
+    Workspace,
 )
+from kernels.cpu import simd
+from kernels.cpu.backward import (
+    SLAB,
+    ChunkLists,
+    SlotInputs,
+    delta_source,
+    deltas_form,
+    gradient_sources,
+    segment_adder,
+)
+from kernels.cpu.blocks import fill_with_zeros, quantize
+from kernels.cpu.inlining import inline
+from kernels.cpu.operations import vector_formula
+from kernels.cpu.simd import Memory, Vec, advance, convert, load, peek, prefetch, scratch, store, zeros
 from kernels.cpu.tasks import claimed, count_arrival, kernel, kernel_factory
 from kernels.formulas import AdamStep, LayerStep
 from kernels.launchers import LaunchStream
-from kernels.spec import BUCKET_ROWS, OWN_KING_ROWS, THREAT_ROWS, Layer, Topology, ceil_div
-from kernels.units import FtForm, L1Pass, dense_scales
+from kernels.spec import BUCKET_ROWS, OWN_KING_ROWS, THREAT_ROWS, TILE, Topology, ceil_div
+from kernels.units import FtForm, L1Form
 
 SHARES = 4  # tasks a tile, each with a share of the buckets
 AHEAD = 8  # rows
@@ -41,6 +48,7 @@ State: TypeAlias = tuple[Vec, Vec, Vec]  # the first three, of one row in one ti
 
 adamw = vector_formula(formulas.adamw)
 look_ahead = vector_formula(formulas.look_ahead)
+within_shared_clip = vector_formula(formulas.within_shared_clip)
 running_mean = vector_formula(formulas.running_mean)
 
 
@@ -76,19 +84,19 @@ def as_stored(step: LayerStep) -> tuple[np.ndarray, ...]:
     return tuple(np.asarray(each, np.float32) for each in step)
 
 
-def as_seen(form: FtForm) -> Callable[[Vec], Vec]:
+def forward_weights_maker(form: FtForm) -> Callable[[Vec], Vec]:
     """Gives the function that makes of FT's weights what the passes see."""
     scale = form.scale
     return inline((lambda weights: convert(quantize(weights, scale), np.int16)) if form.is_rounded else lambda w: w)
 
 
 @inline
-def catch_up(state: State, steps: Memory, first_turn: int, end: int, step: AdamStep, slow: Memory, at: int) -> State:
-    """Takes the steps from `first_turn` to before `end`, in which the row had no gradient."""
+def catch_up(state: State, steps: Memory, first_missed: int, end: int, step: AdamStep, slow: Memory, at: int) -> State:
+    """Takes the steps from `first_missed` to before `end`, in which the row had no gradient."""
     beta1, beta2, gain1, gain2, _, _, _, _, epsilon, clip = step
-    for turn in range(first_turn, end):
-        rate, unbias2 = peek(steps, 4 * turn), peek(steps, 4 * turn + 1)
-        decay, looks_ahead = peek(steps, 4 * turn + 2), peek(steps, 4 * turn + 3)
+    for missed in range(first_missed, end):
+        rate, unbias2 = peek(steps, 4 * missed), peek(steps, 4 * missed + 1)
+        decay, looks_ahead = peek(steps, 4 * missed + 2), peek(steps, 4 * missed + 3)
         earlier = AdamStep(beta1, beta2, gain1, gain2, rate, unbias2, decay, looks_ahead, epsilon, clip)
         state = take_step(state, zeros(np.float32, TILE), earlier, slow, at)
     return state
@@ -96,7 +104,7 @@ def catch_up(state: State, steps: Memory, first_turn: int, end: int, step: AdamS
 
 @inline
 def _due_row(due: Memory, rank: int) -> tuple[int, int, int]:
-    """Where the row lies in its bucket, how many turns it takes, and where a later one lies that is worth fetching."""
+    """Where the row lies in its bucket, how many steps it takes, and where a later one lies that is worth fetching."""
     entry, later = peek(due, rank), peek(due, min(rank + AHEAD, BUCKET_ROWS - 1))
     return (entry & 0x3FF) * TILE, entry >> 10, (later & 0x3FF) * TILE
 
@@ -109,12 +117,12 @@ def prefetch_row(array: Memory, at: int) -> None:
 
 @inline
 def _step_bucket(
-    layer: Arrays, slab: Memory, share: Memory, due: Memory, steps: Memory, step: AdamStep, turn: int
+    layer: Arrays, slab: Memory, share: Memory, due: Memory, steps: Memory, step: AdamStep, steps_since_sync: int
 ) -> None:
     """Steps a bucket's due rows in one tile. It moves their gradient from `slab` to a share of the factorizer's."""
     for rank in range(BUCKET_ROWS):
-        at, turns, later = _due_row(due, rank)
-        if turns == 0:
+        at, steps_due, later = _due_row(due, rank)
+        if steps_due == 0:
             break
         for array in layer[:3]:
             prefetch_row(array, later)
@@ -123,7 +131,9 @@ def _step_bucket(
         gradient = load(slab, at, TILE)
         store(slab, at, zeros(np.float32, TILE))
         store(share, at, load(share, at, TILE) + gradient)
-        state = catch_up(load_state(layer, at), steps, turn + 1 - turns, turn, step, layer[3], at)
+        state = catch_up(
+            load_state(layer, at), steps, steps_since_sync + 1 - steps_due, steps_since_sync, step, layer[3], at
+        )
         store_state(layer, at, take_step(state, gradient, step, layer[3], at))
 
 
@@ -160,37 +170,37 @@ def step_biases(biases: Arrays, shares: Memory, step: AdamStep) -> Vec:
 
 
 @kernel_factory
-def _update_ft_kernel(form: FtForm, l1_pass: L1Pass | None) -> Dispatcher:
+def _update_ft_kernel(form: FtForm, l1_form: L1Form) -> Dispatcher:
     has_factorizer, is_factorized = form.has_factorizer, form.is_factorized
-    source, to_seen = delta_source(l1_pass), as_seen(form)
+    source, to_copy = delta_source(l1_form), forward_weights_maker(form)
     (weight_type, weight_room, stage_weights, _), add_segment = source, segment_adder(source)
 
     @inline
-    def write_bucket(seen: Memory, weights: Memory, factorizer: Memory, due: Memory) -> None:
+    def write_bucket(forward_weights: Memory, weights: Memory, factorizer: Memory, due: Memory) -> None:
         for rank in range(BUCKET_ROWS):
-            at, turns, later = _due_row(due, rank)
-            if turns == 0:
+            at, steps_due, later = _due_row(due, rank)
+            if steps_due == 0:
                 break
             prefetch_row(weights, later)
             weight = load(weights, at, TILE)
             if is_factorized:
                 weight += load(factorizer, at, TILE)
-            store_past_cache(seen, at, to_seen(weight))
+            simd.store_past_cache(forward_weights, at, to_copy(weight))
 
     @inline
     def finish_tile(
-        layer: Arrays, seen: Memory, shares: Memory, due: Memory, bias_step: Memory, factorizer_step: Memory
+        layer: Arrays, forward_weights: Memory, shares: Memory, due: Memory, bias_step: Memory, factorizer_step: Memory
     ) -> None:
-        """Steps the factorizer and the biases, and rewrites every due row as it is seen."""
+        """Steps the factorizer and the biases, and rewrites the due rows' forward weights."""
         inputs = due.size
         factorizer = advance_all(layer, inputs * TILE)
         if is_factorized:
             step_shared_rows(factorizer, shares, read_step(factorizer_step))
         biases = step_biases(advance_all(factorizer, SLAB * has_factorizer), shares, read_step(bias_step))
-        store(seen, inputs * TILE, to_seen(biases))
+        store(forward_weights, inputs * TILE, to_copy(biases))
         for first in range(0, inputs, BUCKET_ROWS):
             rows = advance(layer[0], first * TILE)
-            write_bucket(advance(seen, first * TILE), rows, factorizer[0], advance(due, first))
+            write_bucket(advance(forward_weights, first * TILE), rows, factorizer[0], advance(due, first))
 
     @kernel
     def _update_ft(
@@ -200,7 +210,7 @@ def _update_ft_kernel(form: FtForm, l1_pass: L1Pass | None) -> Dispatcher:
         accumulators: Memory,
         l1: Memory,
         layer: Arrays,
-        seen: Memory,
+        forward_weights: Memory,
         shares: Memory,
         arrivals: Memory,
         due: Memory,
@@ -208,10 +218,10 @@ def _update_ft_kernel(form: FtForm, l1_pass: L1Pass | None) -> Dispatcher:
         weight_step: Memory,
         bias_step: Memory,
         factorizer_step: Memory,
-        turn: int,
+        steps_since_sync: int,
         slot_count: int,
     ) -> None:
-        """Sums FT's gradient, steps the due rows, the factorizer and the biases, and rewrites them as they are seen.
+        """Sums FT's gradient, steps the due rows, the factorizer and the biases, and rewrites the forward weights.
 
         A task owns a quarter of the buckets in one tile. It sums one bucket's gradient into a slab, which stays in the
         second-level cache, steps that bucket's rows at once, and adds the slab to its share of the factorizer's
@@ -226,7 +236,7 @@ def _update_ft_kernel(form: FtForm, l1_pass: L1Pass | None) -> Dispatcher:
             tile, own_share = task // SHARES, advance(shares, task * SLAB)
             tile_layer = advance_all(layer, tile * (layer[0].size // tiles))
             in_tile = advance(accumulators, tile * slot_count * TILE)
-            stage_weights(l1_weights, l1, tile, tiles * TILE)
+            stage_weights(l1_weights, l1, tile, tiles, by_slot)
             fill_with_zeros(own_share, 0, SLAB)
             for bucket in range(buckets):
                 # Dealt along the board's diagonals, so that every share gets some of the popular buckets.
@@ -235,106 +245,120 @@ def _update_ft_kernel(form: FtForm, l1_pass: L1Pass | None) -> Dispatcher:
                         if peek(segments, 4 * segment + 3) == bucket:
                             add_segment(slab, segment, lists, l1_weights, in_tile, by_slot)
                     rows, due_rows = advance_all(tile_layer, bucket * SLAB), advance(due, bucket * BUCKET_ROWS)
-                    _step_bucket(rows, slab, own_share, due_rows, steps, step, turn)
+                    _step_bucket(rows, slab, own_share, due_rows, steps, step, steps_since_sync)
             if count_arrival(arrivals, tile) == SHARES:
-                tile_seen = advance(seen, tile * (seen.size // tiles))
+                tile_copy = advance(forward_weights, tile * (forward_weights.size // tiles))
                 tile_shares = advance(shares, tile * SHARES * SLAB)
-                finish_tile(tile_layer, tile_seen, tile_shares, due, bias_step, factorizer_step)
+                finish_tile(tile_layer, tile_copy, tile_shares, due, bias_step, factorizer_step)
 
     return _update_ft
 
 
 def update_ft(
-    stream: LaunchStream, batch: PlannedBatch, parameters: Parameters, l1_seen: Buffer, work: Workspace, step: FtStep
+    stream: LaunchStream, batch: PlannedBatch, parameters: Parameters, l1_weights: Buffer, work: Workspace, step: FtStep
 ) -> None:
-    topology, tiles, schedule = batch.topology, batch.topology.width // TILE, work.schedule
-    targets = parameters.stepped, parameters.seen, work.gradients.ft, np.zeros(tiles, np.int32)
-    sources = gradient_sources(batch, l1_seen, work)
-    timing = schedule.due, schedule.steps, *as_stored(step.constants), step.turn
-    chosen = _update_ft_kernel(FtForm.of(topology), None if topology.has_byte_l1 else L1Pass.in_training(topology))
+    topology, tiles, schedule = batch.topology, batch.topology.padded_width // TILE, work.schedule
+    targets = parameters.stepped, parameters.forward_weights, work.slabs, np.zeros(tiles, np.int32)
+    sources = gradient_sources(batch, l1_weights, work)
+    timing = schedule.due, schedule.steps, *as_stored(step.constants), step.steps_since_sync
+    chosen = _update_ft_kernel(FtForm.of(topology), deltas_form(work))
     stream.launch(chosen, tiles * SHARES, *sources, *targets, *timing, 2 * batch.counts.positions)
 
 
-def ft_room(topology: Topology, positions: int) -> Room:
+def scratch_sizes(topology: Topology, positions: int) -> ScratchSizes:
     """There is room for a thread on each tile of TI. That of threads that do not exist is never touched."""
-    threats = (THREAT_ROWS + 1) * topology.width if topology.has_threats else 0
-    return Room(SHARES * BUCKET_ROWS * topology.width, threat_gradients=threats)
+    threats = (THREAT_ROWS + 1) * topology.padded_width if topology.has_threats else 0
+    return ScratchSizes(SHARES * BUCKET_ROWS * topology.padded_width, threat_gradients=threats)
 
 
 @kernel
-def _quantize_ft(tasks: Memory, seen: Memory, quantized: Memory, scale: float) -> None:
+def _quantize_ft(tasks: Memory, forward_weights: Memory, quantized: Memory, scale: float) -> None:
     """A task is a tile."""
-    size = seen.size // tasks[1]
+    size = forward_weights.size // tasks[1]
     for tile in claimed(tasks):
         for at in range(tile * size, (tile + 1) * size, TILE):
-            store(quantized, at, convert(quantize(load(seen, at, TILE), scale), np.int16))
+            store(quantized, at, convert(quantize(load(forward_weights, at, TILE), scale), np.int16))
 
 
 def quantize_ft(stream: LaunchStream, topology: Topology, parameters: Parameters) -> None:
-    buffers = parameters.seen, parameters.quantized
-    stream.launch(_quantize_ft, topology.width // TILE, *buffers, np.float32(topology.ft.weights.scale))
+    buffers = parameters.forward_weights, parameters.quantized
+    stream.launch(_quantize_ft, topology.padded_width // TILE, *buffers, np.float32(topology.ft.weights.scale))
+
+
+def _dense_stepper(lanes: int) -> Callable[..., None]:
+    @inline
+    def step_values(buffers: Memory, at: int, index: int, gradients: Memory, step: AdamStep, rounding: Memory) -> None:
+        weights, firsts, seconds, slow, quantized, rounded, unrounded, shared = buffers
+        scale, unit, has_shared = rounding
+        old = load(weights, at, lanes), load(firsts, at, lanes), load(seconds, at, lanes)
+        weight, first, second = adamw(old[0], old[1], old[2], load(gradients, 0, lanes), step)
+        if step.looks_ahead:
+            weight = look_ahead(weight, load(slow, at, lanes))
+            store(slow, at, weight)
+        if has_shared:
+            weight = within_shared_clip(weight, load(shared, index, lanes), load(unrounded, at, lanes), step.clip)
+        store(weights, at, weight)
+        store(firsts, at, first)
+        store(seconds, at, second)
+        if has_shared:
+            weight += load(shared, index, lanes)
+        whole = quantize(weight, scale) if scale else simd.reinterpret(weight, np.int32)
+        store(quantized, at, whole)
+        store(rounded, at, convert(whole, np.float32) * unit if scale else weight)
+        store(unrounded, at, weight)
+
+    return step_values
+
+
+_step_one, _step_a_tile = _dense_stepper(1), _dense_stepper(TILE)
 
 
 @kernel
 def _update_dense(
     tasks: Memory,
-    variant_parts: Memory,
+    output_bucket_parts: Memory,
     parts: Memory,
-    weights: Memory,
-    firsts: Memory,
-    seconds: Memory,
-    slow: Memory,
-    quantized: Memory,
-    stored_weight_step: Memory,
-    stored_bias_step: Memory,
-    weight_scale: float,
-    bias_scale: float,
-    outputs: int,
+    buffers: Memory,
+    steps: Memory,
+    scales: DenseScales,
+    sizes: Memory,
 ) -> None:
-    variants, weight_step, bias_step = (
-        variant_parts.size - 1,
-        read_step(stored_weight_step),
-        read_step(stored_bias_step),
-    )
-    size, spans = weights.size // variants, tasks[1] // variants
-    gradients = scratch(np.float32, DENSE_SPAN)
+    """A task is a stretch of one output bucket."""
+    span, size, live, first_bias, stride, has_shared = sizes
+    weight_step, bias_step, gradients = read_step(steps[0]), read_step(steps[1]), scratch(np.float32, DENSE_SPAN)
+    of_weights, of_biases = (scales[0], scales[1], has_shared), (scales[2], scales[3], has_shared)
     for task in claimed(tasks):
-        variant, start = task // spans, task % spans * DENSE_SPAN
-        count = min(DENSE_SPAN, size - start)
+        output_bucket, stretch = divmod(task, (size + DENSE_SPAN - 1) // DENSE_SPAN)
+        start, end = stretch * DENSE_SPAN, min((stretch + 1) * DENSE_SPAN, size)
         fill_with_zeros(gradients, 0, DENSE_SPAN)
-        for part in range(peek(variant_parts, variant), peek(variant_parts, variant + 1)):
-            for k in range(count):
-                gradients[k] += peek(parts, part * size + start + k)
-        for k in range(count):
-            at, is_bias = variant * size + start + k, start + k >= size - outputs
-            scale, step = (bias_scale, bias_step) if is_bias else (weight_scale, weight_step)
-            old = load(weights, at, 1), load(firsts, at, 1), load(seconds, at, 1)
-            weight, first, second = adamw(old[0], old[1], old[2], load(gradients, k, 1), step)
-            if step.looks_ahead:
-                weight = look_ahead(weight, load(slow, at, 1))
-                store(slow, at, weight)
-            store(weights, at, weight)
-            store(firsts, at, first)
-            store(seconds, at, second)
-            store(quantized, at, convert(quantize(weight, scale), quantized) if scale else convert(weight, quantized))
+        for part in range(peek(output_bucket_parts, output_bucket), peek(output_bucket_parts, output_bucket + span)):
+            for k in range(end - start):
+                gradients[k] += peek(parts, part * stride + start + k)
+        whole_tiles = max(min(end, live) - start, 0) // TILE * TILE
+        for index in range(start, start + whole_tiles, TILE):
+            _step_a_tile(
+                buffers, output_bucket * size + index, index, advance(gradients, index - start), weight_step, of_weights
+            )
+        for index in range(start + whole_tiles, end):
+            if not live <= index < first_bias:
+                step, rounding = (weight_step, of_weights) if index < live else (bias_step, of_biases)
+                _step_one(
+                    buffers, output_bucket * size + index, index, advance(gradients, index - start), step, rounding
+                )
 
 
-def update_dense(
-    stream: LaunchStream,
-    batch: Batch,
-    layer: Layer,
-    variants: range,
-    parameters: Parameters,
-    parts: Buffer,
-    step: LayerStep,
-) -> None:
-    (_, rows, outputs), own = layer.shape, parameters.of_variants(layer, variants)
-    # `sum_l1_gradient` leaves a part for each variant, and the head one for each group.
-    is_l1 = layer is batch.topology.dense_layers[0]
-    variant_parts = np.arange(variants.stop + 1, dtype=np.uint32) if is_l1 else batch.variant_groups
-    buffers = variant_parts[variants.start : variants.stop + 1], parts, *own.stepped, own.quantized
-    tasks = len(variants) * ceil_div(rows * outputs, DENSE_SPAN)
-    stream.launch(_update_dense, tasks, *buffers, *as_stored(step)[:2], *dense_scales(layer), outputs)
+def update_dense(stream: LaunchStream, batch: Batch, update: DenseUpdate, work: Workspace, step: LayerStep) -> None:
+    """`sum_l1_gradient` leaves a part for each output bucket, and the head one for each group."""
+    by_output_bucket = (
+        batch.output_bucket_groups if update.number else np.arange(batch.topology.output_buckets + 1, dtype=np.uint32)
+    )
+    parts = (
+        by_output_bucket[update.output_buckets.start :],
+        work.head_parts[update.first_part :] if update.number else work.l1_parts,
+    )
+    tasks = len(update.output_buckets) * ceil_div(update.sizes[0], DENSE_SPAN)
+    sizes = update.span, *map(int, update.sizes)
+    stream.launch(_update_dense, tasks, *parts, update.buffers, as_stored(step), update.scales, sizes)
 
 
 @kernel

@@ -7,9 +7,11 @@ ascending, filled up to an even length with CHUNK.
 
 import numpy as np
 
-from kernels.buffers import CHUNK, PLAN_WORDS, FtStep, PlannedBatch, RowSchedule
-from kernels.cpu.pieces import fill_with_zeros, read_entry
-from kernels.cpu.simd import Memory, advance, convert, inline, load, peek, scratch, store, total, where, zeros
+from kernels.buffers import CHUNK, PLAN_WORDS, FtStep, PlannedBatch, Workspace
+from kernels.cpu import simd
+from kernels.cpu.blocks import fill_with_zeros, read_entry
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import Memory, advance, convert, load, peek, scratch, store, zeros
 from kernels.cpu.tasks import claimed, kernel
 from kernels.formulas import CHANGING
 from kernels.launchers import LaunchStream
@@ -50,7 +52,7 @@ def _unpadded(features: Memory, count: int, first_row: int, pad: int, entries: M
     for slot in range(count):
         own = convert(load(features, slot * MAX_PIECES, MAX_PIECES), np.int32)
         store(entries, length, own - first_row + (slot << 16))
-        length += total(where(own < pad, zeros(np.int32, MAX_PIECES) + 1, 0))
+        length += simd.total(simd.where(own < pad, zeros(np.int32, MAX_PIECES) + 1, 0))
     return length
 
 
@@ -103,39 +105,41 @@ def _is_used(spills: Memory, row_entries: Memory, bucket: int, row: int) -> bool
     return entries > 0
 
 
+@inline
+def begin_schedule(schedule: Memory, changing: Memory, steps_since_sync: int) -> None:
+    """Notes this step for the rows of a table that wait."""
+    store(schedule.steps, 4 * steps_since_sync, load(changing, 0, 4))
+    fill_with_zeros(schedule.due, 0, schedule.due.size)
+    if steps_since_sync == 0:
+        fill_with_zeros(schedule.steps_applied, 0, schedule.due.size)
+
+
+@inline
+def claim_steps(schedule: Memory, row: int, steps_since_sync: int) -> int:
+    """Returns how many steps a due row takes now."""
+    taken, schedule.steps_applied[row] = peek(schedule.steps_applied, row), steps_since_sync + 1
+    return steps_since_sync + 1 - taken
+
+
 @kernel
 def _schedule_rows(
-    tasks: Memory,
-    spills: Memory,
-    row_entries: Memory,
-    next_spills: Memory,
-    next_row_entries: Memory,
-    turns_taken: Memory,
-    due: Memory,
-    steps: Memory,
-    changing: Memory,
-    turn: int,
-    is_last: bool,
+    tasks: Memory, usage: Memory, schedule: Memory, changing: Memory, steps_since_sync: int, is_last: bool
 ) -> None:
-    """There is one task. It lists each bucket's due rows as `row | turns << 10`, and fills up with zeros."""
+    """There is one task. It lists each bucket's due rows as `row | steps << 10`, and fills up with zeros."""
+    spills, row_entries, next_spills, next_row_entries = usage
     for _ in claimed(tasks):
-        store(steps, 4 * turn, load(changing, 0, 4))
-        fill_with_zeros(due, 0, due.size)
-        if turn == 0:
-            fill_with_zeros(turns_taken, 0, turns_taken.size)
+        begin_schedule(schedule, changing, steps_since_sync)
         for bucket in range(spills.size - 1):
             first = end = bucket * BUCKET_ROWS
             for row in range(BUCKET_ROWS):
                 has_gradient = _is_used(spills, row_entries, bucket, row)
                 if has_gradient or is_last or _is_used(next_spills, next_row_entries, bucket, row):
-                    due[end] = row | (turn + 1 - peek(turns_taken, first + row)) << 10
-                    turns_taken[first + row] = turn + 1
+                    schedule.due[end] = row | claim_steps(schedule, first + row, steps_since_sync) << 10
                     end += 1
 
 
 def schedule_rows(
-    stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, schedule: RowSchedule, step: FtStep
+    stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, work: Workspace, step: FtStep
 ) -> None:
-    usage = *batch.usage, *(following or batch).usage
-    changing = np.array(step.constants.weights[CHANGING], np.float32)
-    stream.launch(_schedule_rows, 1, *usage, *schedule, changing, step.turn, following is None)
+    usage, changing = batch.usage + (following or batch).usage, np.array(step.constants.weights[CHANGING], np.float32)
+    stream.launch(_schedule_rows, 1, usage, work.schedule, changing, step.steps_since_sync, following is None)

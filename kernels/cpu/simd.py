@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import binding, ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils, config
 from numba.core.base import BaseContext
 from numba.core.datamodel import DataModelManager
@@ -24,8 +24,6 @@ Generated: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]  # a cal
 I32 = ir.IntType(32)
 HAS_AVX512 = "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
 
-# Without reference counting, handing an array to a helper costs nothing.
-inline = njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 primitive = intrinsic(prefer_literal=True)
 
 
@@ -111,40 +109,17 @@ def _comparison(relation: str) -> Callable[..., ir.Value]:
     return emit
 
 
-def clamp(vector: Vec, low: float, high: float) -> Vec:
-    """Compiled code only."""
+def _function(name: str, arity: int, emit: Callable[..., ir.Value]) -> Callable[..., Vec]:
+    def stand_in(*_: Vec) -> Vec:
+        raise TypeError(f"{name} exists only in compiled code")
 
-
-def fma(a: Vec, b: Vec, c: Vec) -> Vec:
-    """a * b + c, fused where the machine can. Compiled code only."""
-
-
-def sqrt(vector: Vec) -> Vec:
-    """Compiled code only."""
-
-
-def magnitude(vector: Vec) -> Vec:
-    """Compiled code only."""
-
-
-def copysign(size: Vec, sign: Vec) -> Vec:
-    """Compiled code only."""
-
-
-def larger(a: Vec, b: Vec) -> Vec:
-    """Compiled code only."""
-
-
-def smaller(a: Vec, b: Vec) -> Vec:
-    """Compiled code only."""
-
-
-def dot_pairs(a: Vec, b: Vec) -> Vec:
-    """Each int32 lane holds two int16. This is their dot product, lane by lane. Compiled code only."""
+    stand_in.__name__ = stand_in.__qualname__ = name
+    _lanewise(stand_in, arity, emit)
+    return stand_in
 
 
 def _dot_pairs(builder: ir.IRBuilder, vector: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
-    """LLVM turns exactly this pattern into vpmaddwd, or with the addition after it into VNNI's vpdpwssd."""
+    """The dot product of the two int16 in each int32 lane. LLVM turns exactly this into vpmaddwd, or into vpdpwssd."""
     shorts, words = (ir.VectorType(ir.IntType(bits), 2 * vector.lanes) for bits in (16, 32))
     products = builder.mul(*(builder.sext(builder.bitcast(operand, shorts), words) for operand in (a, b)))
     return builder.add(*(_shuffle(builder, products, products, list(range(k, words.count, 2))) for k in (0, 1)))
@@ -171,24 +146,21 @@ _lanewise(operator.iadd, 2, _arithmetic("fadd", "add"))
 _lanewise(operator.sub, 2, _arithmetic("fsub", "sub"))
 _lanewise(operator.mul, 2, _arithmetic("fmul", "mul"))
 _lanewise(operator.truediv, 2, lambda builder, _, a, b: builder.fdiv(a, b))
-_lanewise(
-    operator.rshift, 2, lambda builder, vector, a, b: (builder.ashr if vector.dtype.signed else builder.lshr)(a, b)
-)
+_lanewise(operator.rshift, 2, lambda builder, of, a, b: builder.ashr(a, b) if of.dtype.signed else builder.lshr(a, b))
 _lanewise(operator.and_, 2, lambda builder, _, a, b: builder.and_(a, b))
 _lanewise(operator.lshift, 2, lambda builder, _, a, b: builder.shl(a, b))
 _lanewise(operator.or_, 2, lambda builder, _, a, b: builder.or_(a, b))
 _lanewise(operator.xor, 2, lambda builder, _, a, b: builder.xor(a, b))
-_lanewise(operator.floordiv, 2, lambda builder, _, a, b: builder.udiv(a, b))  # of integers that are not negative
 _lanewise(operator.lt, 2, _comparison("<"), compares=True)
 _lanewise(operator.gt, 2, _comparison(">"), compares=True)
-_lanewise(clamp, 3, _clamp)
-_lanewise(larger, 2, _larger)
-_lanewise(smaller, 2, _smaller)
-_lanewise(dot_pairs, 2, _dot_pairs)
-_lanewise(fma, 3, _fma)
-_lanewise(sqrt, 1, lambda builder, _, a: _call(builder, "llvm.sqrt", a))
-_lanewise(magnitude, 1, lambda builder, _, a: _call(builder, "llvm.fabs", a))
-_lanewise(copysign, 2, lambda builder, _, a, b: _call(builder, "llvm.copysign", a, b))
+clamp = _function("clamp", 3, _clamp)
+larger = _function("larger", 2, _larger)
+smaller = _function("smaller", 2, _smaller)
+dot_pairs = _function("dot_pairs", 2, _dot_pairs)
+fma = _function("fma", 3, _fma)  # fused where the machine can
+sqrt = _function("sqrt", 1, lambda builder, _, a: _call(builder, "llvm.sqrt", a))
+magnitude = _function("magnitude", 1, lambda builder, _, a: _call(builder, "llvm.fabs", a))
+copysign = _function("copysign", 2, lambda builder, _, a, b: _call(builder, "llvm.copysign", a, b))
 
 
 @primitive
@@ -204,6 +176,12 @@ def where(_: object, mask: types.Type, chosen: types.Type, otherwise: types.Type
 def zeros(_: object, dtype: types.Type, lanes: types.Type) -> Generated:
     vector = Vector(dtype.dtype, lanes.literal_value)
     return vector(dtype, lanes), lambda context, *_: context.get_value_type(vector)(None)
+
+
+@primitive
+def spread(_: object, value: types.Type, lanes: types.Type) -> Generated:
+    wide = Vector(types.unliteral(value), lanes.literal_value)
+    return wide(value, lanes), lambda context, builder, _, given: _as_vector(context, builder, given[0], value, wide)
 
 
 @primitive
@@ -343,14 +321,6 @@ def rounded(_: object, vector: Vector) -> Generated:
 
 
 @primitive
-def part(_: object, vector: Vector, first: types.Type, lanes: types.Type) -> Generated:
-    """vector[first : first + lanes]"""
-    chosen = list(range(first.literal_value, first.literal_value + lanes.literal_value))
-    signature = Vector(vector.dtype, len(chosen))(vector, first, lanes)
-    return signature, lambda _, builder, __, arguments: _shuffle(builder, arguments[0], arguments[0], chosen)
-
-
-@primitive
 def repeat(_: object, vector: Vector, times: types.Type) -> Generated:
     """The whole vector, `times` times over."""
     chosen = list(range(vector.lanes)) * times.literal_value
@@ -386,8 +356,8 @@ def _reduction(vector: Vector, combine: Callable[..., ir.Value]) -> Generated:
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
         value = arguments[0]
         while (half := value.type.count // 2) > 0:
-            halves = (_shuffle(builder, value, value, list(range(k, k + half))) for k in (0, half))
-            value = combine(builder, vector, *halves)
+            pair_inputs = (_shuffle(builder, value, value, list(range(k, k + half))) for k in (0, half))
+            value = combine(builder, vector, *pair_inputs)
         return builder.extract_element(value, I32(0))
 
     return vector.dtype(vector), generate

@@ -18,7 +18,8 @@ from numba.core.imputils import RefType, _IternextResult, iternext_impl
 from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from kernels.cpu.simd import Generated, Memory, Values, inline
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import Generated, Memory, Values
 
 kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
 

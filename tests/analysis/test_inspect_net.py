@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from cudatrainer.analysis.activations import CHUNK, transform
 from cudatrainer.analysis.diagnosis import Census, accumulator_bounds, error_section
+from cudatrainer.analysis.net_values import CHUNK, transform
 from cudatrainer.board.fen import parse_fens
 from cudatrainer.dataset.features import make_examples
 from cudatrainer.diagnostics import reference
@@ -33,9 +33,10 @@ def test_the_census_matches_the_reference():
     assert census.live_groups == products.reshape(-1, 4).any(axis=1).sum()
     values = products.reshape(len(products), -1)
     for layer, found in zip(("L1", "L2"), census.hidden, strict=True):
-        values = reference.weighted_sums(values, net[f"{layer} weights"], examples.variants)
-        values = (values + net[f"{layer} biases"][examples.variants, 0] >> 6).clip(0, 127)
-        np.testing.assert_array_equal(found.highest, [values[examples.variants == v].max(axis=0) for v in range(8)])
+        values = reference.weighted_sums(values, net[f"{layer} weights"], examples.output_buckets)
+        values = (values + net[f"{layer} biases"][examples.output_buckets, 0] >> 6).clip(0, 127)
+        highest = [values[examples.output_buckets == output_bucket].max(axis=0) for output_bucket in range(8)]
+        np.testing.assert_array_equal(found.highest, np.array(highest) / 127)
     low, high = accumulator_bounds(net)
     assert low <= sums.min() and sums.max() <= high
 
@@ -71,11 +72,11 @@ def test_an_overflow_is_reported(tmp_path):
     assert [row[2:] for row in section(outcome.out, "The int16")] == [["+36300", "-3533"]] * 2
 
 
-def test_errors_by_variant():
+def test_errors_by_output_bucket():
     examples = sample_examples(500)
     raw = reference.engine(formula_net(32), examples)
     rows = error_section(raw, examples, CAISSA_15).rows
-    errors = (score_of(raw, CAISSA_15) - examples.targets)[examples.variants == 3]
+    errors = (score_of(raw, CAISSA_15) - examples.targets)[examples.output_buckets == 3]
     assert rows[4] == ["3", "14-17", str(len(errors)), f"{np.linalg.norm(errors) / len(errors) ** 0.5:.6f}"]
 
 
@@ -93,7 +94,7 @@ def test_a_real_net_scores_as_in_its_validation(runs):
 
 def test_a_board_shows_the_weight_that_a_position_uses():
     pytest.importorskip("matplotlib")
-    from cudatrainer.analysis.boards import board_weights, boards_figure, possible_squares
+    from cudatrainer.analysis.weight_boards import board_weights, boards_figure, possible_squares
 
     net = formula_net(32)
     net["FT weights"][:] = 0

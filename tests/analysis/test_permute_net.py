@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudatrainer.analysis.activations import CHUNK
 from cudatrainer.analysis.diagnosis import Census
+from cudatrainer.analysis.net_values import CHUNK
 from cudatrainer.analysis.permutation import Activity, find_orders, greedy_order, improve_by_swaps
 from cudatrainer.analysis.positions import draw_positions
 from cudatrainer.dataset.files import DataSet

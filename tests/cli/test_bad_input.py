@@ -52,7 +52,7 @@ def trained(tmp_path_factory):
     [
         *(("LR", value) for value in ("nan", "inf", "-1", "fast", "")),
         *(("batchSize", value) for value in (0, 1.5, "1B")),
-        *(("accumulatorSize", value) for value in (0, 48, 10**6)),
+        *(("accumulatorSize", value) for value in (0, 44, 10**6)),
         ("startLambda", 1.01),
         ("beta2", 1),
         ("trainingLength", 0),

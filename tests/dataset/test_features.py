@@ -9,7 +9,7 @@ from cudatrainer.board.fen import format_fen, parse_fens
 from cudatrainer.board.records import BLACK_WINS, DRAW, RECORD, UNKNOWN, WHITE_WINS, as_words, find_faults
 from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.dataset.filters import SkipRules, filter_and_shuffle
-from cudatrainer.dataset.variants import variant_draw
+from cudatrainer.dataset.output_buckets import output_bucket_draw
 from cudatrainer.nets.presets import CAISSA_15, PRESETS
 from tests.dataset.positions import KEPT, records_of
 from tests.support import GOLDEN, golden_evals, read_table
@@ -30,10 +30,10 @@ def test_records_decode_to_the_golden_table():
     np.testing.assert_array_equal(parse_fens(row[0] for row in decoded)[:, :3], as_words(records)[:, :3])
 
 
-def test_features_and_variants_are_the_golden_ones():
+def test_features_and_output_buckets_are_the_golden_ones():
     rows, examples = golden_evals()
     assert lists_of(examples) == [tuple(tuple(map(int, row[s].split(","))) for s in ("us", "them")) for row in rows]
-    assert examples.variants.tolist() == [int(row["variant"]) for row in rows]
+    assert examples.output_buckets.tolist() == [int(row["variant"]) for row in rows]
 
 
 EXPECTED = 1 / (1 + 10 ** (-200 / 400))
@@ -76,15 +76,15 @@ def test_positions_without_pawns_take_four_symmetries_evenly():
         ("rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w", {7: 1}),
     ],
 )
-def test_bucket_leak_takes_the_variant_of_one_piece_more_or_fewer(fen, shares):
-    variants = make_examples(records_of(fen, 20000), CAISSA_15, Labelling(bucket_leak=0.4)).variants
-    assert {v: n / 20000 for v, n in Counter(variants.tolist()).items()} == pytest.approx(shares, abs=0.01)
+def test_bucket_leak_takes_the_output_bucket_of_one_piece_more_or_fewer(fen, shares):
+    output_buckets = make_examples(records_of(fen, 20000), CAISSA_15, Labelling(bucket_leak=0.4)).output_buckets
+    assert {v: n / 20000 for v, n in Counter(output_buckets.tolist()).items()} == pytest.approx(shares, abs=0.01)
 
 
-def test_format_17_splits_each_variant_by_whether_there_is_a_queen():
+def test_format_17_splits_each_output_bucket_by_whether_there_is_a_queen():
     rows, examples = golden_evals(PRESETS["caissa-17"])
     expected = [2 * int(row["variant"]) + ("q" in row["fen"].split()[0].lower()) for row in rows]
-    assert examples.variants.tolist() == expected and {0, 1} == {variant % 2 for variant in expected}
+    assert examples.output_buckets.tolist() == expected and {0, 1} == {output_bucket % 2 for output_bucket in expected}
 
 
 def test_an_unmirrored_king_map_leaves_the_files_as_they_are():
@@ -101,7 +101,11 @@ def test_an_unmirrored_king_map_leaves_the_files_as_they_are():
 def test_a_leak_keeps_the_queen_bit_and_what_lands_on_a_frozen_variant_is_dropped(frozen, shares):
     records = records_of(KEPT.replace("2n1b3", "2n1q3"), 20000)
     architecture = PRESETS["caissa-17"]
-    rules = SkipRules.of()._replace(keep_by_material=variant_draw(architecture.variant_table, 0.4, frozen).keep_chances)
+    rules = SkipRules.of()._replace(
+        keep_by_material=output_bucket_draw(architecture.output_bucket_table, 0.4, frozen).keep_chances
+    )
     kept = filter_and_shuffle(records, rules, 1)[0]
-    variants = make_examples(kept, architecture, Labelling(bucket_leak=0.4, key=2, frozen_variants=frozen)).variants
-    assert {v: n / 20000 for v, n in Counter(variants.tolist()).items()} == pytest.approx(shares, abs=0.01)
+    output_buckets = make_examples(
+        kept, architecture, Labelling(bucket_leak=0.4, key=2, frozen_variants=frozen)
+    ).output_buckets
+    assert {v: n / 20000 for v, n in Counter(output_buckets.tolist()).items()} == pytest.approx(shares, abs=0.01)

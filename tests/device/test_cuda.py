@@ -37,6 +37,7 @@ def test_an_unusable_card_is_an_error(monkeypatch, tmp_path, variable, value, ch
 
 
 @pytest.mark.cuda
+@pytest.mark.slow
 def test_a_full_width_run_matches_the_cpu(tmp_path):
     flags = {"accumulatorSize": None, "batchSize": 512, "positionsPerIteration": 512, "iterations": 3, "LR": 1e-4}
     process = in_a_process(*train_arguments(tmp_path / "cuda", **flags, device="auto"))

@@ -9,9 +9,9 @@ from numba import cuda
 
 from cudatrainer.device.base import download
 from cudatrainer.device.cuda import CudaDevice, CudaError
-from kernels.cuda_types import U32, U32s, u32
-from kernels.definition import kernel
-from kernels.intrinsics import load4, shuffle_xor
+from kernels.cuda.intrinsics import load4, shuffle_xor
+from kernels.cuda.kernel import kernel
+from kernels.cuda.types import U32, U32s, u32
 from tests.support import ROOT
 
 pytestmark = pytest.mark.emulator

@@ -45,6 +45,7 @@ def is_free(folder):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_a_sweep_survives_a_kill_and_a_signal_and_ranks_its_runs(tmp_path):
     train(tmp_path / "first", iterations=1)  # or both of the sweep's processes would compile the kernels
     file = sweep_file(tmp_path, {"trainingLength": "40K", "saveEvery": 0.001}, seeds=[1, 2])

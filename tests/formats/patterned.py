@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from cudatrainer.device.layouts import LayerLayout
 from cudatrainer.nets.model import Model
 from cudatrainer.nets.presets import CAISSA_15
-from cudatrainer.weights_storage import LayerLayout
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

@@ -22,9 +22,8 @@ def in_a_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("size", "facts"),
     [
-        (24704, ["width 16", "not supported"]),
-        (49344, ["one perspective", "width 32"]),
-        (98692, ["bullet's floats", "quantised.bin", "optimiser_state"]),
+        (30848, ["width 20", "multiple of 8"]),
+        (49344, ["one perspective", "width 32", "perspectives: 1"]),
         (49000, ["truncated"]),
     ],
 )
@@ -33,12 +32,13 @@ def test_a_size_that_fits_no_net_is_explained(size, facts):
     assert_refused(command(*train_arguments("run", net="net.bin", arch="bullet-simple")), *facts)
 
 
-def test_a_state_with_factorised_inputs_is_named():
+def test_a_state_with_factorised_inputs_needs_a_factorizer():
     sizes = {b"l0w": 11 * 768 * 32, b"l0b": 32, b"l1w": 8 * 64, b"l1b": 8}
     content = b"".join(name + b"\n" + struct.pack("<Q", size) + bytes(4 * size) for name, size in sizes.items())
+    Path("own.yaml").write_text(edited("bullet-buckets", FT__factorizer=None))
     for name in FILES:
         Path(name).write_bytes(content)
-    assert_refused(command("convertCheckpoint", ".", "x.bin", "--to", "bin", "--arch", "bullet-buckets"), "Factorised")
+    assert_refused(command("convertCheckpoint", ".", "x.bin", "--to", "bin", "--arch", "own.yaml"), "Factorised")
 
 
 def test_a_checkpoint_as_net_and_a_net_as_checkpoint():
@@ -72,10 +72,9 @@ def test_print_arch_reads_an_architecture_file(name):
 @pytest.mark.parametrize(
     ("text", "fact"),
     [
-        (edited("caissa-15", L1__activation="dual"), "L1.activation: expected CReLU or SCReLU, not"),
-        (edited("bullet-simple", L1__activation="dual"), "L1.activation: expected none in the last layer, not"),
-        (edited("bullet-simple", activation="SqrReLU"), "clamps"),
-        (edited("bullet-simple", FT__weights__type="int4"), "FT.weights.type: expected int16, not"),
+        (edited("caissa-15", L1__activation="pairwise"), "L1.activation: expected none or ReLU or CReLU or"),
+        (edited("bullet-simple", L1__activation="dual"), "L1.activation: the last layer has none"),
+        (edited("bullet-simple", activation="gate"), "expected CReLU or SCReLU or pairwise or SqrReLU, not"),
         (preset_text("bullet-simple").replace("kingMap: none", "kingMap:"), "line 3: kingMap: it has no value"),
         (preset_text("bullet-buckets").replace(" {clip: 0.99}", ""), "line 23: FT.factorizer: it has no value"),
     ],

@@ -71,12 +71,23 @@ def test_a_run_goes_on_from_it_with_the_moments_of_a_summed_loss(tmp_path):
     assert "arch: bullet-multilayer" in succeed("inspectCheckpoint", tmp_path / "run/run.ckpt")
 
 
+def test_the_weights_alone_begin_with_fresh_moments(tmp_path):
+    state = write_state(tmp_path / "state", golden_floats())
+    for name in ("momentum.bin", "velocity.bin"):
+        (state / name).unlink()
+    assert convert(state, tmp_path / "net.bin", "bin").status == 0
+    assert (tmp_path / "net.bin").read_bytes() == (GOLDEN / "bullet/multilayer.bin").read_bytes()
+    assert convert(state, tmp_path / "net.ckpt", "caissa").status == 0
+    model = read_any(tmp_path / "net.ckpt").model
+    assert not any(model.steps.values()) and not any(each.any() for each in model.second_moments.values())
+
+
 @pytest.mark.parametrize(
     ("change", "facts"),
     [
         (lambda tensors: tensors.pop("l0f"), ["needs", "l0f"]),
         (lambda tensors: tensors.update(l2w=tensors["l2w"][:8]), ["l2w", "2048", "4096"]),
-        (lambda tensors: tensors.update(l0b=tensors["l0b"][:20]), ["width", "32"]),
+        (lambda tensors: tensors.update(l0b=tensors["l0b"][:20]), ["width", "multiple of 8"]),
         (lambda tensors: tensors["l3b"].fill(np.inf), ["L3"]),
     ],
 )

@@ -1,9 +1,7 @@
 """exportInference's header, compiled, against evalNet."""
 
-import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -11,18 +9,11 @@ from cudatrainer.diagnostics.harness import lively_model
 from cudatrainer.formats.pnn import write_net
 from cudatrainer.nets.model import pack
 from cudatrainer.nets.presets import PRESETS
+from tests.formats.compiled_header import SOURCE, STRICTLY, built, outputs_of
 from tests.own_architectures import OWN, arch_flag
 from tests.support import eval_net, succeed
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="it needs g++")
-
-STRICTLY = "-O1", "-Wall", "-Wextra", "-pedantic", "-Werror"
-
-
-def as_numbers(fen):
-    placement, side = fen.split()[:2]
-    ranks = re.sub(r"\d", lambda digit: "." * int(digit[0]), placement).split("/")
-    return " ".join(str("PNBRQKpnbrqk".find(letter)) for letter in "".join(reversed(ranks))) + f" {int(side == 'b')}\n"
 
 
 @pytest.mark.parametrize("name", [*PRESETS, *OWN])
@@ -32,15 +23,11 @@ def test_it_gives_eval_nets_integers(tmp_path, name):
         model.weights["L1 biases"][2:4, 0, 0] = 20, -20
     write_net(net := tmp_path / "net", pack(model))
     succeed("exportInference", tmp_path / "nnue.h", "--arch", arch, "--accumulatorSize", 64)
-    source, program = Path(__file__).with_name("evaluate.c"), tmp_path / "evaluate"
-    subprocess.run(["g++", "-xc++", *STRICTLY, "-fsyntax-only", "-I", tmp_path, source], check=True)
-    subprocess.run(["g++", "-xc", "-std=c99", *STRICTLY, "-I", tmp_path, source, "-o", program], check=True)
-
-    expected = eval_net(net, "--arch", arch)
-    boards = "".join(as_numbers(row["fen"]) for row in expected)
-    lines = subprocess.run([program, net], input=boards, text=True, capture_output=True, check=True).stdout.splitlines()
-    assert [line.split()[:2] for line in lines] == [[row["raw"], row["eval"]] for row in expected]
-    assert {line.split()[2] for line in lines} == {"0", "1"}
+    subprocess.run(["g++", "-xc++", *STRICTLY, "-fsyntax-only", "-I", tmp_path, SOURCE], check=True)
+    program, expected = built(tmp_path, "-O1"), eval_net(net, "--arch", arch)
+    lines = outputs_of(program, net, (row["fen"] for row in expected))
+    assert [line[:2] for line in lines] == [[row["raw"], row["eval"]] for row in expected]
+    assert {line[2] for line in lines} == {"0", "1"}
     assert len({row["raw"] for row in expected}) > 100
     assert name != "caissa-12" or {"19999", "-19999"} < {row["eval"] for row in expected}
 

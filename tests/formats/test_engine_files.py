@@ -61,10 +61,8 @@ def test_bullets_nets_are_written_back_as_they_were(tmp_path, name):
 
 
 def test_bullets_padding_may_be_anything_or_missing(tmp_path):
-    content, expected = (
-        (GOLDEN / "bullet/simple.bin").read_bytes(),
-        eval_net(GOLDEN / "bullet/simple.bin", "--arch", "bullet-simple"),
-    )
+    content = (GOLDEN / "bullet/simple.bin").read_bytes()
+    expected = eval_net(GOLDEN / "bullet/simple.bin", "--arch", "bullet-simple")
     for padding in (b"", bytes(62)):
         (tmp_path / "net.bin").write_bytes(content[:-62] + padding)
         assert eval_net(tmp_path / "net.bin", "--arch", "bullet-simple") == expected
@@ -80,8 +78,8 @@ def test_a_net_without_a_header_needs_its_architecture_and_a_size_that_fits(tmp_
     assert_refused(command("evalNet", "--net", net, FEN), "simple.bin", "--arch")
     (tmp_path / "long.bin").write_bytes(net.read_bytes() + bytes(1000))
     outcome = command("evalNet", "--net", tmp_path / "long.bin", "--arch", "bullet-simple", FEN)
-    assert_refused(outcome, "50408 bytes", "width 32 has 49408", "width 64 has 98752")
-    assert_refused(command("evalNet", "--net", net, "--arch", "bullet-buckets", FEN), "width 32 has 492672")
+    assert_refused(outcome, "50408 bytes", "width 32 has 49408", "width 40 has 61696")
+    assert_refused(command("evalNet", "--net", net, "--arch", "bullet-buckets", FEN), "width 8 has 123200")
 
 
 def test_a_float_that_is_not_finite_is_refused(tmp_path):

@@ -18,7 +18,7 @@ from cudatrainer.nets.presets import preset_text
 from tests.formats.test_bullet_state import golden_floats, write_state
 from tests.support import GOLDEN, assert_refused, command, sample_records, succeed, train, train_arguments
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.slow]
 
 FEN = "4k3/8/8/8/8/8/4P3/4K3 w"
 MOST_BYTES, MOST_SECONDS = 300 << 20, 120

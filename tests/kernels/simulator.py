@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 from numba import cuda
+from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray
 
 
 def poisoned(count, dtype):
@@ -33,7 +34,9 @@ class SimulatedStream:
         typed = []
         for (dtype, is_pointer), argument in zip(kernel.parameters, arguments, strict=True):
             assert not is_pointer or argument.dtype == dtype
-            typed.append(argument if is_pointer or isinstance(argument, tuple) else dtype(argument))
+            # The simulator would copy a bare array, and two arguments that overlap would then part.
+            as_given = FakeCUDAArray if is_pointer else (lambda same: same) if isinstance(argument, tuple) else dtype
+            typed.append(as_given(argument))
         cuda.jit(kernel.function)[min(blocks, self._max_blocks or blocks), kernel.threads](*typed)
 
     def zero(self, buffer):

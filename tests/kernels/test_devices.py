@@ -24,9 +24,10 @@ from cudatrainer.nets.presets import CAISSA_15
 from cudatrainer.optimizers import RULES, OptimizerSettings
 from cudatrainer.training.scoring import Evaluator
 from kernels.formulas import Loss, f32
-from kernels.spec import Activation, Dense, Quantization
+from kernels.links import Link
+from kernels.spec import Dense, Quantization
 from tests.formula_net import SHA256, formula_net
-from tests.own_architectures import OTHERS
+from tests.own_architectures import OTHERS, OWN
 from tests.support import GOLDEN, assert_same_model, caissa, command, golden_evals, sample_examples
 
 
@@ -41,9 +42,9 @@ def failures(checks):
     [
         (caissa(32), 1),
         (caissa(96), 129),
-        (small_architecture(64, buckets=3, variants=16), 700),
-        (small_architecture(32, buckets=1, variants=1), 5000),  # every spill slab, and segments of several chunks
-        (small_architecture(1568, buckets=1, variants=2), 150),  # more than one panel of L1
+        (small_architecture(64, buckets=3, output_buckets=16), 700),
+        (small_architecture(32, buckets=1, output_buckets=1), 5000),  # every spill slab, and segments of several chunks
+        (small_architecture(1568, buckets=1, output_buckets=2), 150),  # more than one panel of L1
     ],
     ids=lambda value: str(value).partition(",")[0],
 )
@@ -53,13 +54,14 @@ def test_kernels_match_the_reference(device, architecture, positions):
 
 
 @pytest.mark.parametrize(("width", "positions"), [(32, 9), (160, 700)])
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow_on_cuda if n in OWN else ()) for n in OTHERS])
 def test_the_other_nets_kernels_match_the_reference(device, name, width, positions):
     architecture = OTHERS[name].with_width(width)
     model, examples = lively_model(architecture), random_examples(architecture, positions)
     assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
 
+@pytest.mark.slow_on_cuda
 def test_caissas_kernels_take_other_scales_activations_and_king_maps(device):
     """The factorizer is off, too."""
     unit, pieces = 255 * 255 / 1024, CAISSA_15.pieces
@@ -67,9 +69,21 @@ def test_caissas_kernels_take_other_scales_activations_and_king_maps(device):
         caissa(32),
         pieces=replace(pieces, king_map=(0, 1) * 32, weights=replace(pieces.weights, clip=0.5)),
         dense=(
-            Dense("L1", 16, Activation.CRELU, Quantization("int8", 32, 3), Quantization("int32", 32 * unit, 8)),
-            Dense("L2", 32, Activation.SCRELU, Quantization("int16", 128, 2), Quantization("int32", 128 * unit, 4)),
-            Dense("L3", 1, Activation.NONE, Quantization("int16", 1000, 3), Quantization("int32", 1000 * unit, 2)),
+            Dense("L1", 16, Quantization("int8", 32, 3), Quantization("int32", 32 * unit, 8)),
+            Dense(
+                "L2",
+                32,
+                Quantization("int16", 128, 2),
+                Quantization("int32", 128 * unit, 4),
+                (Link(0, 0, 16, "CReLU"),),
+            ),
+            Dense(
+                "L3",
+                1,
+                Quantization("int16", 1000, 3),
+                Quantization("int32", 1000 * unit, 2),
+                (Link(1, 0, 32, "SCReLU"),),
+            ),
         ),
     ).with_factorizer(False)
     model, examples = lively_model(architecture), sample_examples(300, architecture=architecture)
@@ -91,7 +105,7 @@ def test_a_burst_trains_as_its_batches_would_one_by_one(device, name):
 
 def test_kernels_match_the_reference_at_full_width_on_real_positions(device):
     """Few king buckets spare the reference's time. test_cuda.py trains the whole table on both devices."""
-    architecture = small_architecture(CAISSA_15.width, buckets=4, variants=8)
+    architecture = small_architecture(CAISSA_15.width, buckets=4, output_buckets=8)
     model, examples = lively_model(architecture), sample_examples(1000, bucket_leak=0.5, architecture=architecture)
     assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
@@ -105,6 +119,7 @@ def test_steps_repeat_and_match_the_cpu(device):
 @pytest.mark.parametrize(
     ("like", "steps"), [(CAISSA_15, 200), (OTHERS["bullet-buckets"], 70)], ids=["rounded", "floats"]
 )
+@pytest.mark.slow_on_cuda
 def test_idle_rows_catch_up_with_the_bits_of_dense_adamw(device, like, steps):
     assert check_catch_up(device, steps, like).error == 0
 
@@ -126,7 +141,7 @@ def test_bullets_adamw_and_a_power_of_the_plain_error_match_the_reference(device
 
 
 def test_idle_rows_wait_until_the_iteration_ends(device):
-    architecture = small_architecture(32, buckets=2, variants=1)
+    architecture = small_architecture(32, buckets=2, output_buckets=1)
     batches = [random_examples(architecture, 4, seed) for seed in (1, 2)]
     harness = Harness(device, model := lively_model(architecture), batches)
     harness.enqueue(2)
@@ -141,7 +156,7 @@ def test_idle_rows_wait_until_the_iteration_ends(device):
 
 def test_the_longest_lists_and_the_most_rows_fit_a_plan(device):
     """Every slot of a bucket has 32 pieces, spread so evenly that every row is used and most lists need filling up."""
-    architecture, count = small_architecture(32, buckets=1, variants=1), 500
+    architecture, count = small_architecture(32, buckets=1, output_buckets=1), 500
     others = np.setdiff1d(np.arange(768), 320 + np.arange(64))
     features = np.dstack([np.full((count, 2, 1), 320), np.resize(others, (count, 2, 31))]).astype(np.uint16)
     model, examples = lively_model(architecture), random_examples(architecture, count)._replace(features=features)

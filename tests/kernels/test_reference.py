@@ -10,24 +10,29 @@ from cudatrainer.diagnostics.checks import Check
 from cudatrainer.diagnostics.harness import lively_model, random_examples, small_architecture
 from cudatrainer.nets.model import Model, unpack
 from cudatrainer.optimizers import OptimizerSettings
+from tests.drawn_architectures import drawn
 from tests.formula_net import formula_net
+from tests.own_architectures import STACKS
 from tests.support import golden_evals
 
-SMALL = small_architecture(32, buckets=2, variants=3)
+SMALL = small_architecture(32, buckets=2, output_buckets=3)
+SQUARED, NNUE_PYTORCH = (2, 1, 0), (2.5, 0.5, 0.8)
+CASES = {"squared": (SMALL, SQUARED), "nnue-pytorch": (SMALL, NNUE_PYTORCH)}
+CASES |= {name: (architecture, SQUARED) for name, architecture in STACKS.items()}
+CASES |= {f"drawn-{front}": (drawn(front, 0), SQUARED) for front in range(8)}
 
 
-@pytest.mark.parametrize("name", [tensor.name for tensor in SMALL.topology.tensors])
-@pytest.mark.parametrize("kind", [(2, 1, 0), (2.5, 0.5, 0.8)], ids=["squared", "nnue-pytorch"])
-def test_gradients_match_finite_differences(name, kind):
-    model, examples, step = lively_model(SMALL), random_examples(SMALL, 40), 1e-8
-    gradient = reference.backward(reference.forward(model, examples, quantized=False), examples, kind).gradients[name]
-    for seed in range(3):
+@pytest.mark.parametrize(("architecture", "kind"), CASES.values(), ids=CASES)
+def test_gradients_match_finite_differences(architecture, kind):
+    model, examples, step = lively_model(architecture), random_examples(architecture, 40), 1e-8
+    gradients = reference.backward(reference.forward(model, examples, quantized=False), examples, kind).gradients
+    for seed, (name, gradient) in enumerate(gradients.items()):
         direction = np.random.default_rng(seed).normal(size=gradient.shape)
         moved = (
             replace(model, weights=model.weights | {name: model.weights[name] + h * direction}) for h in (step, -step)
         )
         ahead, behind = (reference.loss(each, examples, False, kind) for each in moved)
-        assert np.vdot(gradient, direction) == pytest.approx((ahead - behind) / (2 * step), rel=1e-4)
+        assert np.vdot(gradient, direction) == pytest.approx((ahead - behind) / (2 * step), rel=1e-4), name
 
 
 def test_scores_match_the_golden_values():

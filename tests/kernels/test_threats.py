@@ -9,7 +9,7 @@ from cudatrainer.board.fen import format_fen, parse_fens
 from cudatrainer.board.records import as_fields
 from cudatrainer.dataset.batches import arrange
 from cudatrainer.dataset.features import Labelling, make_examples
-from cudatrainer.device.base import download, upload
+from cudatrainer.device.base import constant, download, upload
 from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.diagnostics import reference, reference_threats
 from cudatrainer.diagnostics.checks import GRADIENT_LIMIT, UNUSUAL, check_catch_up, check_kernels
@@ -17,15 +17,14 @@ from cudatrainer.diagnostics.harness import Harness, lively_model, random_exampl
 from cudatrainer.nets.model import pack
 from cudatrainer.nets.presets import PRESETS
 from cudatrainer.nets.threats import threats_of
-from cudatrainer.network import threat_index_on
 from cudatrainer.training.scoring import Evaluator
 from kernels.buffers import Batch, ThreatLists
+from kernels.inputs.threats import FIRST_ROWS, INDEX_TABLES, NO_THREAT
 from kernels.spec import THREAT_ROWS
-from kernels.threat_index import FIRST_ROWS, INDEX_TABLES, NO_THREAT
 from tests.support import GOLDEN, assert_same_model, read_table, sample_examples, sample_records
 
 THREATS = PRESETS["threats"].with_width(32)
-SMALL = small_architecture(32, buckets=2, variants=2, like=THREATS)
+SMALL = small_architecture(32, buckets=2, output_buckets=2, like=THREATS)
 FULL_OF_QUEENS = [
     "k7/8/1QqQqQq1/1qQqQqQ1/1QqQqQq1/1qQqQqQ1/1QqQqQq1/7K w",
     "k7/8/1QQQQQQ1/1QQQQQQ1/1QQQQQQ1/1QQQQQQ1/1QQQQQQ1/7K b",
@@ -42,7 +41,7 @@ def lists_on(device, examples):
     batch.counts, batch.threats = host.counts, ThreatLists.allocated(count, device.allocate)
     upload(stream, batch.memory, host.memory)
     stream.zero(batch.threats.words)
-    device.launchers.threats.list_threats(stream, batch, threat_index_on(device, stream))
+    device.launchers.list_threats(stream, batch, constant(device, stream, INDEX_TABLES))
     words, starts, lengths = (download(stream, buffer) for buffer in batch.threats)
     by_slot = [words[start:].view(np.uint16)[:length] for start, length in zip(starts, lengths, strict=True)]
     return [[sorted(by_slot[slot].tolist()) for slot in slots] for slots in host.slots.reshape(-1, 2)[positions]]

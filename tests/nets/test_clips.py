@@ -15,7 +15,7 @@ from cudatrainer.optimizers import USUAL, OptimizerSettings, as_trained
 from tests.support import assert_same_tensors, eval_net, read_table, train
 
 INPUTS = Path(__file__).with_name("inputs")
-SMALL = small_architecture(32, buckets=2, variants=2)
+SMALL = small_architecture(32, buckets=2, output_buckets=2)
 
 
 def test_a_net_beyond_its_clips_keeps_its_evals(tmp_path):
@@ -35,10 +35,8 @@ def test_a_value_beyond_its_clip_moves_only_inwards(device):
     exact = reference.backward(reference.forward(model, examples), examples).gradients
     for name, layer, clip in (("factorizer", 0, 0.99), ("L1 weights", 1, 127 / 64)):
         assert reference.relative_error(gradients[name], exact[name]) < GRADIENT_LIMIT
-        before, expected = (
-            model.weights[name],
-            reference.step(model, SMALL.topology.layers[layer], gradients, rate, recipe),
-        )
+        before = model.weights[name]
+        expected = reference.step(model, SMALL.topology.layers[layer], gradients, rate, recipe)
         pushed_out, pulled_in = ((np.abs(before) > clip) & (sign * gradients[name] * before > 1e-5) for sign in (-1, 1))
         assert pushed_out.any() and pulled_in.any()
         np.testing.assert_array_equal(after[name][pushed_out], before[pushed_out])

@@ -48,18 +48,21 @@ def runs(tmp_path_factory):
     return root
 
 
-def test_the_upgraded_formula_net_has_each_variant_twice_and_the_golden_outputs(device_name, tmp_path):
+def test_the_upgraded_formula_net_has_each_output_bucket_twice_and_the_golden_outputs(device_name, tmp_path):
     write_net(tmp_path / "15.pnn", formula_net())
     old, new = (tmp_path / "15.pnn").read_bytes(), upgrade(tmp_path / "15.pnn", tmp_path / "17.pnn", "pnn").read_bytes()
-    shared, variant = len(old) - 8 * 25408, 25408
-    doubled = b"".join(2 * old[at : at + variant] for at in range(shared, len(old), variant))
+    shared, output_bucket = len(old) - 8 * 25408, 25408
+    doubled = b"".join(2 * old[at : at + output_bucket] for at in range(shared, len(old), output_bucket))
     assert len(new) == 75_907_136 and new == b"NNSC\x11" + old[5:shared] + doubled
 
     table = command(
         "evalNet", "--net", tmp_path / "17.pnn", "--fens", GOLDEN / "evals.tsv", "--device", device_name
     ).out
     rows, examples = golden_evals(CAISSA_17)
-    expected = [[str(variant), row["raw"], row["eval"]] for variant, row in zip(examples.variants, rows, strict=True)]
+    expected = [
+        [str(output_bucket), row["raw"], row["eval"]]
+        for output_bucket, row in zip(examples.output_buckets, rows, strict=True)
+    ]
     assert [line.split("\t")[1:] for line in table.splitlines()[1:]] == expected
 
 
@@ -115,14 +118,14 @@ def test_a_config_and_the_python_api_name_it_and_it_resumes_bit_for_bit(runs, tm
 def test_the_kernels_match_the_reference_on_real_positions(device):
     architecture = CAISSA_17.with_width(32)
     model, examples = lively_model(architecture), sample_examples(1500, 0.5, architecture)
-    assert len(set(examples.variants)) == 16
+    assert len(set(examples.output_buckets)) == 16
     assert all(check.passed for check in check_kernels(Harness(device, model, [examples]), model, examples))
 
 
 def test_the_other_commands(runs, tmp_path, monkeypatch):
     net = runs / "new/new.pnn"
-    _, variant, _, value = command("evalNet", "--net", net, FEN).out.splitlines()[1].split("\t")
-    assert variant == "11"
+    _, output_bucket, _, value = command("evalNet", "--net", net, FEN).out.splitlines()[1].split("\t")
+    assert output_bucket == "11"
     monkeypatch.setattr("sys.stdin", io.StringIO(FEN))
     assert f"eval {value} " in command("shell", runs / "new").out
     for path in (net, runs / "new/new.ckpt"):

@@ -45,9 +45,9 @@ def in_a_folder(tmp_path, monkeypatch):
     Path("large.yaml").write_text(edited("bullet-simple", width=32, **LARGE_SCALES))
 
 
-def test_the_built_in_positions_reach_every_variant_and_king_bucket():
+def test_the_built_in_positions_reach_every_output_bucket_and_king_bucket():
     probes = built_in_probes(PRESETS["caissa-17"])
-    assert len(np.unique(probes.features, axis=0)) == 1024 and set(probes.variants) == set(range(16))
+    assert len(np.unique(probes.features, axis=0)) == 1024 and set(probes.output_buckets) == set(range(16))
     assert set(probes.features[..., 0].ravel() // 768) == set(range(32))
 
 
@@ -62,11 +62,13 @@ def test_a_runs_own_positions_come_first(count):
 def test_the_reaches_are_those_of_the_reference(name, last):
     net = pack(lively_model(PRESETS[name].with_width(32)))
     topology, probes = net.architecture.topology, built_in_probes(net.architecture)
-    found = {reach.layer: (reach.lowest, reach.highest) for reach in reaches(net, probes.features, probes.variants)}
+    found = {
+        reach.layer: (reach.lowest, reach.highest) for reach in reaches(net, probes.features, probes.output_buckets)
+    }
     wide = {name: array.astype(np.int64) for name, array in net.tensors.items()}
     accumulators = reference.accumulate(topology, wide, probes)
     sums = reference.weighted_sums(
-        reference.activated(topology, accumulators, 255), wide["L1 weights"], probes.variants
+        reference.activated(topology, accumulators, 255), wide["L1 weights"], probes.output_buckets
     )
     sums = reference.engine(net, probes) if last == "L3" else sums
     assert found["FT"] == (accumulators.min(), accumulators.max())
@@ -76,7 +78,7 @@ def test_the_reaches_are_those_of_the_reference(name, last):
 @pytest.mark.parametrize("layer", ["FT", "L1", "L2", "L3"])
 def test_the_first_layer_that_wraps_is_named(layer):
     net, probes = formula_net(32), built_in_probes(PRESETS["caissa-15"])
-    assert first_overflow(reaches(net, probes.features, probes.variants)) is None
+    assert first_overflow(reaches(net, probes.features, probes.output_buckets)) is None
     net[f"{layer} biases"][:] = np.iinfo(net[f"{layer} biases"].dtype).max
     with pytest.raises(TrainerError, match=f"{layer}'s int"):
         check_sums(net, Path("net.pnn"))

@@ -119,7 +119,7 @@ def test_inspecting_and_permuting(run, tmp_path):
 @pytest.mark.parametrize(
     ("change", "facts"),
     [
-        ({"TI__weights__type": "int16"}, ["TI.weights.type", "int8"]),
+        ({"TI__weights__type": "int16", "TI__weights__clip": 1}, ["TI.weights.clip", "as bytes"]),
         ({"TI__weights__scale": 64}, ["TI.weights.scale", "255"]),
         ({"TI__weights__clip": 0.99}, ["TI.weights.clip", "127 / 255"]),
         ({"file__tensors": ["FT weights", "FT biases"]}, ["TI weights"]),

@@ -14,6 +14,7 @@ import pytest
 from cudatrainer.diagnostics.reference import relative_error, stacked
 from cudatrainer.formats.checkpoint import read_checkpoint
 from cudatrainer.nets.presets import PRESETS
+from tests.own_architectures import STACKS, arch_flag
 from tests.support import (
     ROOT,
     SAMPLE,
@@ -90,19 +91,20 @@ def assert_close(run, expected_run):
     ("count", "choice", "arch"),
     [
         (2, "cpu", "caissa-15"),
-        (3, "cpu", "caissa-17"),
-        (2, "cpu", "caissa-12"),
-        (2, "cpu", "bullet-simple"),
-        (2, "cpu", "bullet-multilayer"),
-        (2, "cpu", "threats"),
-        pytest.param(2, "cuda", "caissa-17", marks=pytest.mark.cuda),
-        pytest.param(2, "cuda", "bullet-simple", marks=pytest.mark.cuda),
+        (3, "cpu", "gated"),
+        pytest.param(3, "cpu", "caissa-17", marks=pytest.mark.slow),
+        *(pytest.param(2, "cpu", arch, marks=pytest.mark.slow) for arch in ("caissa-12", "bullet-simple", "threats")),
+        pytest.param(2, "cpu", "bullet-multilayer", marks=pytest.mark.slow),
+        *(pytest.param(2, "cuda", arch, marks=pytest.mark.cuda) for arch in ("caissa-17", "bullet-simple")),
     ],
 )
+@pytest.mark.slow_on_cuda
 def test_ranks_match_one_process_and_repeat(tmp_path, monkeypatch, count, choice, arch):
     monkeypatch.setenv("EMULATOR_DEVICES", "2")
     alone, first, second = (tmp_path / name / "run" for name in ("alone", "first", "second"))
     flags = {"iterations": 4, "device": choice, "arch": arch, "accumulatorSize": 32 * count, "batchSize": 512}
+    if arch in STACKS:  # each rank's slice is then padded
+        flags |= {"arch": arch_flag(arch, tmp_path), "accumulatorSize": 24 * count, "recipe": "caissa"}
     if arch == "caissa-12":  # its output weights begin by rounding to zero, and until they grow FT has no gradient
         flags["LR"] = 3e-3
     by_itself = train(alone, **RECIPE | flags)
@@ -113,10 +115,11 @@ def test_ranks_match_one_process_and_repeat(tmp_path, monkeypatch, count, choice
     assert_close(first, alone)
     train_on(count, second, **flags)
     assert_same_state(first / "run.ckpt", second / "run.ckpt")
-    net = f"run{PRESETS[arch].layout.suffix}"
+    net = f"run{(PRESETS | STACKS)[arch].layout.suffix}"
     assert results(first) == results(second) and contents(first)[net] == contents(second)[net]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_two_ranks_resumes_under_one_and_three(tmp_path):
     alone = tmp_path / "alone/run"
     train(alone, **RECIPE, iterations=4)
@@ -128,6 +131,7 @@ def test_a_checkpoint_of_two_ranks_resumes_under_one_and_three(tmp_path):
     assert_close(tmp_path / "three/run", alone)
 
 
+@pytest.mark.slow
 def test_batches_are_the_same_across_windows_and_with_data_in_two_places(tmp_path):
     flags = {"accumulatorSize": 64, "batchSize": 30000, "positionsPerIteration": 150000, "iterations": 3, "LR": 0}
     flags["trainingLength"] = "450K"
@@ -141,7 +145,7 @@ def test_batches_are_the_same_across_windows_and_with_data_in_two_places(tmp_pat
 @pytest.mark.parametrize(
     ("both", "second", "words"),
     [
-        ({"accumulatorSize": 96}, {}, ["96", "2 ranks", "1, 3"]),
+        ({"accumulatorSize": 72}, {}, ["72", "2 ranks", "1, 3, 9"]),
         ({}, {"seed": 2}, ["different settings", "seed 12345 -> 2"]),
         ({}, {"data": SAMPLE / "selfplay-1.dat"}, ["different data"]),
         ({"data": "missing"}, {}, ["missing"]),
@@ -176,6 +180,7 @@ def running(run, *changes_by_rank, until="Saved"):
     pytest.fail(finish(process).err)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_ends_all_after_one_iteration(tmp_path):
     process, last_rank = running(tmp_path / "run", {}, {})
     os.kill(last_rank, signal.SIGTERM)
@@ -185,6 +190,7 @@ def test_a_signal_to_one_rank_ends_all_after_one_iteration(tmp_path):
     assert positions < 100 * 1024 and f"{positions:,} positions, validation" in outcome.out
 
 
+@pytest.mark.slow
 def test_a_killed_rank_leaves_no_hang_and_no_lock(tmp_path):
     process, last_rank = running(tmp_path / "run", {}, {})
     os.kill(last_rank, signal.SIGKILL)
@@ -194,6 +200,7 @@ def test_a_killed_rank_leaves_no_hang_and_no_lock(tmp_path):
     assert read_checkpoint(tmp_path / "run/run.ckpt").positions == saved + 1024
 
 
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_all_with_its_message_and_a_save(tmp_path):
     data = shutil.copytree(SAMPLE, tmp_path / "data")
     for path in data.glob("selfplay*"):

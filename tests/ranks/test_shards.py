@@ -11,8 +11,8 @@ from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.harness import Harness, lively_model
 from cudatrainer.errors import TrainerError
 from cudatrainer.nets.model import pack
-from cudatrainer.training.exchange import SumExchange
 from cudatrainer.training.shards import join, split
+from cudatrainer.training.sum_exchange import SumExchange
 from tests.support import assert_same_model, assert_same_tensors, caissa, sample_examples
 
 
@@ -21,7 +21,7 @@ def test_the_shards_l1_sums_add_up_to_the_whole():
 
     def l1_sums(model):
         found = reference.forward(model, examples)
-        return reference.weighted_sums(found.inputs[0], found.tensors["L1 weights"], examples.variants)
+        return reference.weighted_sums(found.inputs[0], found.tensors["L1 weights"], examples.output_buckets)
 
     np.testing.assert_allclose(sum(map(l1_sums, split(model, 3))), l1_sums(model), atol=1e-12)
 

@@ -55,11 +55,11 @@ def test_frozen_variants_keep_their_weights_and_their_moments(device_name, old, 
 
 def test_no_position_of_a_frozen_variant_is_trained_or_validated():
     data = TrainingData(Settings.from_flags(TINY_RUN | FROZEN | {"bucketLeak": 0.5}), DataSet([SAMPLE]), None)
-    assert set(data.validation.variants) == {1, 2, 5, 6} and len(data.validation.variants) == 512
+    assert set(data.validation.output_buckets) == {1, 2, 5, 6} and len(data.validation.output_buckets) == 512
     with CpuDevice(1) as device:
         ring = pinned_ring(device, caissa(32).topology, 4096, threads=1)
         with data.loader(ring, 1, 0, Cursor()) as loader, loader.next_batch() as batch:
-            assert np.flatnonzero(np.diff(batch.variant_groups)).tolist() == [1, 2, 5, 6]
+            assert np.flatnonzero(np.diff(batch.output_bucket_groups)).tolist() == [1, 2, 5, 6]
             assert batch.counts.positions == 4096
 
 

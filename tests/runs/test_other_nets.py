@@ -11,10 +11,11 @@ import pytest
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import read_any, write_any
 from cudatrainer.formats.pnn import read_net, write_net
+from cudatrainer.nets.model import pack
 from cudatrainer.nets.presets import architecture_spelled, spelling
 from tests.analysis.folders import section
 from tests.formula_net import formula_net
-from tests.own_architectures import OTHERS, OWN_TEXTS, arch_flag, edited
+from tests.own_architectures import OTHERS, OWN_TEXTS, STACKS, arch_flag, edited
 from tests.support import (
     SAMPLE,
     assert_refused,
@@ -36,16 +37,17 @@ pytestmark = pytest.mark.long
 RECIPE = {"LR": 0.01, "startLambda": 1, "endLambda": 1, "bucketLeak": 0.2, "checkpointInterval": 4096}
 RECIPE |= {"recipe": "caissa"}  # auto would add a factorizer to some
 ITERATIONS = 12
+NETS = OTHERS | {name: STACKS[name] for name in ("square-and-skip", "gated")}
 
 
 class Trained:
     def __init__(self, name, root):
-        self.architecture, self.arch, self.folder = OTHERS[name], arch_flag(name, root), root / "run"
+        self.architecture, self.arch, self.folder = NETS[name], arch_flag(name, root), root / "run"
         self.net, self.checkpoint = self.folder / f"run{self.architecture.layout.suffix}", self.folder / "run.ckpt"
         train(self.folder, arch=self.arch, iterations=ITERATIONS, **RECIPE)
 
 
-@pytest.fixture(scope="module", params=OTHERS)
+@pytest.fixture(scope="module", params=NETS)
 def run(request, tmp_path_factory):
     return Trained(request.param, tmp_path_factory.mktemp(request.param))
 
@@ -97,7 +99,7 @@ def test_the_other_commands(run, tmp_path, monkeypatch):
     for arguments in ([run.checkpoint], [run.net, "--arch", run.arch]):
         assert f"arch: {run.architecture.name}" in succeed("inspectCheckpoint", *arguments)
     errors = section(succeed("inspectNet", *net, "--data", SAMPLE, "--maxPositions", "2K"), "RMSE")
-    assert len(errors) >= run.architecture.topology.variants
+    assert len(errors) >= run.architecture.topology.output_buckets
     outcome = command("permuteNet", *net, "--out", permuted := tmp_path / run.net.name, "--maxPositions", "1K", SAMPLE)
     if len(run.architecture.dense) == 1:
         assert_refused(outcome, "one dense layer")
@@ -110,11 +112,21 @@ def test_the_other_commands(run, tmp_path, monkeypatch):
     assert eval_net(run.net, "--arch", tmp_path / "again.yaml") == eval_net(run.checkpoint)
 
 
+@pytest.mark.slow
 def test_self_test_and_the_benchmark(run):
     small = "--arch", run.arch, "--device", "cpu", "--accumulatorSize", 32, "--batchSize", 64
     assert "checks passed" in succeed("selfTest", *small)
     sizes = "--positionsPerIteration", 128, "--validationPositions", 64, "--seconds", 0.01
     assert json.loads(succeed("benchmark", *small, *sizes, "--json"))["arch"] == run.architecture.name
+
+
+def test_a_dense_factorizer_moves_no_frozen_output_bucket(tmp_path):
+    train(tmp_path / "first", arch=arch_flag("gated", tmp_path), iterations=2, **RECIPE)
+    frozen = {"freezeFeatureTransformer": True, "frozenVariants": 1}
+    train(tmp_path / "run", resume=tmp_path / "first/first.ckpt", iterations=2, **frozen)
+    before, after = (pack(read_any(tmp_path / name / f"{name}.ckpt").model) for name in ("first", "run"))
+    for name in ("L1 weights", "L2 weights", "L2 biases"):
+        assert [np.array_equal(*each) for each in zip(before[name], after[name], strict=True)] == [False, True, False]
 
 
 def test_runs_of_other_eval_scales_are_not_comparable(tmp_path):

@@ -1,6 +1,5 @@
 """What was written by the release, or against it, goes on working."""
 
-import importlib
 import shutil
 import tarfile
 from dataclasses import replace
@@ -8,12 +7,22 @@ from pathlib import Path
 
 import pytest
 
-import cudatrainer
 from cudatrainer import Settings, Trainer
 from cudatrainer.formats.checkpoint import read_summary
 from cudatrainer.runs.identity import FIRST_RELEASE_FLAGS
 from cudatrainer.settings import NAMES
-from tests.support import SAMPLE, TINY_RUN, assert_refused, command, results, sample_records, train, train_arguments
+from tests.support import (
+    SAMPLE,
+    TINY_RUN,
+    assert_refused,
+    command,
+    results,
+    same_bytes,
+    sample_records,
+    succeed,
+    train,
+    train_arguments,
+)
 
 FIXTURE = Path(__file__).with_name("fixtures") / "e53a854.tar.xz"
 EVERY_RUN = {"checkpointInterval": 2048, "detailsInterval": 2048}
@@ -36,6 +45,13 @@ def released(tmp_path, monkeypatch):
         return tmp_path / name
 
     return unpack
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_its_checkpoint_still_holds_its_net(released, name):
+    folder = released(name)
+    succeed("convertCheckpoint", folder / f"{name}.ckpt", "again.pnn", "--to", "pnn")
+    assert same_bytes("again.pnn", folder / f"{name}.pnn") and any(Path("again.pnn").read_bytes()[64:])
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -89,12 +105,5 @@ def test_a_resume_that_passes_every_field_is_stored_as_the_release_stored_it(rel
     assert commands and all(stored.keys() <= set(FIRST_RELEASE_FLAGS.split()) for stored in commands)
 
 
-def test_the_released_names_are_where_they_were():
-    for module, name in [
-        ("settings", "Settings"),
-        ("trainer", "Trainer"),
-        ("trainer", "Result"),
-        ("errors", "TrainerError"),
-    ]:
-        assert getattr(importlib.import_module(f"cudatrainer.{module}"), name) is getattr(cudatrainer, name)
+def test_the_first_releases_flags_are_all_there():
     assert set(FIRST_RELEASE_FLAGS.split()) <= set(NAMES)

@@ -183,6 +183,7 @@ def test_one_process_to_a_folder_and_a_kill_leaves_no_lock(tmp_path):
     train(tmp_path / "run", iterations=1)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(tmp_path):
     assert kill_at_random(tmp_path, kills=4, seed=1) >= 1
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from cudatrainer.formats.checkpoint import read_checkpoint, read_summary, write_checkpoint
-from cudatrainer.runs.catalogue import describe
+from cudatrainer.runs.saved_nets import describe
 from tests.support import SAMPLE, assert_refused, command, contents, same_bytes, train, train_arguments
 
 EACH = {"checkpointInterval": 1024}

@@ -31,7 +31,8 @@ from cudatrainer.dataset.importers.entries import (
 from cudatrainer.dataset.importers.source import NO_END, Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline, lowest_bit, popcount
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import lowest_bit, popcount
 
 MAGIC = b"BINP"
 HEADER_BYTES, STEM_BYTES = 8, 34

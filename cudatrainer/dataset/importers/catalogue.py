@@ -22,7 +22,7 @@ class Format(NamedTuple):
 
     @property
     def has_records(self) -> bool:
-        """Of one size, so that any of them can be found."""
+        """Whether its records have one size, so that any of them can be found."""
         return self.unit == "record" and not self.is_text
 
 

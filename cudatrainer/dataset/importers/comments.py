@@ -54,7 +54,7 @@ def _engine_score(comment: str) -> re.Match[str] | None:
 
 
 def scores_in(comments: Sequence[str]) -> list[list[Score]]:
-    """Of each comment of one game. A whole number is in centipawns, unless the game has fractions of pawns."""
+    """The scores in each comment of a game. A whole number is in centipawns, unless the game has fractions of pawns."""
     joined = [comment.replace("\n", "") for comment in comments]
     by_engines, evals = list(map(_engine_score, comments)), list(map(EVAL.search, joined))
     engines_use_pawns, evals_use_pawns = (

@@ -7,14 +7,15 @@ from contextlib import closing
 from pathlib import Path
 
 from cudatrainer.dataset.importers.catalogue import CAISSA, FORMATS, Format
-from cudatrainer.dataset.importers.lines import BOARD, PROBE_BYTES, rows_in, text_of_head
+from cudatrainer.dataset.importers.lines import BOARD, PROBE_BYTES, rows_in
+from cudatrainer.dataset.importers.named_fields import header_of, spaced_header_of
 from cudatrainer.dataset.importers.readers import BINARY_READERS
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.spaced import evident_columns
-from cudatrainer.dataset.importers.tables import header_of, spaced_header_of
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.dataset.importers.unpacking import compression_of, open_input, sources_in
 from cudatrainer.errors import TrainerError
+from cudatrainer.support.text import text_of_head
 
 # How a line of each text format starts.
 LINE_STARTS = {

@@ -11,7 +11,8 @@ from cudatrainer.board.bits import int64
 from cudatrainer.board.fen import NO_EN_PASSANT
 from cudatrainer.board.moves import State
 from cudatrainer.board.records import BLACK_WINS, DRAW, NOT_A_SCORE, UNKNOWN, WHITE_WINS
-from kernels.cpu.simd import inline, lowest_bit, popcount
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import lowest_bit, popcount
 
 ENTRY = np.dtype(
     [
@@ -99,7 +100,7 @@ def move_number(entry: Entry) -> int:
 
 @inline
 def result_for_white(movers_result: int, black_to_move: int) -> int:
-    """From -1, 0 or 1."""
+    """Converts a game result of -1, 0 or 1 to a record's code."""
     return RESULT_BY_HALF_POINTS[1 + (-movers_result if black_to_move else movers_result)]
 
 
@@ -134,7 +135,7 @@ def word_at(data: Bytes, at: int) -> int:
 
 
 def mate_score(moves: int) -> int:
-    """Of a mate in so many moves, for the side that gives it."""
+    """The score of a mate in so many moves, for the side that gives it."""
     return NOT_A_SCORE - 2 * min(max(moves, 1), 500) + 1
 
 

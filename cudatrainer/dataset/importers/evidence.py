@@ -16,7 +16,8 @@ from cudatrainer.dataset.importers.entries import Entries, board_of, wide
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.compile_cache import compiled
 from cudatrainer.support.log import log
-from kernels.cpu.simd import inline, popcount
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import popcount
 
 PAIRS = SCORE_AND_RESULT, SCORE_AND_MATERIAL, RESULT_AND_MATERIAL = range(3)
 CLEAR_MATERIAL = 2  # pawns
@@ -101,7 +102,7 @@ class Evidence:
             )
 
     def warn_if_doubtful(self, place: object) -> None:
-        """Of too few games to be sure, or of a file that mixes both views."""
+        """Warns of too few games to be sure, or of a file that mixes both views."""
         white, black = self.votes()
         spread = math.sqrt(1 / max(sum(white), 1) + 1 / max(sum(black), 1)) / 2
         is_lopsided = min(sum(white), sum(black)) and abs(white.share - black.share) > max(0.15, 4 * spread)

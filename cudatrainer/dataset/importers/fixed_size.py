@@ -23,7 +23,7 @@ from cudatrainer.dataset.importers.entries import (
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline
+from kernels.cpu.inlining import inline
 
 BLOCK_RECORDS = 8192  # the entries of a block stay in the cache
 MARLIN_NO_EN_PASSANT = 64

@@ -17,10 +17,6 @@ BLOCK_BYTES = 1 << 19  # below MAX_LINE, so that only a line which spans blocks 
 OVERLONG_LINE = "\0"
 
 
-def text_of_head(head: bytes) -> str:
-    return respelled(head.decode(json.detect_encoding(head), "replace"))
-
-
 def rows_in(text: str) -> list[str]:
     """The lines that hold a board and are not commented out."""
     return [line for line in text.splitlines() if re.search(BOARD, line) and not line.lstrip(' \t"').startswith("#")]

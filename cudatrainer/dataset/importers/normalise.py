@@ -25,7 +25,8 @@ from cudatrainer.dataset.importers.entries import (
     wide,
 )
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline, popcount
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import popcount
 
 FEWEST_PIECES = 4
 WHITES_HALF = 0xFFFFFFFF

@@ -40,7 +40,7 @@ from cudatrainer.dataset.importers.results import NONSENSE, WITH_FRACTION, WORD_
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline
+from kernels.cpu.inlining import inline
 
 NEWLINE, SPACE, QUOTE, HASH, PLUS, COMMA, MINUS, DOT, SLASH, ZERO, OPEN, CLOSE, BAR = b'\n "#+,-./0[]|'
 LOWER_A, LOWER_B, LOWER_H, LOWER_K, LOWER_Q, LOWER_W, LOWER_CASE_BIT = b"abhkqw "
@@ -111,7 +111,7 @@ def _score(text: Bytes, at: int, has_decimals: bool) -> tuple[int, int]:
 
 @inline
 def _mark_of_number(text: Bytes, at: int) -> int:
-    """Of a digit, with or without a sign and a fraction of a half or nothing."""
+    """The number is a digit, with or without a sign and a fraction of a half or nothing."""
     sign = _byte(text, at)
     size, at = _digits(text, at + ((sign == MINUS) | (sign == PLUS)))
     halves, spelling = 2 * size, 0

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from cudatrainer.dataset.importers import (
     binpack,
     fixed_size,
+    named_fields,
     one_line,
     stockfish_bin,
     stockfish_plain,
-    tables,
     viriformat,
 )
 from cudatrainer.dataset.importers.catalogue import Dialect, Format
@@ -42,9 +42,9 @@ TEXT_READERS: dict[str, Callable[[Source, Tally, Dialect], Iterator[Entries]]] =
     "bullet-text": one_line.read,
     "caissa-text": one_line.read,
     "pgn": _read_pgn,
-    "epd": tables.read_epd,
-    "csv": tables.read_csv,
-    "jsonl": tables.read_jsonl,
+    "epd": named_fields.read_epd,
+    "csv": named_fields.read_csv,
+    "jsonl": named_fields.read_jsonl,
 }
 
 

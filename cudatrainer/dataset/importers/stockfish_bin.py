@@ -20,7 +20,7 @@ from cudatrainer.dataset.importers.fixed_size import read_records
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline
+from kernels.cpu.inlining import inline
 
 RECORD_BYTES, STREAM_WORDS = 40, 4
 PROMOTION, EN_PASSANT = 1, 2  # kinds of move

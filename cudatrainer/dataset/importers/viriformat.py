@@ -23,7 +23,8 @@ from cudatrainer.dataset.importers.fixed_size import unpack_marlin
 from cudatrainer.dataset.importers.source import NO_END, Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.support.compile_cache import compiled
-from kernels.cpu.simd import inline, popcount
+from kernels.cpu.inlining import inline
+from kernels.cpu.simd import popcount
 
 START_BYTES, MOVE_BYTES = 32, 4
 LOOK_BACK = MOVE_BYTES  # a game is found by the end of the one before it

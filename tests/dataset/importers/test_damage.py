@@ -38,6 +38,7 @@ def rows_of(games, name=""):
     return [expected_row(ply, has_state=name != "bullet") for ply in plies_of(games)]
 
 
+@pytest.mark.slow
 def test_mutated_files_give_valid_records_and_stay_within_bounds():
     # Bounds checks are chosen when numba is imported. Unoptimised code compiles sooner and checks the same.
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}

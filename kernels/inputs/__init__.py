@@ -1,0 +1,1 @@
+"""The input sets whose features a device lists by itself. Each is written once for both devices."""

@@ -1,0 +1,81 @@
+"""The CUDA kernels of flat and of listed tables under Numba's simulator, against the float64 reference."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from cudatrainer.board.fen import parse_fens
+from cudatrainer.dataset.features import make_examples
+from cudatrainer.diagnostics import reference
+from cudatrainer.diagnostics.checks import GRADIENT_LIMIT, SIXTEEN_BIT_LIMIT
+from cudatrainer.diagnostics.harness import random_examples, small_architecture
+from cudatrainer.diagnostics.reference import relative_error
+from cudatrainer.nets.model import quantize
+from cudatrainer.nets.presets import PRESETS
+from cudatrainer.optimizers import USUAL, LayerSteps, OptimizerSettings
+from kernels import optimizer
+from kernels.buffers import FtStep
+from kernels.cuda import flat, listed
+from kernels.formulas import LayerStep
+from kernels.spec import MAX_PIECES
+from tests.kernels.simulated_case import STREAM, Case
+from tests.kernels.simulator import SimulatedStream
+from tests.own_architectures import OTHERS
+
+pytestmark = [pytest.mark.simulator, pytest.mark.filterwarnings("ignore:overflow encountered")]
+
+FLAT, THREATS = OTHERS["bullet-simple"], small_architecture(32, 1, 1, PRESETS["threats"])
+FEN = "k7/8/8/r3q3/8/1P2N3/P7/1K6 w"  # a pawn that defends a pawn has one of the first rows
+
+
+@pytest.fixture(scope="module")
+def flat_case():
+    return Case(FLAT, random_examples(FLAT, 7))
+
+
+def test_decode_boards(flat_case):
+    batch = flat_case.batch
+    lists = batch.features.reshape(-1, MAX_PIECES)[batch.slots]
+    np.testing.assert_array_equal(lists, flat_case.examples.features.reshape(lists.shape))
+    np.testing.assert_array_equal(batch.perspectives[batch.slots], np.arange(2 * flat_case.positions))
+    np.testing.assert_array_equal(batch.targets, flat_case.examples.targets)
+
+
+def test_sum_flat_gradient_and_update_flat_and_quantize_ft(flat_case):
+    """Only the update's first two blocks run."""
+    case, layout, owned = flat_case, flat_case.layouts[0], slice(2 * flat.UPDATE_SPAN)
+    flat.sum_flat_gradient(STREAM, case.batch, case.l1_weights, case.work)
+    assert relative_error(case.work.slabs, layout.stack_floats(case.backward.gradients)) < SIXTEEN_BIT_LIMIT
+
+    parameters, recipe = case.parameters(case.model, 0), OptimizerSettings(ft_decay=0.1)
+    step = FtStep(LayerStep(*np.float32(LayerSteps(recipe, layout.layer, True, case.positions).at(1, 0.01))), 0)
+    flat.update_flat(SimulatedStream(max_blocks=2), case.batch, parameters, case.l1_weights, case.work, step)
+    assert case.work.slabs[owned].any()
+    expected = reference.step(case.model, layout.layer, layout.unstack_floats(case.work.slabs), 0.01, recipe)
+    for found, arrays in zip(parameters.floats, expected, strict=True):
+        np.testing.assert_allclose(found[owned], layout.stack_floats(arrays)[owned], rtol=1e-4, atol=1e-7)
+    np.testing.assert_array_equal(parameters.forward_weights[owned], parameters.weights[owned])
+
+    optimizer.quantize_ft(SimulatedStream(max_blocks=1), case.topology, parameters)
+    np.testing.assert_array_equal(parameters.quantized[owned], quantize(parameters.forward_weights[owned], 255))
+
+
+def test_a_step_of_the_first_rows_of_threats():
+    """A thread a row would take minutes, so the kernels see only the first 256 rows, and two entries make a crowd."""
+    case, rows = Case(THREATS, make_examples(parse_fens([FEN] * 3), THREATS)), 256
+    batch, work, ti, parameters = case.batch, case.work, case.layouts[1], case.parameters(case.model, 1)
+    listed.count_threats(STREAM, batch)
+    listed.keep_deltas(STREAM, batch, case.l1_weights, work)
+    expected = ti.stack_floats(case.backward.gradients)
+    step = FtStep(LayerSteps(USUAL, ti.layer, False, case.positions).at(1, 0.01), steps_since_sync=0)
+    first = int(np.flatnonzero(batch.threat_entries)[0])
+    for crowd, blocks in ((2, 1), (case.positions, 2 + first // listed.WARPS)):
+        parameters.first_moments[:] = 0
+        work.threats.row_ends[rows:] = 1000  # the other rows' entries go out of the way
+        with mock.patch.multiple(listed, THREAT_ROWS=rows, CROWD=crowd, CROWDED_BLOCKS=1):
+            listed.schedule_threat_rows(STREAM, batch, batch, work, step)
+            listed.update_threats(SimulatedStream(blocks), batch, parameters, case.l1_weights, work, step)
+        own = slice(first * 32, (first + 1) * 32)
+        assert relative_error(10 * parameters.first_moments[own], expected[own]) < GRADIENT_LIMIT
+        np.testing.assert_array_equal(parameters.quantized[own], quantize(parameters.weights[own], 255))
