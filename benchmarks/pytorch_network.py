@@ -12,8 +12,8 @@ import torch
 from torch.nn import functional
 
 from cudatrainer.dataset.features import Examples
+from cudatrainer.nets.listed_rows import rows_by_table
 from cudatrainer.nets.model import FloatTensors, Model
-from cudatrainer.nets.threats import threats_of
 from cudatrainer.optimizers import EPSILON
 from kernels.formulas import JUST_UNDER_HALF
 from kernels.links import Reading
@@ -26,11 +26,12 @@ class TorchBatch:
     def __init__(self, examples: Examples, topology: Topology, device: str) -> None:
         order = np.argsort(examples.output_buckets, kind="stable")
         features, self.bags = examples.features[order], []  # each table's indices and offsets
-        for table, rows in zip(topology.tables, (features, threats_of(features, topology)), strict=False):
-            present = rows != table.padding
-            bags = rows[present].astype(np.int64), np.cumsum([0, *present.sum(2).ravel()[:-1]])
+        for table, rows in zip(topology.tables, rows_by_table(features, topology), strict=True):
+            present = rows < table.rows
+            bags = rows[present].astype(np.int64), np.cumsum([0, *present.sum(1)[:-1]])
             self.bags.append([torch.tensor(each, device=device) for each in bags])
         self.targets = torch.tensor(examples.targets[order], device=device)
+        self.output_buckets = torch.tensor(examples.output_buckets[order].astype(np.int64), device=device)
         self.counts = np.bincount(examples.output_buckets, minlength=topology.output_buckets).tolist()
 
 
@@ -95,6 +96,15 @@ class TorchNetwork:
             weights = weights + shared
         return _quantized(weights, tensor.quantization.scale) if is_rounded else weights
 
+    def _psqt(self, batch: TorchBatch) -> torch.Tensor | int:
+        total: torch.Tensor | int = 0
+        for layer, (rows, starts) in zip(self._topology.psqt_layers, batch.bags, strict=False):
+            sums = functional.embedding_bag(
+                rows, self._forward_weights(layer.weights).flatten(0, 1), starts, mode="sum"
+            )
+            total = total + (sums[::2] - sums[1::2]).gather(1, batch.output_buckets[:, None])[:, 0] / 2
+        return total
+
     def backward(self, batch: TorchBatch, loss_of: Callable[..., torch.Tensor] = _squared_error) -> torch.Tensor:
         self._optimizer.zero_grad()
         self._table.grad = None
@@ -115,7 +125,7 @@ class TorchNetwork:
                     _round_away(table)
         tables = zip((self._table, *self._threat_tables), batch.bags, strict=True)
         sums, *more = (functional.embedding_bag(rows, table, starts, mode="sum") for table, (rows, starts) in tables)
-        sums = sums.add_(more[0]) if more else sums
+        sums = functools.reduce(torch.Tensor.add_, more, sums)
         inputs = ACTIVATIONS[topology.activation](sums.add_(bias.requires_grad_()), one * topology.top)
         inputs = inputs.view(len(batch.targets), -1)
         inputs = inputs if topology.perspectives == 2 else inputs[:, : topology.neurons]
@@ -130,7 +140,7 @@ class TorchNetwork:
                 layer_sums.append(torch.addmm(biases[output_bucket], values, weights[output_bucket], alpha=unit))
                 values, unit = _inputs(readings, layer_sums), 1
             logits.append(values)
-        loss = loss_of(torch.cat(logits)[:, 0], batch.targets)
+        loss = loss_of(torch.cat(logits)[:, 0] + self._psqt(batch), batch.targets)
         loss.backward()
         table_gradient = self._table.grad.mul_(one) if topology.is_rounded else self._table.grad
         self._buckets.grad, self._bias.grad = table_gradient[None], bias.grad[None] * one

@@ -46,8 +46,9 @@ class FlatNetwork(Network):
     def _write_constants(self, pinned: PinnedBurst, rate: float) -> None:
         pinned.uploaded.synchronize()  # a caller may give the same burst again
         for batch in pinned.batches[: pinned.steps]:
-            l1_step = self._dense[0].next_step(rate)
-            ft_step = self._layers[0].next_step(rate) if self._optimizer.trains_ft else l1_step  # which nothing reads
+            ft, l1 = self._layers
+            [l1_step] = l1.next_steps(rate)
+            [ft_step] = ft.next_steps(rate) if self._optimizer.trains_ft else [l1_step]  # which nothing reads
             batch.constants[:] = list(itertools.chain(*ft_step, *l1_step))
 
     def _recording(self, burst: Burst[Buffer], steps: int) -> Launches:
@@ -62,8 +63,8 @@ class FlatNetwork(Network):
             batch = step.with_lists_of(self._lists)
             self.device.launchers.decode_boards(stream, step.boards, batch)
             self._forward_and_back_to_l1(stream, batch)
-            of_tables = [FtStep(step.ft_step, steps_since_sync=0) for _ in self._trained_tables]
-            self._update(stream, batch, of_tables, {self._dense[0].layer.name: step.l1_step})
+            of_tables = [FtStep([step.ft_step], steps_since_sync=0) for _ in self._trained_tables]
+            self._update(stream, batch, of_tables, dict.fromkeys(self._trained_small, step.l1_step))
 
 
 def network_type(architecture: Architecture) -> type[Network]:

@@ -1,6 +1,6 @@
 """The network on a device: its layers, three streams, and the order of a training step.
 
-main   the accumulators, L1, the head, L1's gradient, each table's gradient and update, the dense updates
+main   the accumulators, L1, PSQT, the head, the gradients, each table's update, the small layers' updates
 aux    validation; then the next batch's lists and plans, and this step's row schedules
 copy   uploads, two batches ahead
 
@@ -23,18 +23,11 @@ from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import AVERAGE, FloatTensors, Model, pack
 from cudatrainer.optimizers import OptimizerSettings, as_trained
 from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, PackedWeights, WeightsStorage
-from kernels.buffers import (
-    MAX_STEPS_SINCE_SYNC,
-    Buffer,
-    DenseUpdate,
-    FtStep,
-    PassWeights,
-    PlannedBatch,
-    ScratchSizes,
-    Workspace,
-)
+from kernels.buffers import MAX_STEPS_SINCE_SYNC, Buffer, FtStep, PassWeights, PlannedBatch, ScratchSizes, Workspace
+from kernels.dense_update import DenseUpdate
 from kernels.formulas import LayerStep
-from kernels.launchers import Pass, TableLaunchers
+from kernels.launchers import Pass, TableLaunchers, nothing
+from kernels.limits import MAX_BUCKETS
 
 # Where a network holds only a slice of the neurons, this adds the other slices' shares to L1's sums.
 CompleteSums = Callable[[Stream, Buffer], None]
@@ -76,11 +69,15 @@ class Network:
         self._optimizer, self._packed = optimizer, PackedWeights(device, topology)
         parts = zip(self._packed.layouts, self._packed.copies, strict=True)
         self._layers = [WeightsStorage(device, layout, copies, optimizer, batch_size) for layout, copies in parts]
-        tables, self._dense = self._layers[: len(topology.tables)], self._layers[len(topology.tables) :]
+        tables = [storage for storage in self._layers if storage.layout.is_table]
+        self._small = dict(zip(topology.small_layers, self._layers[len(tables) :], strict=True))
         self._trained_tables: list[tuple[WeightsStorage, TableLaunchers]] = []
         if optimizer.trains_ft:
             self._trained_tables = list(zip(tables, launchers.tables_of(topology), strict=True))
-        self._dense_updates = list(self._plan_dense_updates())
+        self._trained_small = {
+            layer.name: storage for layer, storage in self._small.items() if optimizer.trains(layer, topology)
+        }
+        self._sum_psqt_gradient = launchers.sum_psqt_gradient if topology.psqt and optimizer.trains_ft else nothing
 
         self.quantized, unrounded = self._packed.for_the_pass, self._packed.dense.unrounded
         own = tuple(table.parameters.weights for table in tables)
@@ -104,15 +101,19 @@ class Network:
         self.averaged = 0  # iterations
         self._packed_average = PackedWeights(device, topology) if optimizer.averages else None
         self._timer = StepTimer(device)
+        self._dense_updates = list(self._plan_dense_updates())
         self._main.zero(self.work.losses)
+        self._main.zero(self.work.psqt_sums)
 
     def _plan_dense_updates(self) -> Iterator[tuple[str, DenseUpdate]]:
         """A factorizer moves before its layer, whose copies include it. With frozen output buckets it must rest."""
         topology, frozen = self.architecture.topology, self._optimizer.frozen_variants
-        parameters = {storage.layer.name: storage.parameters for storage in self._dense}
-        for layer in (storage.layer for storage in reversed(self._dense)):
-            for output_buckets in [] if layer.shared_by and frozen else _trained_ranges(layer.shape[0], frozen):
-                yield layer.name, DenseUpdate(topology, layer, output_buckets, parameters, self._packed.dense)
+        parameters = {layer.name: storage.parameters for layer, storage in self._small.items()}
+        counting = constant(self.device, self._main, np.arange(MAX_BUCKETS + 1, dtype=np.uint32))
+        buffers = parameters, self._packed.dense, self.work, counting
+        for layer in (layer for layer in reversed(self._small) if layer.name in self._trained_small):
+            for buckets in [] if layer.shared_by and frozen else _trained_ranges(layer.shape[0], frozen):
+                yield layer.name, DenseUpdate(topology, layer, buckets, *buffers)
 
     def _allocate_batches(self, batch_size: int) -> None:
         """One batch trains while the next is planned and a third arrives."""
@@ -149,9 +150,9 @@ class Network:
     def common_weights(self) -> FloatTensors:
         """Those that do not depend on the accumulator's neurons, and so are the same on every rank."""
         weights: FloatTensors = {}
-        for storage in self._dense:
+        for layer, storage in self._small.items():
             arrays = storage.layout.unstack_floats(download(self.fork(), storage.parameters.weights))
-            weights |= {each.name: arrays[each.name] for each in storage.layer.tensors if each.neuron_axis is None}
+            weights |= {each.name: arrays[each.name] for each in layer.tensors if each.neuron_axis is None}
         return weights
 
     def copy_to_host(self, extent: Extent = Extent.WHOLE_MODEL) -> HostCopy:
@@ -162,7 +163,7 @@ class Network:
 
     def back_up(self) -> None:
         """Copies all that training changes, within the device. The weights must be whole."""
-        for storage in self._layers if self._optimizer.trains_ft else self._dense:
+        for storage in self._layers if self._optimizer.trains_ft else self._trained_small.values():
             storage.back_up(self._main)
 
     def drop_backup(self) -> None:
@@ -172,7 +173,7 @@ class Network:
     def roll_back(self) -> None:
         """Returns to the backup, from any point of a step. The weights can then be read, but not trained on."""
         self._join()
-        for storage in self._layers if self._optimizer.trains_ft else self._dense:
+        for storage in self._layers if self._optimizer.trains_ft else self._trained_small.values():
             storage.restore(self._main)
         self.load(self.read_model())
 
@@ -237,19 +238,22 @@ class Network:
         if steps_since_sync == MAX_STEPS_SINCE_SYNC - 1:
             following = None  # the table of missed steps is full, so every row catches up
         self._steps_since_sync = steps_since_sync + 1 if following else 0
-        steps = [FtStep(storage.next_step(rate), steps_since_sync) for storage, _ in self._trained_tables]
+        steps = [FtStep(storage.next_steps(rate), steps_since_sync) for storage, _ in self._trained_tables]
         for (_, table), step in zip(self._trained_tables, steps, strict=True):
             table.schedule(self._aux, batch, following, self.work, step)
         self._forward_and_back_to_l1(self._main, batch)
         self._join()
-        self._update(self._main, batch, steps, {storage.layer.name: storage.next_step(rate) for storage in self._dense})
+        of_small_layers = {name: storage.next_steps(rate)[0] for name, storage in self._trained_small.items()}
+        self._update(self._main, batch, steps, of_small_layers)
 
     def _forward_and_back_to_l1(self, stream: Stream, batch: PlannedBatch) -> None:
         work, program, loss = self.work, self._pass.program, self._optimizer.loss
         self._pass.sum_l1(stream, batch, self._forward_weights, work.accumulators, work.l1_sums)
+        self._pass.sum_psqt(stream, batch, self._forward_weights, work.psqt)
         self.complete_sums(stream, work.l1_sums)
         self.device.launchers.backpropagate_head(stream, batch, program, self._forward_weights, work, loss)
         self._pass.l1.sum_gradient(stream, batch, self._l1_weights, work)
+        self._sum_psqt_gradient(stream, batch, work)
 
     def _update(
         self, stream: Stream, batch: PlannedBatch, of_tables: list[FtStep], of_dense: Mapping[str, LayerStep]
@@ -259,7 +263,7 @@ class Network:
             table.sum_gradient(stream, batch, self._l1_weights, self.work)
             table.update(stream, batch, storage.parameters, self._l1_weights, self.work, step)
         for name, update in self._dense_updates:
-            self.device.launchers.update_dense(stream, batch, update, self.work, of_dense[name])
+            self.device.launchers.update_dense(stream, batch, update, of_dense[name])
 
     def finish(self) -> StepTotals:
         """Takes the last step, in which every row catches up. Waits for the steps, and sums them up."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cudatrainer.nets.clipping import within_clips, within_types
 from cudatrainer.nets.model import Model
 from kernels.formulas import AdamStep, LayerStep, Loss
-from kernels.spec import Layer, Tensor
+from kernels.spec import Layer, Tensor, Topology
 
 EPSILON = 1e-8
 LOOKAHEAD_STEPS = 6
@@ -74,6 +74,10 @@ class OptimizerSettings:
     frozen_variants: tuple[int, ...] = ()
     averages: bool = False
 
+    def trains(self, layer: Layer, topology: Topology) -> bool:
+        """Whether it takes steps at all."""
+        return (self.trains_ft or not topology.is_of_the_tables(layer)) and layer.weights not in topology.idle_tensors
+
 
 USUAL = OptimizerSettings()
 
@@ -81,9 +85,9 @@ USUAL = OptimizerSettings()
 def as_trained(model: Model, settings: OptimizerSettings) -> Model:
     """The model that the first step finds. The recipe's clips hold for all that it trains, and for nothing else."""
     topology = model.architecture.topology
-    idle = None if topology.ft.is_factorized else topology.table_layers[0].factorizer
+    idle = topology.idle_tensors
     layers = topology.layers if settings.trains_ft else topology.dense_layers
-    trained = [t.name for layer in layers for t in layer.tensors if t is not idle and settings.rates.get(t.name, 1)]
+    trained = [t.name for layer in layers for t in layer.tensors if t not in idle and settings.rates.get(t.name, 1)]
     clips = {name: settings.clips[name] for name in trained if name in settings.clips}
     return within_types(within_clips(model, clips, settings.frozen_variants))
 

@@ -60,11 +60,12 @@ FILTER_PRESETS = "caissa", "viriformat", "nnue-pytorch", "none"
 LR_SCHEDULES = "cosine", "linear", "exponential", "step", "constant"
 OPTIMIZERS = "adamw", "bullet-adamw", "ranger"
 SEED = integer(0, 2**64 - 1)
-RECIPES = CAISSA, _, _, AUTO = "caissa", "bullet", "nnue-pytorch", "auto"
+RECIPES = CAISSA, _, NNUE_PYTORCH, AUTO = "caissa", "bullet", "nnue-pytorch", "auto"
 # A stage has these besides the recipe and the start options.
 STAGE_KEYS = {"name": values.matching(r"\w[\w.-]{0,63}", "a folder's name, of letters, digits, ., _ and -")}
 STAGE_KEYS["startFrom"] = values.word_of(["checkpoint", "net"])
-RANDOM_START = "ft_init", "factorizer_init", "threat_init"
+UNIFORM = "uniform"
+RANDOM_START = "init", "ft_init", "factorizer_init", "threat_init"
 FIRST_STAGE_ONLY = "net", "resume", "restart_schedule", *RANDOM_START, "arch", "accumulator_size"
 # A value of each of these goes with the values that those others had when it was given.
 GOVERNORS = {
@@ -104,8 +105,9 @@ class Settings:
         "dataWeights", (), values.several(number(0, 1e9, above=True)), "X,...",
         "each --data path's share of a batch; otherwise by size")
     score_scale: str | float | Sequence[str | float] = of_the_recipe(
-        "scoreScale", (), values.several(values.scale_or_auto), "X|auto,...",
-        "multiplies scores: one for all, or one for each path of --data and then of --validationData")
+        "scoreScale", (), values.several(values.score_scale), "X|auto|stockfish,...",
+        "multiplies scores: one for all, or one for each path of --data and then of --validationData. auto is fitted "
+        "to the results, and stockfish too, unless the data is Stockfish's")
     net: str | Path | None = start(
         "net", None, values.path, "FILE", "start from a packed net, not from random weights")
     resume: str | Path | None = start(
@@ -114,12 +116,15 @@ class Settings:
         "restartSchedule", False, SWITCH, "", "with --resume: keep weights, Adam state and recipe; begin a new run")
     revive_dead_neurons: bool = start(
         "reviveDeadNeurons", False, SWITCH, "", "redraw the dead neurons of L1 and L2 at the start")
+    init: str = start(
+        "init", "normal", values.word_of(["normal", UNIFORM]), "NAME",
+        "how random weights are drawn: normal, or uniform, which is nnue-pytorch's start")
     ft_init: float = start(
         "ftInit", 0.1, number(0, 6), "SD", "spread of the initial FT weights; other presets have their own")
     factorizer_init: float = start(
         "factorizerInit", 0.0, number(0, 6), "SD", "spread of the initial factorizer; a net without one gets one")
     threat_init: float | None = start(
-        "threatInit", None, number(0, 6), "SD", "spread of the initial threat weights; else the architecture's")
+        "threatInit", None, number(0, 6), "SD", "spread of the initial TI and PP weights; else the architecture's")
     arch: str | Path | None = of_the_recipe(
         "arch", None, spelling, "NAME|FILE.yaml",
         f"{', '.join(PRESETS)} or a file; else the loaded net's, or {DEFAULT_PRESET.name}")
@@ -427,7 +432,7 @@ def for_random_weights(settings: Settings) -> Settings:
     architecture = architecture_of(settings)
     if settings.factorizer_init:
         architecture = with_added_factorizer(architecture)
-    ft_init = settings.given().get("ft_init", initial_deviations(architecture)[0])
+    ft_init = settings.given().get("ft_init", initial_deviations(architecture, settings.init == UNIFORM)[0])
     return with_architecture(settings, architecture).changed(ft_init=ft_init)
 
 

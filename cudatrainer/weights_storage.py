@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
-from itertools import compress
+from itertools import accumulate, compress, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -21,18 +21,13 @@ class PackedWeights:
     """A packed net on a device, as the engine's pass reads it."""
 
     def __init__(self, device: Device, topology: Topology) -> None:
-        layouts, size = layer_layouts(topology, device.launchers.ft_order), topology.dense_starts[-1]
-        self.tables = [device.allocate(each.quantized_size, each.quantized_type) for each in layouts if each.is_table]
-        self.dense = DenseCopies(*(device.allocate(size, dtype) for dtype in (np.int32, np.float32, np.float32)))
-        self.for_the_pass = PassWeights(
-            tuple(self.tables), self.dense.rounded, self.dense.quantized, topology.dense_starts[1]
-        )
-        spans = map(slice, topology.dense_starts, topology.dense_starts[1:])
-        self.copies = [
-            *((table,) for table in self.tables),
-            *(tuple(each[span] for each in self.dense) for span in spans),
-        ]
-        self.layouts = layouts
+        self.layouts = layouts = layer_layouts(topology, device.launchers.ft_order)
+        starts = list(accumulate((layer.padded_size for layer in topology.small_layers), initial=0))
+        tables = tuple(device.allocate(each.quantized_size, each.quantized_type) for each in layouts if each.is_table)
+        self.dense = DenseCopies(*(device.allocate(starts[-1], dtype) for dtype in (np.int32, np.float32, np.float32)))
+        self.for_the_pass = PassWeights(tables, self.dense.rounded, self.dense.quantized, starts[1])
+        of_small_layers = (tuple(each[first:end] for each in self.dense) for first, end in pairwise(starts))
+        self.copies = [*((table,) for table in tables), *of_small_layers]
 
     def load(self, stream: Stream, net: PackedNet) -> None:
         for layout, (quantized, *floats) in zip(self.layouts, self.copies, strict=True):
@@ -51,7 +46,7 @@ class WeightsStorage:
         batch_size: int,
     ) -> None:
         """`copies` are the layer's own among the `PackedWeights`."""
-        self.layer, self.layout, is_rounded = layout.layer, layout, layout.topology.is_rounded
+        self.layout, is_rounded = layout, layout.topology.is_rounded
         weights, firsts, seconds = (device.allocate(layout.float_size, np.float32) for _ in range(3))
         kept = compress((SLOW, AVERAGE), (optimizer.rule.looks_ahead, optimizer.averages))
         self.extras = {name: device.allocate(layout.float_size, np.float32) for name in kept}
@@ -63,8 +58,8 @@ class WeightsStorage:
             weights, firsts, seconds, self.extras.get(SLOW, weights), copies[0], forward_weights
         )
         self._stepped = self.parameters.stepped if SLOW in self.extras else self.parameters.floats
-        self._constants = LayerSteps(optimizer, layout.layer, layout.is_ft, batch_size)
-        self.steps = self._backup_steps = 0
+        self._constants = {each.name: LayerSteps(optimizer, each, layout.is_ft, batch_size) for each in layout.layers}
+        self.steps = self._backup_steps = dict.fromkeys(self._constants, 0)
         self._device = device
         self._backup: list[Buffer] = []
 
@@ -75,7 +70,7 @@ class WeightsStorage:
             upload(stream, buffer, self.layout.stack_floats(model.extras.get(name, model.weights)))
         if self.folded is not None:
             upload(stream, self.folded, self.layout.stack_folded(model.weights))
-        self.steps = model.steps[self.layer.name]
+        self.steps = {name: model.steps[name] for name in self.steps}
 
     def back_up(self, stream: Stream) -> None:
         self._backup = self._backup or [self._device.allocate(each.size, each.dtype) for each in self._stepped]
@@ -95,9 +90,10 @@ class WeightsStorage:
         if self._device.is_host:
             self._backup = []
 
-    def next_step(self, rate: float) -> LayerStep[AdamStep]:
-        self.steps += 1
-        return self._constants.at(self.steps, rate)
+    def next_steps(self, rate: float) -> list[LayerStep[AdamStep]]:
+        """One for each of its layers. A table that a net has gained is younger than the others."""
+        self.steps = {name: steps + 1 for name, steps in self.steps.items()}
+        return [self._constants[name].at(steps, rate) for name, steps in self.steps.items()]
 
 
 class Extent(Enum):
@@ -136,7 +132,7 @@ class DownloadedCopy:
 
         self.architecture, self._averaged = architecture, averaged
         self._layouts = [storage.layout for storage in layers]
-        self._steps = {storage.layer.name: storage.steps for storage in layers}
+        self._steps = {name: steps for storage in layers for name, steps in storage.steps.items()}
         weights, firsts, seconds, _, quantized, _ = zip(*(storage.parameters for storage in layers), strict=True)
         self._quantized = copies(quantized)
         self._weight_stacks = copies(weights, extent is not Extent.PACKED_NET)

@@ -342,5 +342,5 @@ def scratch_sizes(topology: Topology, positions: int) -> ScratchSizes:
         return ScratchSizes(flat.segments(topology, positions) * topology.layers[0].padded_size)
     width = topology.padded_width
     deltas = 0 if in_training(topology).form.is_bytes else positions * width
-    kept = ceil_div(width, SPAN) * 2 * positions * SPAN_PAIRS if topology.has_threats else 0
+    kept = ceil_div(width, SPAN) * 2 * positions * SPAN_PAIRS if topology.has_lists else 0
     return ScratchSizes(max_slabs(topology) * BUCKET_ROWS * width, deltas, kept)

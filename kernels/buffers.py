@@ -5,7 +5,7 @@ forward weights  what the training passes read: that copy, or floats if the net 
 delta            the gradient of one position's loss at a sum, before that sum's activation
 owner            the one CUDA thread, team or block, or the one CPU task, that writes a sum
 tile             32 columns of the accumulators; if they are paired, 16 pairs
-span             64 columns, in CUDA's gradients of FT and TI. One slot's deltas in a span are a line, of 128 bytes
+span             64 columns, in CUDA's gradients of the tables. One slot's deltas in a span are a line, of 128 bytes
 group            up to GROUP consecutive positions of one output bucket; a batch's positions are sorted by those
 L1 half          the weights of L1 that one perspective meets, numbered 2 * output bucket + side (side 0 is to move)
 plane            an L1 half's weights for 16 outputs, and for one input of each pair of columns
@@ -13,9 +13,9 @@ slot             a perspective's place when the batch is sorted by king bucket, 
 chunk            up to CHUNK consecutive slots of one king bucket, whose accumulator deltas fit in the fastest memory
 segment          consecutive chunks of one king bucket; popular ones have several, so that no owner has much more to do
 slab             768 rows of FT's gradient. Slab b is king bucket b's; its further segments use spill slabs
-entry            one slot's use of one row, of FT or of the threats' table TI
+entry            one slot's use of one row, of FT or of a listed table
 plan             a chunk transposed: for each FT row, the list of its entries
-crowded          a row of TI with so many entries that CUDA gives it a whole block
+crowded          a listed row with so many entries that CUDA gives it a whole block
 sync             a step after which every row of the tables is up to date; see `RowSchedule`
 burst            several batches of a flat net, which are uploaded and trained in one go
 board            a position and its target in 32 bytes, from which a device makes a flat net's features
@@ -24,16 +24,15 @@ Perspectives are numbered 2 * position + side.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from kernels.formulas import LayerStep, f32
-from kernels.inputs.threats import LIST_WORDS
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, MAX_THREATS, THREAT_ROWS, TILE, Layer, Topology, ceil_div
+from kernels.formulas import LayerStep
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, TILE, Topology, ceil_div
 from kernels.units import L1Form, in_training
 
 GROUP = 128
@@ -46,6 +45,7 @@ CHUNK_PLANES = 8
 # with every list filled up to a whole word.
 PLAN_WORDS = 4 + (BUCKET_ROWS + 24) + (CHUNK * MAX_PIECES + 3 * BUCKET_ROWS) // 4
 MAX_STEPS_SINCE_SYNC = 64
+SCHEDULE_FLOATS = 4 * (MAX_STEPS_SINCE_SYNC + 1)  # of one table in `RowSchedule.steps`
 
 
 def max_slabs(topology: Topology) -> int:
@@ -91,8 +91,8 @@ class FtOrder(Enum):
     TILES_BY_ROW = "[row][tile][2][pair in tile]"
 
     @property
-    def of_threat_bytes(self) -> "FtOrder":
-        """A tile of TI's quantized copy would be half a cache line, so even the CPU keeps that row by row."""
+    def of_listed_bytes(self) -> "FtOrder":
+        """A tile of a listed table's quantized copy would be half a cache line, so even the CPU keeps it by row."""
         return FtOrder.TILES_BY_ROW if self is FtOrder.BY_TILE else self
 
     def rows_of(self, stored: NDArray[Number], width: int, is_paired: bool) -> NDArray[Number]:
@@ -124,16 +124,16 @@ def lay_out(parts: Mapping[str, tuple[DTypeLike, int]]) -> tuple[dict[str, slice
     return spans, end
 
 
-class ThreatLists(NamedTuple):
-    """Each slot's rows of TI, which the device finds by itself. A list is filled up to a multiple of four."""
+class Lists(NamedTuple):
+    """Each slot's rows of the listed tables, which the device finds. A list is filled up to a multiple of four."""
 
-    words: Buffer  # two entries each. There is room for the longest lists, and only the used part is ever touched
-    starts: Buffer  # [slot] its first word. The CPU puts the lists end to end, and CUDA LIST_WORDS apart
+    rows: Buffer  # there is room for the longest lists, and only the used part is ever touched
+    starts: Buffer  # [slot] its first entry. The CPU puts the lists end to end, and CUDA `list_room` apart
     lengths: Buffer  # [slot] its entries
 
     @classmethod
-    def allocated(cls, positions: int, allocate: Allocate) -> Self:
-        return cls(*(allocate(2 * positions * each, np.uint32) for each in (LIST_WORDS, 1, 1)))
+    def allocated(cls, topology: Topology, positions: int, allocate: Allocate) -> Self:
+        return cls(*(allocate(2 * positions * each, np.uint32) for each in (topology.list_room, 1, 1)))
 
 
 class Batch(Generic[B]):
@@ -174,7 +174,7 @@ class Batch(Generic[B]):
         self.topology = topology
         self.capacity = capacity
         self.counts = Counts(0, 0, 0, 0, 0)
-        self.threats: ThreatLists | None = None  # on a device
+        self.lists: Lists | None = None  # on a device
 
 
 class PlannedBatch(Batch[Buffer]):
@@ -187,13 +187,13 @@ class PlannedBatch(Batch[Buffer]):
         self.row_entries = allocate(slab_rows, np.uint32)  # [slab][row] how many slots use the row
         self.rankings = allocate(slab_rows, np.uint32)  # [slab][rank] the rows, most used first
         self.usage = self.bucket_spills, self.row_entries  # all that it takes to tell whether a row is used
-        if topology.has_threats:
-            self.threats = ThreatLists.allocated(capacity, allocate)
-            self.threat_entries = allocate(THREAT_ROWS, np.uint32)  # [row of TI] how many slots use it
+        if topology.has_lists:
+            self.lists = Lists.allocated(topology, capacity, allocate)
+            self.listed_entries = allocate(topology.listed_starts[-1], np.uint32)  # [row] how many slots use it
 
 
 class DenseCopies(NamedTuple):
-    """All dense layers end to end, each as [output bucket][row][output] with its factorizer added in."""
+    """The small layers end to end, each as [output bucket][row][output] with its factorizer added in."""
 
     quantized: Buffer  # int32; a float tensor has its bits there
     rounded: Buffer  # the floats that those stand for
@@ -203,8 +203,8 @@ class DenseCopies(NamedTuple):
 class PassWeights(NamedTuple):
     """What one pass reads."""
 
-    tables: tuple[Buffer, ...]
-    floats: Buffer  # the dense layers, as one of the two in `DenseCopies`
+    tables: tuple[Buffer, ...]  # FT, and any listed ones as one
+    floats: Buffer  # the small layers, as one of the two in `DenseCopies`
     quantized: Buffer
     l1_size: int  # it comes first in both
     is_folded: bool = True  # otherwise FT is the optimizer's own, with the factorizer apart and no row for the padding
@@ -216,8 +216,8 @@ class PassWeights(NamedTuple):
 class Parameters(NamedTuple):
     """A layer on the device. A table's quantized copy has its weights, any biases, and the row of the padding.
 
-    In a net that is not rounded, FT's forward weights are floats in that shape, with the factorizer added in, and TI's
-    are its own. A dense layer's copies are among the `DenseCopies`.
+    In a net that is not rounded, FT's forward weights are floats in that shape, with the factorizer added in, and the
+    listed tables' are their own. A dense layer's copies are among the `DenseCopies`.
     """
 
     weights: Buffer
@@ -236,49 +236,8 @@ class Parameters(NamedTuple):
         return self[:4]
 
 
-class DenseScales(NamedTuple):
-    """A scale of 0 stands for a float tensor, which is not rounded."""
-
-    weight_scale: float
-    weight_unit: float
-    bias_scale: float
-    bias_unit: float
-
-
-class DenseUpdate:
-    """What the update of a dense layer's output buckets needs. A factorizer counts as one, and has all their parts."""
-
-    def __init__(
-        self,
-        topology: Topology,
-        layer: Layer,
-        output_buckets: range,
-        layers: Mapping[str, Parameters],
-        copies: DenseCopies,
-    ) -> None:
-        size, names = math.prod(layer.padded), [each.name for each in topology.layers[len(topology.tables) :]]
-        self.output_buckets, self.span = output_buckets, topology.output_buckets if layer.shared_by else 1
-        # The gradient's parts are those of this dense layer.
-        self.number = names.index(layer.shared_by or layer.name)
-        self.first_part = topology.part_starts[self.number - 1] if self.number else 0
-        own = slice(output_buckets.start * size, output_buckets.stop * size)
-        start = topology.dense_starts[names.index(layer.name)]
-        shared = topology.factorizer_of(layer)
-        self.buffers = (
-            *(buffer[own] for buffer in layers[layer.name].stepped),
-            *(buffer[start:][own] for buffer in copies),
-            layers[(shared or layer).name].weights,
-        )
-        scales = (0 if each.quantization.is_float else each.quantization.scale for each in layer.tensors)
-        self.scales = DenseScales(*(f32(each) for scale in scales for each in (scale, scale and 1 / scale)))
-        # With one perspective, the kernels still sum the other's gradient. Its weights must stay zero.
-        (rows, outputs), sides = layer.padded, 2 if self.number else topology.perspectives
-        stride = topology.part_starts[-1] if self.number else size
-        self.sizes = size, (rows - 1) * outputs * sides // 2, size - outputs, stride, shared is not None
-
-
 class RowSchedule(NamedTuple):
-    """Which bucket rows of FT a step updates. TI has one too.
+    """Which bucket rows of FT a step updates. The listed tables share another.
 
     AdamW moves every weight in every step, but most rows can wait. A row is due if this batch has a gradient for it,
     or if the next batch reads its quantized copy, which is stale because the factorizer in it has moved. A due row
@@ -287,16 +246,25 @@ class RowSchedule(NamedTuple):
 
     steps_applied: Buffer  # [bucket row]
     due: Buffer  # a word a bucket row, in each device's own format: how many steps the row takes now
-    steps: Buffer  # [steps since the sync] the part of the weights' AdamStep that changes: `formulas.CHANGING`
+    steps: Buffer  # [steps since the sync] the part of the weights' AdamStep that changes: `formulas.CHANGING`.
+    # Each listed table has its own, which end in its clip.
 
     @classmethod
-    def allocated(cls, rows: int, allocate: Allocate) -> Self:
-        return cls(allocate(rows, np.uint32), allocate(rows, np.uint32), allocate(4 * MAX_STEPS_SINCE_SYNC, np.float32))
+    def allocated(cls, rows: int, tables: int, allocate: Allocate) -> Self:
+        return cls(allocate(rows, np.uint32), allocate(rows, np.uint32), allocate(tables * SCHEDULE_FLOATS, np.float32))
+
+    def of_table(self, number: int, rows: slice) -> Self:
+        return type(self)(self.steps_applied[rows], self.due[rows], self.steps[number * SCHEDULE_FLOATS :])
 
 
 class FtStep(NamedTuple):
-    constants: LayerStep[Any]  # of AdamSteps; in a flat net, of the places that hold them
+    tables: Sequence[LayerStep[Any]]  # of AdamSteps; in a flat net, of the places that hold them
     steps_since_sync: int
+
+    @property
+    def constants(self) -> LayerStep[Any]:
+        """FT is a table by itself."""
+        return self.tables[0]
 
 
 class ScratchSizes(NamedTuple):
@@ -304,23 +272,24 @@ class ScratchSizes(NamedTuple):
 
     slabs: int = 0  # floats
     accumulator_deltas: int = 0  # words
-    threat_deltas: int = 0  # words
-    threat_gradients: int = 0  # floats
+    kept_deltas: int = 0  # words
+    listed_gradients: int = 0  # floats
 
 
-class ThreatWork:
-    """What TI's update needs. CUDA gathers each row's gradient from kept deltas, and the CPU scatters to the rows."""
+class ListedWork:
+    """For the listed tables. CUDA gathers each row's gradient from kept deltas, and the CPU scatters to the rows."""
 
-    def __init__(self, positions: int, sizes: ScratchSizes, allocate: Allocate) -> None:
-        self.schedule = RowSchedule.allocated(THREAT_ROWS, allocate)
-        if sizes.threat_gradients:
-            self.gradients = allocate(sizes.threat_gradients, np.float32)  # [thread][row][column in tile]
-        if sizes.threat_deltas:
-            self.deltas = allocate(sizes.threat_deltas, np.uint32)  # [span][slot][pair in span] two float16
-            self.scales = allocate(sizes.threat_deltas // 16, np.float32)  # [span][slot] (their unit, their largest)
-            self.sorted_slots = allocate(2 * positions * MAX_THREATS, np.uint32)  # the entries, row by row
-            self.row_ends = allocate(THREAT_ROWS, np.uint32)  # [row] among those
-            self.crowded = allocate(THREAT_ROWS, np.uint32)  # the rows
+    def __init__(self, topology: Topology, positions: int, sizes: ScratchSizes, allocate: Allocate) -> None:
+        rows = topology.listed_starts[-1]
+        self.schedule = RowSchedule.allocated(rows, len(topology.input_sets), allocate)
+        if sizes.listed_gradients:
+            self.gradients = allocate(sizes.listed_gradients, np.float32)  # [thread][row][column in tile]
+        if sizes.kept_deltas:
+            self.deltas = allocate(sizes.kept_deltas, np.uint32)  # [span][slot][pair in span] two float16
+            self.scales = allocate(sizes.kept_deltas // 16, np.float32)  # [span][slot] (their unit, their largest)
+            self.sorted_slots = allocate(2 * positions * topology.list_room, np.uint32)  # the entries, row by row
+            self.row_ends = allocate(rows, np.uint32)  # [row] among those
+            self.crowded = allocate(rows, np.uint32)  # the rows
             self.taken = allocate(2, np.uint32)  # how much of `sorted_slots` and of `crowded`
 
 
@@ -337,9 +306,14 @@ class Workspace:
         self.slot_units = allocate(2 * positions, np.float32)  # what 1 is worth in a slot's accumulator deltas
         self.accumulator_deltas = allocate(sizes.accumulator_deltas, np.uint32) if sizes.accumulator_deltas else None
         self.losses = allocate(groups, np.float32)  # squared error by group, summed over steps
-        self.schedule = RowSchedule.allocated(topology.ft.rows, allocate)
-        self.threats = ThreatWork(positions, sizes, allocate) if sizes.threat_deltas or sizes.threat_gradients else None
+        self.schedule = RowSchedule.allocated(topology.ft.rows, 1, allocate)
+        is_listed = sizes.kept_deltas or sizes.listed_gradients
+        self.listed = ListedWork(topology, positions, sizes, allocate) if is_listed else None
         self.slabs = allocate(max(sizes.slabs, 1), np.float32)
         # The dense layers' gradients come in parts, by group, which the optimizer adds in order.
         self.l1_parts = allocate(groups * math.prod(topology.dense_layers[0].padded), np.float32)
         self.head_parts = allocate(max(groups * topology.part_starts[-1], 1), np.float32)
+        psqt_size = max(topology.psqt_span.stop - topology.psqt_span.start, 1)
+        self.psqt = allocate(positions, np.float32)  # its part of each output; after the head, the output's delta
+        self.psqt_sums = allocate(psqt_size, np.int64)  # zeros between the steps
+        self.psqt_gradient = allocate(psqt_size, np.float32)

@@ -29,7 +29,7 @@ from kernels.cuda.kernel import (
     pack_bytes,
     pack_shorts,
 )
-from kernels.cuda.listed_sums import add_float_threat_rows, add_threat_rows, threat_inputs
+from kernels.cuda.listed_sums import add_listed_floats, add_listed_rows, list_inputs
 from kernels.cuda.types import U32, F32s, Floats, Four, I32s, U32s, Words, i32, u32
 from kernels.formulas import f32
 from kernels.launchers import LaunchStream
@@ -77,17 +77,17 @@ def _add_rows(
 
 
 @device_function
-def _span_and_run(spans: int, has_threats: bool) -> tuple[int, int]:
-    """A block's columns and slots. All runs share TI's rows, so one span of them is finished while it is in L2."""
+def _span_and_run(spans: int, has_lists: bool) -> tuple[int, int]:
+    """A block's columns and slots. All runs share the listed rows, so a span of them is finished while in L2."""
     block = u32(cuda.blockIdx.x)
-    if has_threats:
+    if has_lists:
         runs = u32(u32(cuda.gridDim.x) // spans)
         return u32(block // runs), u32(block % runs)
     return u32(block % spans), u32(block // spans)
 
 
 @kernel_factory
-def _accumulate_kernel(top: int, has_threats: bool) -> Kernel:
+def _accumulate_kernel(top: int, has_lists: bool) -> Kernel:
     @device_function
     def clamped(total: int) -> int:
         return min(max(i32(np.int16(total)), i32(0)), i32(top))
@@ -106,14 +106,15 @@ def _accumulate_kernel(top: int, has_threats: bool) -> Kernel:
 
     keep = keep_bytes if top <= BYTE_TOP else keep_shorts
 
-    @kernel(ACCUMULATE_THREADS, resident=2, suffix="_with_threats" if has_threats else "")
+    @kernel(ACCUMULATE_THREADS, resident=2, suffix="_with_threats" if has_lists else "")
     def _accumulate(
         features: U32s,
         perspectives: U32s,
         quantized: U32s,
-        threats: U32s,
+        listed: U32s,
+        starts: U32s,
         lengths: U32s,
-        ti: U32s,
+        listed_table: U32s,
         out: U32s,
         slots: U32,
         pairs: U32,
@@ -126,7 +127,7 @@ def _accumulate_kernel(top: int, has_threats: bool) -> Kernel:
         bucket or two. The block therefore keeps reading the same few hundred lines, and finds them in the SM's cache.
         """
         thread, spans = u32(cuda.threadIdx.x), u32((pairs + SPAN_PAIRS - 1) // SPAN_PAIRS)
-        span, run = _span_and_run(spans, has_threats)
+        span, run = _span_and_run(spans, has_lists)
         pair, first = span * SPAN_PAIRS + thread % TEAM * 4, run * BLOCK_SLOTS
         if pair >= pairs:
             return
@@ -146,8 +147,10 @@ def _accumulate_kernel(top: int, has_threats: bool) -> Kernel:
                 words, highs = _add_rows(words, highs, quantized, c, pairs, pair)
                 words, highs = _add_rows(words, highs, quantized, d, pairs, pair)
                 word = u32(word + 4)
-            if has_threats:
-                words, highs = add_threat_rows(words, highs, threats, lengths[slot], slot, ti, pairs, pair)
+            if has_lists:
+                words, highs = add_listed_rows(
+                    words, highs, listed, starts[slot], lengths[slot], listed_table, pairs, pair
+                )
             keep(out, perspective, pairs, pair, words, highs)
             slot = u32(slot + ACCUMULATE_THREADS // TEAM)
 
@@ -158,8 +161,8 @@ def accumulate(stream: LaunchStream, batch: Batch, l1: L1Pass, weights: PassWeig
     topology, slots, pairs = batch.topology, 2 * batch.counts.positions, batch.topology.padded_width // 2
     blocks = ceil_div(slots, BLOCK_SLOTS) * ceil_div(pairs, SPAN_PAIRS)
     lists = batch.features.view(u32), batch.perspectives
-    tables = weights.tables[0].view(u32), *threat_inputs(batch, weights, np.uint32)
-    chosen = _accumulate_kernel(l1.form.top, topology.has_threats)
+    tables = weights.tables[0].view(u32), *list_inputs(batch, weights, np.uint32)
+    chosen = _accumulate_kernel(l1.form.top, topology.has_lists)
     stream.launch(chosen, blocks, *lists, *tables, out.view(u32), slots, pairs, topology.ft.padding)
 
 
@@ -214,19 +217,20 @@ def _add_weight_rows(sums: Four[float], table: FloatTable, features: Words, slot
 
 
 @kernel_factory
-def _accumulate_floats_kernel(top: float, is_folded: bool, has_threats: bool) -> Kernel:
+def _accumulate_floats_kernel(top: float, is_folded: bool, has_lists: bool) -> Kernel:
     add_rows, per_top = _add_folded_rows if is_folded else _add_weight_rows, f32(1 / top)
     kept = device_function(lambda total: i32(in_16_bits(total * per_top)))
-    suffix = ("" if is_folded else "_of_weights") + ("_with_threats" if has_threats else "")
+    suffix = ("" if is_folded else "_of_weights") + ("_with_threats" if has_lists else "")
 
     @kernel(ACCUMULATE_THREADS, resident=2, suffix=suffix)
     def _accumulate_floats(
         features: U32s,
         perspectives: U32s,
         rows: F32s,
-        threats: U32s,
+        listed: U32s,
+        starts: U32s,
         lengths: U32s,
-        ti: F32s,
+        listed_table: F32s,
         out: U32s,
         slots: U32,
         width: U32,
@@ -235,7 +239,7 @@ def _accumulate_floats_kernel(top: float, is_folded: bool, has_threats: bool) ->
         is_factorized: U32,
     ) -> None:
         """As `_accumulate`, with 32 float32 columns to a line. Keeping the sums in 16 bits halves later reads."""
-        thread, (span, run) = u32(cuda.threadIdx.x), _span_and_run(u32(width // SPAN_FLOATS), has_threats)
+        thread, (span, run) = u32(cuda.threadIdx.x), _span_and_run(u32(width // SPAN_FLOATS), has_lists)
         column = u32(span * SPAN_FLOATS + thread % TEAM * 4)
         first, table = run * FLOAT_BLOCK_SLOTS, FloatTable(rows, width, column, inputs, is_factorized)
         biases = load4(rows, bias_row * width + column)
@@ -243,8 +247,8 @@ def _accumulate_floats_kernel(top: float, is_folded: bool, has_threats: bool) ->
         while slot < end:
             at = u32(perspectives[slot] * (width >> 1) + (column >> 1))
             sums = add_rows(biases, table, features, slot)
-            if has_threats:
-                sums = add_float_threat_rows(sums, threats, lengths[slot], slot, ti, width, column)
+            if has_lists:
+                sums = add_listed_floats(sums, listed, starts[slot], lengths[slot], listed_table, width, column)
             store(out, at, (pack_shorts(kept(sums[0]), kept(sums[1])), pack_shorts(kept(sums[2]), kept(sums[3]))))
             slot = u32(slot + ACCUMULATE_THREADS // TEAM)
 
@@ -255,9 +259,9 @@ def accumulate_floats(stream: LaunchStream, batch: Batch, l1: L1Pass, weights: P
     topology, slots, width = batch.topology, 2 * batch.counts.positions, batch.topology.padded_width
     ft, blocks = topology.ft, ceil_div(slots, FLOAT_BLOCK_SLOTS) * width // SPAN_FLOATS
     lists, bias_row = (batch.features.view(u32), batch.perspectives), topology.layers[0].shape[1] - 1
-    tables = weights.tables[0], *threat_inputs(batch, weights, np.float32)
+    tables = weights.tables[0], *list_inputs(batch, weights, np.float32)
     sizes = slots, width, ft.rows, ft.rows if weights.is_folded else bias_row, ft.is_factorized
-    chosen = _accumulate_floats_kernel(l1.float_top or 1, weights.is_folded, topology.has_threats)
+    chosen = _accumulate_floats_kernel(l1.float_top or 1, weights.is_folded, topology.has_lists)
     stream.launch(chosen, blocks, *lists, *tables, out.view(u32), *sizes)
 
 

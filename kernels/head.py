@@ -207,7 +207,8 @@ def head_passes(device: HeadDevice) -> tuple[Function, Function]:
 
     @jit
     def sizes_of(program: Memory) -> Sizes:
-        return Sizes(program[0], program[1], program[2], program[3], program[4], program[5], program[6], program[7])
+        front = program[0], program[1], program[2], program[3], program[4]
+        return Sizes(*(front + (program[5], program[6], program[7], program[8])))  # noqa: RUF005 (numba lacks that form)
 
     @jit
     def stage_of(program: Memory, reals: Memory, number: int) -> Stage:
@@ -218,8 +219,10 @@ def head_passes(device: HeadDevice) -> tuple[Function, Function]:
         return Stage(*(shape + link + scales + (reals[k + 16], reals[k + 17])))
 
     @jit
-    def begin_round(lines: Memory, thread: int, sizes: Sizes, groups: Memory, group: int, done: int) -> Round:
-        """It clears the lines, so that every link can add."""
+    def begin_round(
+        lines: Memory, thread: int, sizes: Sizes, groups: Memory, group: int, done: int, psqt: Memory
+    ) -> Round:
+        """It clears the lines, so that every link can add. The output begins with any sum of PSQT."""
         output_bucket, first = groups[index(4 * group)], groups[index(4 * group + 1)]
         count = groups[index(4 * group + 2)]
         stride, positions = i64(sizes.stride), min(i64(count) - done, 1 << sizes.round_bits)
@@ -230,6 +233,8 @@ def head_passes(device: HeadDevice) -> tuple[Function, Function]:
         for at in range(thread * width, sizes.lines * stride, threads * width):
             put(lines, index(at), spread(ZERO))
         barrier()
+        for position in range(thread, positions if sizes.has_psqt else 0, threads):
+            lines[index(sizes.output * stride + position)] = psqt[index(i64(first) + done + position)]
         return Round(lines, bits, stride, thread, i64(output_bucket), i64(first) + done, positions)
 
     @jit
@@ -243,10 +248,10 @@ def head_passes(device: HeadDevice) -> tuple[Function, Function]:
     def backpropagate(
         lines: Memory, thread: int, group: int, inputs: tuple[Memory, ...], outputs: tuple[Memory, ...], loss: Loss
     ) -> None:
-        (program, reals, groups, targets, sums, weights), (l1_deltas, parts, losses) = inputs, outputs
+        (program, reals, groups, targets, sums, weights), (l1_deltas, psqt, parts, losses) = inputs, outputs
         sizes, l1, done = sizes_of(program), stage_of(program, reals, i64(0)), i64(0)
         while done < groups[index(4 * group + 2)]:
-            own = begin_round(lines, thread, sizes, groups, group, done)
+            own = begin_round(lines, thread, sizes, groups, group, done, psqt)
             for item in range(thread, own.positions * l1.outputs, threads):
                 in_batch, in_lines, bias = l1_item(own, l1, sizes, item)
                 lines[in_lines] = fused(sums[in_batch], l1.gain, weights[bias])
@@ -265,6 +270,8 @@ def head_passes(device: HeadDevice) -> tuple[Function, Function]:
                 if position < own.positions:
                     found = through_loss(lines[index(logits + position)], targets[index(own.first + position)], loss)
                     error, delta = f32(found[0]), f32(found[1])
+                    if sizes.has_psqt:
+                        psqt[index(own.first + position)] = delta
                 lines[index(errors + position)], lines[index(logits + position)] = error, delta
 
             for number in range(sizes.stages - 1, 0, -1):
@@ -290,11 +297,11 @@ def head_passes(device: HeadDevice) -> tuple[Function, Function]:
 
     @jit
     def score(lines: Memory, thread: int, group: int, inputs: tuple[Memory, ...], out: Memory) -> None:
-        """The engine's sums and outputs are int32, though they come and go as floats."""
+        """`out` brings any sums of PSQT. The engine's numbers are int32, though they come and go as floats."""
         program, reals, groups, sums, floats, wholes = inputs
         sizes, l1, done = sizes_of(program), stage_of(program, reals, i64(0)), i64(0)
         while done < groups[index(4 * group + 2)]:
-            own = begin_round(lines, thread, sizes, groups, group, done)
+            own = begin_round(lines, thread, sizes, groups, group, done, out)
             for item in range(thread, own.positions * l1.outputs, threads):
                 in_batch, in_lines, bias = l1_item(own, l1, sizes, item)
                 whole = from_bits(sums[in_batch])

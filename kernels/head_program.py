@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kernels.activations import ACTIVATIONS
 from kernels.buffers import GROUP
 from kernels.links import Reading, Rescale
-from kernels.spec import FIXED_POINT, Topology
+from kernels.spec import Topology
 from kernels.units import L1Pass
 
 # The kinds of stage. Training has only the first two, and they are the ones that it can take backwards.
@@ -58,6 +58,7 @@ class Sizes(NamedTuple):
     round_bits: int  # a round has 2 ** this positions
     l1_bits: int  # and L1 2 ** this padded outputs
     output: int  # its line
+    has_psqt: int  # then that line begins with PSQT's sum
     to_deltas: int  # from a sum's line to that of its delta
     part: int  # the floats of a group's part of the gradients of all layers after L1
 
@@ -105,16 +106,19 @@ class _Writer:
         l1 = Stage(kind, 0, 0, 2 * topology.padded_neurons, self._outputs[0])
         yield l1._replace(gain=sum_unit, **(l1_rescale or Rescale())._asdict())
         scales = [scale if self._as_engine else None for scale in topology.input_scales]
-        places = zip(self._sums[1:], topology.dense_starts[1:], topology.part_starts, strict=False)
+        places = zip(self._sums[1:], list(topology.small_starts.values())[1:], topology.part_starts, strict=False)
         for layer, readings, scale, place in zip(topology.dense[1:], topology.readings, scales, places, strict=False):
             inputs, (sums, weights, part) = self._claim(layer.inputs), place
             for reading in readings:
                 yield from self._link(reading, inputs, scale)
             yield Stage(WHOLE_PRODUCT if scale else PRODUCT, inputs, sums, layer.inputs, layer.outputs, weights, part)
+        terms = self._claim(1) if self._as_engine and topology.psqt else self.output
         for reading in topology.readings[-1]:
-            yield from self._link(reading, self.output, scales[-1])
+            yield from self._link(reading, terms, scales[-1])
         if self._as_engine and not scales[-1]:
-            yield Stage(TO_WHOLES, self.output, self.output, 1, gain=FIXED_POINT)
+            yield Stage(TO_WHOLES, terms, terms, 1, gain=topology.output_scale)
+        if terms != self.output:
+            yield Stage(WHOLE_LINK, terms, self.output, 1)._replace(**topology.output_rescale._asdict())
 
 
 def head_program(topology: Topology, l1: L1Pass, room: LineRoom, keeps_deltas: bool = False) -> NDArray[np.int32]:
@@ -123,7 +127,8 @@ def head_program(topology: Topology, l1: L1Pass, room: LineRoom, keeps_deltas: b
     stages = list(writer.stages(topology.l1_scales.unit if l1.form.as_engine else l1.sum_unit))
     longest = room.floats // writer.lines // 4 * 4
     round_bits, l1_bits = min(max(longest - room.padding, 4), GROUP).bit_length() - 1, l1.form.outputs.bit_length() - 1
-    stride, places = min((1 << round_bits) + room.padding, longest), (writer.output, writer.to_deltas)
+    stride = min((1 << round_bits) + room.padding, longest)
+    places = writer.output, bool(topology.psqt), writer.to_deltas
     sizes = Sizes(len(stages), writer.lines, stride, round_bits, l1_bits, *places, topology.part_starts[-1])
     wholes = np.array([stage[:WHOLE_FIELDS] for stage in stages], np.int32)
     floats = np.array([stage[WHOLE_FIELDS:] for stage in stages], np.float32)

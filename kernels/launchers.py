@@ -12,7 +12,6 @@ import numpy as np
 from kernels.buffers import (
     Batch,
     Buffer,
-    DenseUpdate,
     FtOrder,
     FtStep,
     Parameters,
@@ -21,9 +20,10 @@ from kernels.buffers import (
     ScratchSizes,
     Workspace,
 )
+from kernels.dense_update import DenseUpdate
 from kernels.formulas import LayerStep, Loss
 from kernels.head_program import LineRoom, head_program
-from kernels.inputs.threats import INDEX_TABLES
+from kernels.inputs.listing import index_tables
 from kernels.spec import Topology
 from kernels.units import L1Pass
 
@@ -75,12 +75,14 @@ class Launchers(NamedTuple):
     # These take a head's program. One goes from L1's sums to the output, and the other to the loss and back.
     score: Callable[[LaunchStream, Batch, Buffer, PassWeights, Buffer, Buffer], None]
     backpropagate_head: Callable[[LaunchStream, Batch, Buffer, PassWeights, Workspace, Loss], None]
+    sum_psqt: Callable[[LaunchStream, Batch, Buffer, Buffer], None]  # from its tables, by position, for the head
+    sum_psqt_gradient: Callable[[LaunchStream, Batch, Workspace], None]
     bucketed: TableLaunchers
     flat: TableLaunchers
     listed: TableLaunchers
     decode_boards: Callable[[LaunchStream, Buffer, PlannedBatch], None]  # into a flat net's lists and targets
     list_threats: Callable[[LaunchStream, Batch, Buffer], None]
-    update_dense: Callable[[LaunchStream, Batch, DenseUpdate, Workspace, LayerStep], None]
+    update_dense: Callable[[LaunchStream, Batch, DenseUpdate, LayerStep], None]
     quantize_ft: Callable[[LaunchStream, Topology, Parameters], None]  # for a net whose passes do not read that copy
     add_to_mean: Callable[[LaunchStream, Buffer, Buffer, float], None]  # moves it by a share of the way to the weights
     ft_order: FtOrder
@@ -88,7 +90,7 @@ class Launchers(NamedTuple):
     scratch_sizes: Callable[[Topology, int], ScratchSizes]  # for a batch of so many positions
 
     def tables_of(self, topology: Topology) -> list[TableLaunchers]:
-        return [self.flat if topology.is_flat else self.bucketed, *(self.listed for _ in topology.tables[1:])]
+        return [self.flat if topology.is_flat else self.bucketed, *([self.listed] if topology.has_lists else [])]
 
 
 class Pass:
@@ -101,11 +103,16 @@ class Pass:
         self._accumulate = launchers.accumulate_floats if l1.float_top else launchers.accumulate
         self.l1 = launchers.byte_l1 if l1.form.is_bytes else launchers.float_l1
         self.program = upload(head_program(topology, l1, launchers.line_room, trains))
-        self.listings = [upload(INDEX_TABLES) for _ in topology.tables[1:]]
+        self.listings = [upload(index_tables(topology.input_sets))] if topology.has_lists else []
+        self._sum_psqt, self._psqt = launchers.sum_psqt if topology.psqt else nothing, topology.psqt_span
 
     def list_features(self, stream: LaunchStream, batch: Batch) -> None:
-        for index_tables in self.listings:
-            self._list_threats(stream, batch, index_tables)
+        for tables in self.listings:
+            self._list_threats(stream, batch, tables)
+
+    def sum_psqt(self, stream: LaunchStream, batch: Batch, weights: PassWeights, out: Buffer) -> None:
+        small_layers = weights.quantized if self._l1_pass.form.as_engine else weights.floats
+        self._sum_psqt(stream, batch, small_layers[self._psqt], out)
 
     def sum_l1(self, stream: LaunchStream, batch: Batch, weights: PassWeights, columns: Buffer, sums: Buffer) -> None:
         """Goes from the features through the accumulators, which it leaves in `columns`, to L1's sums."""

@@ -37,8 +37,10 @@ class Rescale(NamedTuple):
 
     @classmethod
     def dividing_by(cls, ratio: float) -> Self:
-        if (shift := nearest_shift(ratio)) is not None:
-            return cls.shifting(shift)
+        return cls.exactly(ratio) if (shift := nearest_shift(ratio)) is None else cls.shifting(shift)
+
+    @classmethod
+    def exactly(cls, ratio: float) -> Self:
         fractions = (Fraction(ratio).limit_denominator(1 << bits) for bits in range(64))
         simplest = next(each for each in fractions if math.isclose(each, ratio, rel_tol=1e-6))
         return cls(simplest.denominator, simplest.numerator)

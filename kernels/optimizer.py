@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from numba import cuda
 
 from kernels import formulas
-from kernels.buffers import Batch, Buffer, DenseUpdate, FtStep, Parameters, PlannedBatch, Workspace
+from kernels.buffers import Batch, Buffer, FtStep, Parameters, PlannedBatch, Workspace
 from kernels.cuda.intrinsics import float_bits, load4, lowest_bit, store
 from kernels.cuda.kernel import (
     NOTHING,
@@ -22,6 +22,7 @@ from kernels.cuda.kernel import (
 )
 from kernels.cuda.plans import SLABS_SHIFT
 from kernels.cuda.types import F32, U32, F32s, Floats, Four, I32s, Scales, Step, U32s, Words, i32, u32
+from kernels.dense_update import DenseUpdate
 from kernels.formulas import ZERO, AdamStep, LayerStep, f32
 from kernels.launchers import LaunchStream
 from kernels.limits import MAX_BUCKETS
@@ -326,15 +327,12 @@ def dense_update_kernel(step_is_stored: bool) -> Kernel:
     return _update_dense
 
 
-def update_dense(stream: LaunchStream, batch: Batch, update: DenseUpdate, work: Workspace, step: LayerStep) -> None:
-    output_buckets = update.output_buckets
-    parts = work.head_parts[update.first_part :] if update.number else work.l1_parts
-    blocks = ceil_div(len(output_buckets) * update.sizes[0], THREADS)
-    buffers = batch.output_bucket_groups[output_buckets.start :], parts
-    constants = step.weights, step.biases, update.scales, len(output_buckets), update.span, *update.sizes
-    stream.launch(
-        dense_update_kernel(not isinstance(step.weights, AdamStep)), blocks, *buffers, *update.buffers, *constants
-    )
+def update_dense(stream: LaunchStream, batch: Batch, update: DenseUpdate, step: LayerStep) -> None:
+    buckets, first_parts = update.buckets, update.counting if update.is_psqt else batch.output_bucket_groups
+    chosen = dense_update_kernel(not isinstance(step.weights, AdamStep))
+    blocks = ceil_div(len(buckets) * update.sizes[0], THREADS)
+    constants = step.weights, step.biases, update.scales, len(buckets), update.span, *update.sizes
+    stream.launch(chosen, blocks, first_parts[buckets.start :], update.parts, *update.buffers, *constants)
 
 
 @kernel(THREADS)

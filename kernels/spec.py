@@ -4,7 +4,8 @@ These are frozen values, and every other file learns the network from them. The 
 
 table          weights with a row for each input feature. A position's accumulator is the sum of its features' rows
 FT             the feature transformer: the table with a row for each piece on each square, in each king bucket
-TI             the threat inputs: a second table, with a row for each way in which one piece can attack another
+listed         a further table, such as TI for threats, whose rows each device finds by itself (see `inputs/`)
+PSQT           a narrow table beside each of those, whose sums go straight to the output
 factorizer     one more bucket's worth of weights, which training adds to those of every bucket
 perspective    a position as one side sees it. Each of the two has its own accumulator
 neuron         one output of the accumulators' activation. A pairwise one takes the columns k and k + width/2
@@ -18,9 +19,13 @@ padded         a size as the devices have it. The weights in the padding are zer
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kernels.activations import ACCUMULATOR_ACTIVATIONS
 from kernels.links import Link, Reading, Rescale, is_whole, nearest_shift
@@ -28,8 +33,6 @@ from kernels.links import Link, Reading, Rescale, is_whole, nearest_shift
 BUCKET_ROWS = 768  # 12 piece kinds on 64 squares
 OWN_KING_ROWS = 5 * 64  # where they begin within a bucket
 MAX_PIECES = 32
-THREAT_ROWS = 60144
-MAX_THREATS = 8 * (MAX_PIECES - 2)  # of one perspective: no piece attacks more than eight, and kings do not count
 BYTE_TOP, SHORT_TOP = 255, 32767
 TILE = 32  # columns; the kernels take the accumulators in such pieces
 FIXED_POINT = 1 << 20  # makes a whole number of a float sum, and keeps all the digits that it has
@@ -59,6 +62,32 @@ class Factorizer:
     is_on: bool = True  # when it is off, its rows stay in the checkpoint, and nothing reads or trains them
 
 
+class InputSet(Protocol):
+    """The features of a listed table: a frozen dataclass, whose fields are further keys of an architecture file."""
+
+    @property
+    def title(self) -> str: ...
+    @property
+    def rows(self) -> int:
+        """A multiple of 16."""
+
+    @property
+    def max_active(self) -> int:
+        """On any board, legal or not."""
+
+    @property
+    def index_tables(self) -> NDArray[np.int64]: ...
+
+    def lister(self, jit: Callable[[Any], Any], popcount: Callable[[int], int], at: int, first_row: int) -> Any:
+        """Gives `append(board, tables, rows, end)`, which returns the list's new end.
+
+        Its index tables begin in `tables` at `at`. Each row that it writes has `first_row` added.
+        """
+
+    def c_text(self, function: str) -> str:
+        """Defines `int function(const int board[64], int *rows)`, which returns how many rows it has written."""
+
+
 @dataclass(frozen=True)
 class Table:
     name: str
@@ -69,6 +98,7 @@ class Table:
     factorizer: Factorizer | None = None
     king_squares: tuple[tuple[int, ...], ...] = ()  # by bucket, where the own king can stand; none without kings
     is_mirrored: bool = False  # whether a king on the files e to h flips the board
+    inputs: InputSet | None = None  # of a listed table
 
     @property
     def buckets(self) -> int:
@@ -134,7 +164,7 @@ class Layer:
     factorizer: Tensor | None
     biases: Tensor | None
     padded: tuple[int, int]  # the stack's rows and outputs
-    shared_by: str = ""  # if this is a dense layer's factorizer, that layer's name
+    shared_by: str = ""  # if this is the factorizer of a dense layer or of PSQT, that layer's name
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -177,15 +207,29 @@ class Topology:
     perspectives: int = 2  # that L1 reads, the side to move first
     shift: int = 0  # of L1's inputs, in the engine and in rounded training
     top: float = 1  # of the accumulators
+    psqt: Quantization | None = None
 
     @property
     def ft(self) -> Table:
         return self.tables[0]
 
     @property
-    def has_threats(self) -> bool:
-        """Then the second table is TI."""
+    def has_lists(self) -> bool:
         return len(self.tables) > 1
+
+    @cached_property
+    def input_sets(self) -> tuple[InputSet, ...]:
+        return tuple(table.inputs for table in self.tables if table.inputs)
+
+    @cached_property
+    def listed_starts(self) -> tuple[int, ...]:
+        """A device keeps the listed tables end to end. These are their first rows, and last the number of all."""
+        return tuple(itertools.accumulate((table.rows for table in self.tables[1:]), initial=0))
+
+    @cached_property
+    def list_room(self) -> int:
+        """The entries that a slot's list can need, with its filling and a look beyond its end, in whole cache lines."""
+        return 32 * (1 + ceil_div(sum(table.max_active for table in self.tables[1:]), 32))
 
     @property
     def is_paired(self) -> bool:
@@ -264,7 +308,12 @@ class Topology:
     @property
     def output_scale(self) -> float:
         """The engine's raw output for a logit of 1."""
-        return self.input_scales[-1] or FIXED_POINT
+        return self.psqt.scale if self.psqt else self.input_scales[-1] or FIXED_POINT
+
+    @property
+    def output_rescale(self) -> Rescale:
+        """From the sum of the output's terms to that scale. Terms in floats are rounded to it instead."""
+        return Rescale.exactly((self.input_scales[-1] or self.output_scale) / self.output_scale)
 
     @cached_property
     def table_layers(self) -> tuple[Layer, ...]:
@@ -275,24 +324,57 @@ class Topology:
         return tuple(map(self._dense_layer, self.dense))
 
     @cached_property
-    def layers(self) -> tuple[Layer, ...]:
-        """The dense layers' factorizers come last, because a layer's place seeds its weights."""
-        pairs = zip(self.dense_layers, self.dense, strict=True)
-        shared = (_factorizer_of(layer, dense.factorizer) for layer, dense in pairs if dense.factorizer)
-        return *self.table_layers, *self.dense_layers, *shared
+    def psqt_layers(self) -> tuple[Layer, ...]:
+        """FT's has a part for each king bucket, where a dense layer has one for each output bucket."""
+
+        def beside(table: Table, quantization: Quantization) -> Layer:
+            shape = table.buckets or 1, BUCKET_ROWS if table.buckets else table.rows, self.output_buckets
+            return Layer(name := f"{table.name} psqt", Tensor(name, shape, quantization, None), None, None, shape[1:])
+
+        return tuple(beside(table, self.psqt) for table in self.tables) if self.psqt else ()
 
     @cached_property
-    def dense_starts(self) -> tuple[int, ...]:
-        """Where each layer after the tables begins in a device's `DenseCopies`, and last the size of those."""
-        return tuple(itertools.accumulate((each.padded_size for each in self.layers[len(self.tables) :]), initial=0))
+    def small_layers(self) -> tuple[Layer, ...]:
+        """All but the tables. Each kind comes after the older ones, because a layer's place seeds its weights."""
+        pairs = zip(self.dense_layers, self.dense, strict=True)
+        shared = (_factorizer_of(layer, dense.factorizer.clip) for layer, dense in pairs if dense.factorizer)
+        of_psqt = [_factorizer_of(self.psqt_layers[0], self.psqt.clip)] if self.psqt and self.ft.factorizer else []
+        return *self.dense_layers, *shared, *self.psqt_layers, *of_psqt
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        return *self.table_layers, *self.small_layers
+
+    @cached_property
+    def small_starts(self) -> dict[str, int]:
+        """Where each of those begins in a device's `DenseCopies`."""
+        starts = itertools.accumulate((layer.padded_size for layer in self.small_layers), initial=0)
+        return {layer.name: start for layer, start in zip(self.small_layers, starts, strict=False)}
+
+    @cached_property
+    def psqt_span(self) -> slice:
+        """The same for all of PSQT."""
+        start = self.small_starts[self.psqt_layers[0].name] if self.psqt else 0
+        return slice(start, start + sum(layer.padded_size for layer in self.psqt_layers))
+
+    def is_of_the_tables(self, layer: Layer) -> bool:
+        """With their PSQT and its factorizer."""
+        return layer.name.split()[0] in (table.name for table in self.tables)
 
     @cached_property
     def part_starts(self) -> tuple[int, ...]:
-        """The same for the layers after L1, in one group's part of their gradient."""
+        """Where each layer after L1 begins in one group's part of their gradient, and last the size of that."""
         return tuple(itertools.accumulate((math.prod(each.padded) for each in self.dense_layers[1:]), initial=0))
 
     def factorizer_of(self, layer: Layer) -> Layer | None:
-        return next((each for each in self.layers if each.shared_by == layer.name), None)
+        sharing = (each for each in self.layers if each.shared_by == layer.name)
+        return next((each for each in sharing if each.weights not in self.idle_tensors), None)
+
+    @cached_property
+    def idle_tensors(self) -> tuple[Tensor, ...]:
+        """FT's factorizer and that of its PSQT, while they are off."""
+        of_psqt = (layer.weights for layer in self.small_layers if layer.shared_by and self.is_of_the_tables(layer))
+        return () if self.ft.is_factorized else tuple(filter(None, (self.table_layers[0].factorizer, *of_psqt)))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -325,11 +407,10 @@ class Topology:
         return Layer(dense.name, weights, None, biases, padded)
 
 
-def _factorizer_of(layer: Layer, factorizer: Factorizer) -> Layer:
+def _factorizer_of(layer: Layer, clip: float) -> Layer:
     def shared(tensor: Tensor, clip: float) -> Tensor:
         name = tensor.name.replace(" ", " factorizer ")
         return Tensor(name, (1, *tensor.shape[1:]), Quantization("float32", 1, clip), tensor.neuron_axis)
 
-    assert layer.biases
-    weights, biases = shared(layer.weights, factorizer.clip), shared(layer.biases, layer.biases.quantization.clip)
-    return Layer(f"{layer.name} factorizer", weights, None, biases, layer.padded, shared_by=layer.name)
+    biases = layer.biases and shared(layer.biases, layer.biases.quantization.clip)
+    return Layer(f"{layer.name} factorizer", shared(layer.weights, clip), None, biases, layer.padded, layer.name)

@@ -36,7 +36,8 @@ def _rank(item):
 
 
 def pytest_itemcollected(item):
-    if item.get_closest_marker("slow_on_cuda") and item.get_closest_marker("cuda"):
+    marks = {mark.name for mark in item.iter_markers()}
+    if marks & {"cuda", "emulator"} and "quick" not in marks:  # compiling for CUDA takes most of their time
         item.add_marker("slow")
 
 

@@ -60,6 +60,20 @@ def _later_tensors(draw):
     return weights, {"type": draw.choice(["int32", "float32"]), "scale": scale * one, "clip": 2}
 
 
+def _add_psqt_and_inputs(net, front_number, seed):
+    """Returns their tensors."""
+    draw, scale = random.Random(f"inputs {front_number} {seed}"), net["FT"]["weights"]["scale"]
+    listed = {"weights": {"type": "int8", "scale": scale, "clip": f"127 / {scale}"}}
+    if front_number % 6 in (1, 3):
+        net["PP"] = listed
+    if front_number % 6 == 3:
+        net["TI"] = {"victims": ["none", "KP", "QB", "none", "R", "NP"]} | listed
+    if draw.random() < 0.5:
+        net["psqt"] = {"type": "int32", "scale": draw.choice([9600, 4096, 8128]), "clip": 10}
+    tables = [name for name in ("PP", "FT", "TI") if name in net]
+    return [f"{name} weights" for name in tables if name != "FT"] + [f"{name} psqt" for name in tables if "psqt" in net]
+
+
 def drawn_text(front_number, seed):
     (net, l1_outputs, l1_type), draw = _front(front_number), random.Random(f"stack {front_number} {seed}")
     net |= {"width": 8 * draw.randint(1, 9), "evalScale": 400, "outputBuckets": draw.choice(BUCKETS)}
@@ -85,7 +99,8 @@ def drawn_text(front_number, seed):
     ]
     dense = [f"{name} {part}" for name in layers for part in ("weights", "biases")]
     shared, own = (dense, []) if draw.random() < 0.5 else ([], dense)
-    file = {"tensors": ["FT weights", "FT biases", *shared]} | ({"perBucket": own} if own else {})
+    tables = ["FT weights", "FT biases", *_add_psqt_and_inputs(net, front_number, seed)]
+    file = {"tensors": [*tables, *shared]} | ({"perBucket": own} if own else {})
     return yaml.safe_dump(net | layers | {"output": output, "file": file}, default_flow_style=None, sort_keys=False)
 
 

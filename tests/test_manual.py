@@ -13,6 +13,10 @@ import numpy as np
 import pytest
 import yaml
 
+from cudatrainer.diagnostics.harness import lively_model
+from cudatrainer.formats.net_files import write_net
+from cudatrainer.nets.model import pack
+from cudatrainer.nets.presets import PRESETS
 from tests.formats.test_bullet_state import write_state
 from tests.manual import examples_of, pages, run_in_bash
 from tests.support import GOLDEN, ROOT, SAMPLE, command
@@ -71,6 +75,7 @@ def write_the_readers_files():
     Path("data/sweeps/example.yaml").write_text(yaml.safe_dump(sweep | {"seeds": [1], "devices": ["cpu"]}))
     write_the_readers_data()
     shutil.copy(GOLDEN / "bullet/simple.bin", "quantised.bin")
+    write_net(Path("official.nnue"), pack(lively_model(PRESETS["stockfish-16"].with_width(32))))
     sizes = {"l0w": 768 * 32, "l0b": 32, "l1w": 64, "l1b": 1}
     write_state(Path("checkpoints/1_simple-20/optimiser_state"), {k: np.full(n, 0.01) for k, n in sizes.items()})
     Path("short-games.epd").write_text("6k1/5ppp/8/8/8/1P6/8/R3K3 w - - 96 70\n")

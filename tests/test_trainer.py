@@ -12,7 +12,7 @@ from cudatrainer import Settings, Trainer, TrainerError
 from cudatrainer.dataset.files import DataSet
 from cudatrainer.diagnostics import reference
 from cudatrainer.formats.checkpoint import read_checkpoint
-from cudatrainer.formats.pnn import read_net, write_net
+from cudatrainer.formats.net_files import read_net, write_net
 from cudatrainer.nets.evals import score_of
 from cudatrainer.nets.initialization import dead_neurons, random_model
 from cudatrainer.nets.model import pack

@@ -6,17 +6,15 @@ from numpy.typing import NDArray
 from cudatrainer.analysis.net_values import L1_GROUP, transform
 from cudatrainer.analysis.output import Section, shown
 from cudatrainer.dataset.features import Examples
-from cudatrainer.nets.accumulators import headroom
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.evals import score_of
 from cudatrainer.nets.initialization import dead_neurons
 from cudatrainer.nets.model import PackedNet, Stored
-from cudatrainer.nets.sums import Reach, Walk
+from cudatrainer.nets.sums import SUM, Reach, Walk
 from kernels.activations import ACTIVATIONS
 from kernels.links import Reading
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, MAX_THREATS, Tensor
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, Tensor
 
-INT16 = np.iinfo(np.int16)
 SQUARES = 64
 
 
@@ -51,14 +49,14 @@ def dead_section(net: PackedNet) -> Section:
 def accumulator_bounds(net: PackedNet) -> tuple[int, int]:
     """No position goes beyond these: the bias, and the most extreme piece on each of the 32 most extreme squares.
 
-    With threats, the most extreme rows of as many as a position can have come on top.
+    Of a listed table, the most extreme rows of as many as a position can have come on top.
     """
     weights, biases = net.of_layer(net.architecture.topology.table_layers[0])
     boards, bounds = weights.reshape(-1, BUCKET_ROWS // SQUARES, SQUARES, weights.shape[2]), []
     for sign, by_square in ((-1, boards.min(axis=1)), (1, boards.max(axis=1))):
         sizes = np.sort((sign * by_square.astype(np.int32)).clip(0), axis=1)[:, -MAX_PIECES:].sum(axis=1)
-        for layer in net.architecture.topology.table_layers[1:]:
-            rows = np.sort(net[layer.weights.name][0], axis=0, kind="stable")[::sign][-MAX_THREATS:]
+        for table in net.architecture.listed:
+            rows = np.sort(net[f"{table.name} weights"][0], axis=0, kind="stable")[::sign][-table.max_active :]
             sizes += (sign * rows.astype(np.int32)).clip(0).sum(axis=0)
         bounds.append(sign * int((sizes + sign * biases[0].astype(np.int32)).max()))
     return bounds[0], bounds[1]
@@ -140,13 +138,15 @@ class Census:
         return [Section(f"Neurons on {self.positions:,} positions", neurons), Section("Sparsity of L1", sparsity)]
 
 
-def headroom_section(reaches: dict[str, tuple[int, int]]) -> Section:
-    rows = [[name, f"{low:+}", f"{high:+}", str(headroom(low, high))] for name, (low, high) in reaches.items()]
+def headroom_section(accumulator: Reach, ranges: dict[str, tuple[int, int]]) -> Section:
+    reaches = {name: accumulator._replace(lowest=low, highest=high) for name, (low, high) in ranges.items()}
+    rows = [[name, f"{each.lowest:+}", f"{each.highest:+}", str(each.headroom)] for name, each in reaches.items()]
     return Section("The int16 accumulator", [["over", "min", "max", "headroom"], *rows])
 
 
 def sum_section(reaches: list[Reach], positions: str) -> Section:
-    rows = [[each.layer, f"{each.lowest:+}", f"{each.highest:+}", str(each.headroom)] for each in reaches]
+    names = (each.layer if each.kind == SUM else f"{each.layer}'s {each.kind}" for each in reaches)
+    rows = [[name, f"{r.lowest:+}", f"{r.highest:+}", str(r.headroom)] for name, r in zip(names, reaches, strict=True)]
     return Section(f"The int32 sums, over {positions}", [["layer", "min", "max", "headroom"], *rows])
 
 

@@ -129,7 +129,7 @@ class Shell(cmd.Cmd):
     def _ask(self) -> str:
         self._listed = nets_within(self._folder)
         if not self._listed:
-            raise TrainerError(f"{self._folder}: no .pnn or .ckpt files")
+            raise TrainerError(f"{self._folder}: no .pnn, .nnue or .ckpt files")
         # A run's files begin with its folder's name, but the stages of all runs are named alike.
         are_distinct = len({path.name for path in self._listed}) == len(self._listed)
         names = [path.name if are_distinct else self._name_of(path) for path in self._listed]

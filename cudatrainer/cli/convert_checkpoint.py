@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--to",
         choices=list(dict.fromkeys([*MAGICS, *NET_LAYOUTS])),
         required=True,
-        help="pnn and bin both mean the engine's file; a side file OUT.json holds what OUT cannot",
+        help="pnn and bin mean any engine's file, and nnue Stockfish's; a side file OUT.json holds what OUT cannot",
     )
     add_setting(parser, "arch", None, "that of bullet's files; else upgrade to this architecture, with the same evals")
     add_overwrite(parser)

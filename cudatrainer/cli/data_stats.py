@@ -60,11 +60,12 @@ def run(arguments: argparse.Namespace) -> None:
     from cudatrainer.dataset.files import DataSet
     from cudatrainer.dataset.filter_presets import Filtering
     from cudatrainer.dataset.mix import Mix
+    from cudatrainer.dataset.score_scale import CAISSAS_CURVE
     from cudatrainer.dataset.statistics import Statistics
 
     settings = settings_of(arguments).changed(data=arguments.paths)
     filtering, data = Filtering.of(settings), DataSet(arguments.paths, settings.data_format)
-    scales = calibrate(data, score_scales_of(settings)[0], checks_records=False).scales
+    scales = calibrate(data, score_scales_of(settings)[0], False, CAISSAS_CURVE, kept={}).scales
     found = Statistics(Mix(data, filtering, scales), architecture_of(settings))
     found.gather(arguments.sample)
     print("topic\titem\tvalue\tshare")

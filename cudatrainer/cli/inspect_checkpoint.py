@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from cudatrainer.cli.options import add_setting, asked_by
-from cudatrainer.formats import pnn
+from cudatrainer.formats import net_files
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary
 from cudatrainer.formats.circle import read_circle
 from cudatrainer.formats.circle_model import fitting_architectures, side_file
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.runs.identity import LATER_DEFAULTS, as_text
 from cudatrainer.runs.state import RunState
+from cudatrainer.support.text import printable
 
 Facts = Iterator[tuple[str, object]]
 
@@ -34,7 +35,10 @@ def _checkpoint_facts(path: Path, checkpoint: Checkpoint) -> Facts:
     yield "positions", checkpoint.positions
     for layer in model.architecture.topology.layers:
         output_buckets, rows, outputs = layer.shape
-        yield layer.name, f"{rows - 1} x {outputs} x {output_buckets}, {model.steps[layer.name]} Adam steps"
+        yield (
+            layer.name,
+            f"{rows - bool(layer.biases)} x {outputs} x {output_buckets}, {model.steps[layer.name]} Adam steps",
+        )
     if checkpoint.run is not None:
         state = RunState.from_trailer(path, checkpoint.run)
         yield "run", state.run_id
@@ -52,8 +56,9 @@ def _facts(path: Path, asked: Architecture | None) -> Facts:
     layout, has_checksum = layout_at(path, asked), False
     if layout == "pnn":
         net = load_packed(path, asked)
-        has_header = net.architecture.layout.version is not None
-        yield "layout", f"packed net (.pnn), format {pnn.read_version(path)}" if has_header else "packed net, no header"
+        yield "layout", net_files.identify(path, net.architecture).container.title
+        if net.description is not None:
+            yield "description", printable(net.description.decode(errors="replace"))
         yield from _architecture_facts(net.architecture)
         for layer in (each for each in net.architecture.topology.layers if each.packed_tensors):
             arrays = net.of_layer(layer)

@@ -92,7 +92,7 @@ def _headroom_sections(net: PackedNet, examples: "Examples", positions: str) -> 
     if wrapping := first_overflow(found):
         log.warning(f"{wrapping.overflow} on {positions}, so the engine misjudges some positions")
     ranges = {"any position (bound)": accumulator_bounds(net), positions: (accumulator.lowest, accumulator.highest)}
-    return [headroom_section(ranges), sum_section(sums, positions)]
+    return [headroom_section(accumulator, ranges), sum_section(sums, positions)]
 
 
 def run(arguments: argparse.Namespace) -> None:

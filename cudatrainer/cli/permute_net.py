@@ -9,7 +9,7 @@ import numpy as np
 from cudatrainer.analysis.output import aligned_lines
 from cudatrainer.cli.options import add_device, add_net, add_overwrite, checked, net_inputs, net_of
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats import pnn
+from cudatrainer.formats import net_files
 from cudatrainer.formats.exchange import layout_of
 from cudatrainer.nets.reshaping import take_neurons
 from cudatrainer.runs.tables import TEST_FENS
@@ -22,7 +22,9 @@ HELD_OUT_ONE_IN = 5
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, nargs="+", metavar="DATA", help="training data: folders or files")
     add_net(parser)
-    parser.add_argument("--out", type=Path, metavar="FILE", help="(default: <net>-permuted.pnn, or .bin)")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="(default: <net>-permuted, with the suffix of its kind)"
+    )
     parser.add_argument(
         "--maxPositions",
         type=checked(values.count(HELD_OUT_ONE_IN)),
@@ -49,8 +51,10 @@ def run(arguments: argparse.Namespace) -> None:
     if len(net.architecture.dense) == 1:
         raise TrainerError(f"{source}: {net.architecture.name} has one dense layer, and no sparse L1 to speed up")
     # An engine that reads format 14 must be able to load the result too.
-    layout = net.architecture.layout
-    version = pnn.read_version(source) if layout.version and layout_of(source) == "pnn" else None
+    layout, is_net = net.architecture.layout, layout_of(source, net.architecture) == "pnn"
+    container = (
+        net_files.identify(source, net.architecture).container if is_net and layout.container.has_header else None
+    )
     out = arguments.out or source.with_name(f"{source.stem}-permuted{layout.suffix}")
     output = Output(out, [*net_inputs(arguments), *data.files], arguments.overwrite)
     output.guard_net(net.architecture)
@@ -68,7 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
         before, after = (Evaluator(device, each).raw_outputs(probes) for each in (net, result))
     if changed := np.count_nonzero(before != after):
         raise TrainerError(f"{out}: not saved: the permuted net's output differs on {changed:,} positions")
-    written = output.write_net(result, version=version)
+    written = output.write_net(result, container=container)
 
     header = ["order", f"live groups, {held_out:,} held out", f"{len(records) - held_out:,} fitted"]
     rows = [[name, *(f"{each.live_share(order):.2%}" for each in (unseen, fitted))] for name, order in orders.items()]

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from cudatrainer.dataset.filters import TARGET_SHARES, SkipRules, keep_as_nnue_pytorch, keep_for_target
 from cudatrainer.errors import TrainerError
-from cudatrainer.settings import OPTIONS, Settings
+from cudatrainer.settings import OPTIONS, Settings, score_scales_of
+from cudatrainer.support.values import STOCKFISHS_UNITS
 from kernels.spec import MAX_PIECES
 
 
@@ -25,6 +26,7 @@ class Filters(NamedTuple):
     wdl_skip: bool = False
     random_skip: float = 0.0
     thins_openings: bool = False
+    wdl_after_scaling: bool = False  # that model needs Stockfish's units, which other data gets only from its scale
 
 
 QUIET = Filters(skip_captures=True, skip_in_check=True)
@@ -58,6 +60,9 @@ class Filtering(NamedTuple):
     def of(cls, settings: Settings) -> Self:
         given = {name: value for name in Filters._fields if (value := getattr(settings, name, None)) is not None}
         filters, is_caissas = PRESETS[settings.filters]._replace(**given), settings.filters == "caissa"
+        filters = filters._replace(
+            wdl_after_scaling=filters.wdl_skip and STOCKFISHS_UNITS in score_scales_of(settings)[0]
+        )
         for low, high in (("min_ply", "max_ply"), ("min_pieces", "max_pieces"), ("min_score", "max_score")):
             if getattr(filters, low) > getattr(filters, high):
                 ends = (f"--{OPTIONS[name].flag} {getattr(filters, name)}" for name in (low, high))

@@ -35,6 +35,7 @@ class Curve(NamedTuple):
 
 
 CAISSAS_CURVE = Curve(400 / np.log(10))
+STOCKFISHS_CURVE = Curve(380, 270)  # on which nnue-pytorch makes targets of its scores
 
 
 class Outcomes:

@@ -29,10 +29,11 @@ def _ply(entry: Entry) -> int:
 
 
 @inline
-def _chance_of_result(entry: Entry) -> float:
+def _chance_of_result(entry: Entry, scale: float) -> float:
     if entry.result == UNKNOWN or entry.tablebase != UNKNOWN:
         return 1.0
-    ply, score = min(_ply(entry), len(SPREADS) - 1), min(max(100 * entry.score / STOCKFISH_PAWN, -2000.0), 2000.0)
+    ply = min(_ply(entry), len(SPREADS) - 1)
+    score = min(max(100 * entry.score * scale / STOCKFISH_PAWN, -2000.0), 2000.0)
     win = 1 / (1 + np.exp((WINNING_SCORES[ply] - score) / SPREADS[ply]))
     loss = 1 / (1 + np.exp((WINNING_SCORES[ply] + score) / SPREADS[ply]))
     return win if entry.result == WHITE_WINS else loss if entry.result == BLACK_WINS else 1 - win - loss
@@ -66,7 +67,7 @@ def select(entries: Entries, filters: Filters, scale: float, key: int) -> Record
         p = _skip_chances(entry, filters)
         keep = (1 - p[0]) * (1 - p[1]) * (1 - p[2]) * ((1 - p[3]) * (1 - p[4]) * (1 - p[5]))
         if filters.wdl_skip and chance < keep:
-            keep *= _chance_of_result(entry)
+            keep *= _chance_of_result(entry, scale if filters.wdl_after_scaling else 1.0)
         if chance < keep and not _fails_on_check(entry, filters):
             write_record(entry, scale, False, records, count)
             count += 1
@@ -74,12 +75,13 @@ def select(entries: Entries, filters: Filters, scale: float, key: int) -> Record
 
 
 @compiled
-def expect(entries: Entries, filters: Filters, skipped: NDArray[np.float64]) -> NDArray[np.float64]:
+def expect(entries: Entries, filters: Filters, scale: float, skipped: NDArray[np.float64]) -> NDArray[np.float64]:
     """Each entry's chance to pass. Adds to `skipped` what each filter would take of what those before it leave."""
     shares = np.ones(len(entries))
     for index in range(len(entries)):
         entry = entries[index]
-        slower = 1.0 * _fails_on_check(entry, filters), 1 - _chance_of_result(entry) if filters.wdl_skip else 0.0
+        of_result = _chance_of_result(entry, scale if filters.wdl_after_scaling else 1.0) if filters.wdl_skip else 1.0
+        slower = 1.0 * _fails_on_check(entry, filters), 1 - of_result
         for rule, chance in enumerate(_skip_chances(entry, filters) + slower):
             skipped[rule] += shares[index] * chance
             shares[index] *= 1 - chance

@@ -33,7 +33,7 @@ READ_RECORDS = 1 << 16
 OTHER_FORMATS_SUFFIXES = (
     *FOREIGN_SUFFIXES,
     *CONVERTIBLE_SUFFIXES,
-    *(".bullet", ".marlin", ".txt", ".csv", ".tsv", ".jsonl", ".tar", ".zip", ".ckpt", ".pnn"),
+    *(".bullet", ".marlin", ".txt", ".csv", ".tsv", ".jsonl", ".tar", ".zip", ".ckpt", ".pnn", ".nnue"),
 )
 
 

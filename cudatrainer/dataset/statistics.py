@@ -134,7 +134,8 @@ class Statistics:
                     entries = entries[: wanted - self.valid]
                     treatment = Treatment(keep_all=True, score_scale=self._mix.scales.get(file, 1.0))
                     records = normalise(entries, treatment, np.zeros(len(RULES), np.int64))
-                    self._add(file.path, records, expect(entries, self._mix.filters_of(file), self._filtered))
+                    shares = expect(entries, self._mix.filters_of(file), treatment.score_scale, self._filtered)
+                    self._add(file.path, records, shares)
                 advance(end - start)
         for file, _, units, place, fault in damage:
             if units and self.invalid[file.path] < MOST_NAMED:

@@ -1,6 +1,5 @@
 """The CPU as a device: a stream is a thread that runs its queue in order, and kernels share one thread pool."""
 
-import functools
 import os
 import platform
 import re
@@ -18,19 +17,14 @@ from numpy.typing import DTypeLike
 
 from cudatrainer.device.base import Device
 from cudatrainer.errors import TrainerError
-from cudatrainer.support.compile_cache import enable_cache
+from cudatrainer.support.compile_cache import cached_cpu_kernel
 from kernels.buffers import FtOrder
-from kernels.cpu import byte_l1, flat, float_l1, forward, head, listed, optimizer, plans
+from kernels.cpu import byte_l1, flat, float_l1, forward, head, listed, optimizer, plans, psqt
 from kernels.launchers import L1Launchers, Launchers, TableLaunchers, nothing
 
 CACHE_LINE = 64
 
 Result = TypeVar("Result")
-
-
-@functools.cache
-def _with_disk_cache(kernel: Dispatcher) -> Dispatcher:
-    return enable_cache(kernel, "cpu")
 
 
 class CpuEvent:
@@ -74,7 +68,7 @@ class CpuStream:
                 helper.result()
 
     def launch(self, kernel: Dispatcher, blocks: int, *arguments: object) -> None:
-        self._enqueue(self._run_kernel, _with_disk_cache(kernel), blocks, arguments)
+        self._enqueue(self._run_kernel, cached_cpu_kernel(kernel), blocks, arguments)
 
     def zero(self, buffer: np.ndarray) -> None:
         self._enqueue(buffer.fill, 0)
@@ -119,6 +113,8 @@ class CpuDevice(Device):
         L1Launchers(float_l1.sum_l1, float_l1.sum_l1_gradient),
         head.score,
         head.backpropagate_head,
+        psqt.sum_psqt,
+        psqt.sum_psqt_gradient,
         TableLaunchers(plans.prepare_ft_gradient, plans.schedule_rows, nothing, optimizer.update_ft),
         TableLaunchers(nothing, nothing, flat.sum_flat_gradient, flat.update_flat),
         TableLaunchers(listed.count_threats, listed.schedule_threat_rows, nothing, listed.update_threats),

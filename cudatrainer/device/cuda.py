@@ -24,7 +24,7 @@ from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, extra
 from cudatrainer.errors import TrainerError
 from kernels import backward, forward, optimizer
 from kernels.buffers import FtOrder
-from kernels.cuda import flat, float_l1, head, listed, plans
+from kernels.cuda import flat, float_l1, head, listed, plans, psqt
 from kernels.cuda.kernel import Kernel
 from kernels.launchers import L1Launchers, Launchers, TableLaunchers, nothing
 
@@ -210,6 +210,8 @@ class CudaDevice(Device):
         L1Launchers(float_l1.sum_l1, float_l1.sum_l1_gradient),
         head.score,
         head.backpropagate_head,
+        psqt.sum_psqt,
+        psqt.sum_psqt_gradient,
         TableLaunchers(plans.prepare_ft_gradient, plans.schedule_rows, backward.sum_ft_gradient, optimizer.update_ft),
         TableLaunchers(nothing, nothing, flat.sum_flat_gradient, flat.update_flat),
         TableLaunchers(listed.count_threats, listed.schedule_threat_rows, listed.keep_deltas, listed.update_threats),

@@ -13,42 +13,40 @@ Shape = tuple[int, ...]
 
 
 class LayerLayout:
-    def __init__(self, topology: Topology, layer: Layer, ft_order: FtOrder | None) -> None:
-        """`ft_order` is None for a dense layer."""
-        self.topology, self.layer, self._ft_order = topology, layer, ft_order
-        self.is_table, self.is_ft = ft_order is not None, layer is topology.layers[0]
-        self.float_size = self.quantized_size = layer.padded_size
+    """That of one layer, or of all the listed tables, which the kernels take as one."""
+
+    def __init__(self, topology: Topology, layers: Sequence[Layer], ft_order: FtOrder | None) -> None:
+        """`ft_order` is None for a small layer."""
+        self.topology, self.layers, self._ft_order, self._width = topology, layers, ft_order, layers[0].padded[1]
+        self.is_table, self.is_ft = ft_order is not None, layers[0] is topology.layers[0]
+        self.tensors = [tensor for layer in layers for tensor in layer.tensors]
+        self._packed_tensors = [tensor for layer in layers for tensor in layer.packed_tensors]
+        self.float_size = self.quantized_size = sum(layer.padded_size for layer in layers)
         self.quantized_type = np.dtype(np.int32)
-        for table in (each for each in topology.tables if each.name == layer.name and ft_order):
-            self.quantized_size, self.quantized_type = (table.padding + 1) * layer.padded[1], np.dtype(table.dtype)
+        if self.is_table:
+            table, padding = (
+                (topology.ft, topology.ft.padding) if self.is_ft else (topology.tables[1], topology.listed_starts[-1])
+            )
+            self.quantized_size, self.quantized_type = (padding + 1) * self._width, np.dtype(table.dtype)
 
     def _shapes(self, tensor: Tensor) -> tuple[Shape, Shape]:
         """Its own and the padded one, with the accumulator's neurons on an axis by themselves."""
         topology, (output_buckets, rows, outputs) = self.topology, tensor.shape
         neurons, padded = topology.neurons, topology.padded_neurons
         if tensor.neuron_axis == 2:
-            return (output_buckets, rows, outputs // neurons, neurons), (
-                output_buckets,
-                rows,
-                outputs // neurons,
-                padded,
-            )
+            others = output_buckets, rows, outputs // neurons
+            return (*others, neurons), (*others, padded)
         if tensor.neuron_axis == 1:
-            return (output_buckets, rows // neurons, neurons, outputs), (
-                output_buckets,
-                2,
-                padded,
-                self.layer.padded[1],
-            )
-        return tensor.shape, (output_buckets, rows, self.layer.padded[1])
+            return (output_buckets, rows // neurons, neurons, outputs), (output_buckets, 2, padded, self._width)
+        return tensor.shape, (output_buckets, rows, self._width)
 
     def _places(self, stack: np.ndarray, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, np.ndarray]]:
-        width = self.layer.padded[1]
+        width = self._width
         if order := self._ft_order:
-            order = order.of_threat_bytes if stack.dtype == np.int8 else order
+            order = order.of_listed_bytes if stack.dtype == np.int8 else order
             rows = order.rows_of(stack, width, self.topology.is_paired)[np.newaxis]
         else:
-            rows = stack.reshape(self.layer.shape[0], -1, width)
+            rows = stack.reshape(self.layers[0].shape[0], -1, width)
         for tensor in tensors:
             count = math.prod(self._shapes(tensor)[1][1:]) // width
             yield tensor, rows[:, :count]
@@ -72,33 +70,34 @@ class LayerLayout:
         return stack
 
     def stack_floats(self, arrays: FloatTensors) -> FloatArray:
-        return self._filled(np.empty(self.float_size, np.float32), self.layer.tensors, arrays)
+        return self._filled(np.empty(self.float_size, np.float32), self.tensors, arrays)
 
     def stack_quantized(self, net: PackedNet) -> Stored:
-        tensors = self.layer.packed_tensors
+        tensors = self._packed_tensors
         arrays = {t.name: net[t.name].view(np.int32) if t.quantization.is_float else net[t.name] for t in tensors}
         return self._filled(np.zeros(self.quantized_size, self.quantized_type), tensors, arrays)
 
     def stack_rounded(self, net: PackedNet) -> FloatArray:
-        arrays = {each.name: dequantized(net[each.name], each.quantization) for each in self.layer.packed_tensors}
-        return self._filled(np.zeros(self.quantized_size, np.float32), self.layer.packed_tensors, arrays)
+        arrays = {each.name: dequantized(net[each.name], each.quantization) for each in self._packed_tensors}
+        return self._filled(np.zeros(self.quantized_size, np.float32), self._packed_tensors, arrays)
 
     def stack_folded(self, weights: FloatTensors) -> FloatArray:
         """As the quantized copy, but in unrounded floats."""
         stack = np.zeros(self.quantized_size, np.float32)
-        places = dict(self._places(stack, self.layer.packed_tensors))
-        for tensor, rows, values in folded_pieces(self.topology, weights, [self.layer]):
+        places = dict(self._places(stack, self._packed_tensors))
+        for tensor, rows, values in folded_pieces(self.topology, weights, self.layers):
             places[tensor][:, rows] = self._padded(tensor, values).reshape(places[tensor][:, rows].shape)
         return stack
 
     def unstack_floats(self, stack: FloatArray) -> FloatTensors:
-        return {t.name: self._unpadded(t, place) for t, place in self._places(stack, self.layer.tensors)}
+        return {t.name: self._unpadded(t, place) for t, place in self._places(stack, self.tensors)}
 
     def unstack_quantized(self, stack: Stored) -> dict[str, Stored]:
-        arrays = {t: self._unpadded(t, place) for t, place in self._places(stack, self.layer.packed_tensors)}
+        arrays = {t: self._unpadded(t, place) for t, place in self._places(stack, self._packed_tensors)}
         return {t.name: array.view(np.float32) if t.quantization.is_float else array for t, array in arrays.items()}
 
 
 def layer_layouts(topology: Topology, ft_order: FtOrder) -> list[LayerLayout]:
-    tables = topology.table_layers
-    return [LayerLayout(topology, layer, ft_order if layer in tables else None) for layer in topology.layers]
+    tables = filter(None, (topology.table_layers[:1], topology.table_layers[1:]))
+    small = (LayerLayout(topology, [layer], None) for layer in topology.small_layers)
+    return [*(LayerLayout(topology, layers, ft_order) for layers in tables), *small]

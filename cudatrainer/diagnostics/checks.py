@@ -33,8 +33,8 @@ UNUSUAL = OptimizerSettings(
     loss=Loss(f32(2.5), f32(0.6), f32(0.8)),
     betas=(0.95, 0.9),
     rates={"FT weights": 0.5, "factorizer": 2, "L1 biases": 0, "L2 weights": 3, "TI weights": 0.7},
-    decays={"FT biases": 0.5, "factorizer": 1, "L1 weights": 2, "TI weights": 0.2},
-    clips={"FT weights": 0.2, "L3 weights": 0.3},
+    decays={"FT biases": 0.5, "factorizer": 1, "L1 weights": 2, "TI weights": 0.2, "FT psqt": 0.1},
+    clips={"FT weights": 0.2, "L3 weights": 0.3, "PP weights": 0.05},
     averages=True,
 )
 
@@ -54,8 +54,11 @@ def _gradient_kernels(topology: Topology) -> list[str]:
     """The name of the kernel that sums each layer's gradient."""
     of_tables = ["sum_flat_gradient" if topology.is_flat else "sum_ft_gradient"]
     of_tables += ["update_threats" for _ in topology.tables[1:]]
-    dense = topology.layers[len(topology.tables) :]
-    return of_tables + ["sum_l1_gradient" if each.weights.neuron_axis else "backpropagate_head" for each in dense]
+    small = {"sum_l1_gradient": lambda layer: layer.weights.neuron_axis, "sum_psqt_gradient": topology.is_of_the_tables}
+    return of_tables + [
+        next((kernel for kernel, sums in small.items() if sums(layer)), "backpropagate_head")
+        for layer in topology.small_layers
+    ]
 
 
 def _differing(found: Array, expected: Array) -> int:
@@ -137,7 +140,7 @@ def _check_optimizer(harness: Harness, model: Model, gradients: FloatTensors, ba
     copy = harness.network.copy_to_host()
     quantized, after = copy.packed(), copy.take_model()
     packed = pack(after)
-    for layer in topology.layers:
+    for layer in (layer for layer in topology.layers if recipe.trains(layer, topology)):
         of_table = "update_flat" if topology.is_flat else "update_ft"
         kernel = (
             "update_dense" if layer not in topology.table_layers else of_table if layer.biases else "update_threats"

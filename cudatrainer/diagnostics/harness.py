@@ -65,8 +65,10 @@ def small_architecture(
     width: int, buckets: int, output_buckets: int, like: Architecture = DEFAULT_PRESET
 ) -> Architecture:
     """An architecture with other counts. Its buckets have several king squares each."""
+    in_own_order = tuple(replace(field, row_order=None) for field in like.layout.shared)  # any other needs its map
     return replace(
         like,
+        layout=replace(like.layout, shared=in_own_order),
         name=f"{buckets} buckets and {output_buckets} variants",
         pieces=replace(like.pieces, king_map=tuple(square % buckets for square in range(32))),
         width=width,
@@ -97,6 +99,9 @@ def lively_model(architecture: Architecture, seed: int = 1) -> Model:
                 -tensor.quantization.clip, tensor.quantization.clip
             )
             model.weights[own.name] *= 0.75
+    for tensor in (tensor for tensor in architecture.topology.tensors if tensor.name.endswith(" psqt")):
+        values, clip = model.weights[tensor.name], tensor.quantization.clip / 2
+        (values / 20 + random.normal(0, 0.02, tensor.shape)).clip(-clip, clip, out=values)
     return model
 
 
@@ -119,7 +124,7 @@ def _random_records(count: int, random: np.random.Generator) -> Records:
 def random_examples(architecture: Architecture, count: int, seed: int = 1) -> Examples:
     """Lists of every length. As in real games, a few buckets, output buckets and rows take most of the entries."""
     random, topology = np.random.default_rng(seed), architecture.topology
-    if topology.is_flat or topology.has_threats:  # its device needs real boards
+    if topology.is_flat or topology.has_lists:  # its device needs real boards
         return make_examples(_random_records(count, random), architecture, Labelling(symmetries=True, key=seed))
 
     def skewed(choices: int, size: int | tuple[int, ...]) -> np.ndarray:

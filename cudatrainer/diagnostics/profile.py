@@ -10,13 +10,12 @@ import numpy as np
 from cudatrainer.dataset.features import Examples
 from cudatrainer.device.base import Device, Event, PinnedBatch, Stream
 from cudatrainer.diagnostics.harness import Harness
+from cudatrainer.nets.listed_rows import rows_by_table
 from cudatrainer.nets.model import Model
-from cudatrainer.nets.threats import threats_of
 from kernels.buffers import MAX_STEPS_SINCE_SYNC
 from kernels.bursts import BOARD_WORDS
-from kernels.inputs.threats import NO_THREAT
 from kernels.launchers import L1Launchers, TableLaunchers
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, THREAT_ROWS
+from kernels.spec import BUCKET_ROWS, MAX_PIECES
 from kernels.units import in_training
 
 REPORTED_AS = {"accumulate_floats": "accumulate", "keep_deltas": "update_threats"}
@@ -104,24 +103,34 @@ def least_traffic(batch: PinnedBatch, following: PinnedBatch, keeps_slabs: bool)
         "sum_ft_gradient": ft_gradient + slabs if keeps_slabs else 0,
         "update_ft": ft_rows + (slabs if keeps_slabs else ft_gradient),
     }
-    if topology.has_threats:
+    if psqt := 4 * sum(layer.padded_size for layer in topology.psqt_layers):
+        lists = batch.features.nbytes + 4 * _listed_rows(batch).size
+        traffic |= {"sum_psqt": lists + psqt, "sum_psqt_gradient": lists + 5 * psqt}
+        traffic["update_dense"] += 10 * psqt
+    if topology.has_lists:
         for name, size in _threat_traffic(batch, following, accumulators + deltas, keeps_slabs).items():
             traffic[name] = traffic.get(name, 0) + size
     return traffic
 
 
-def _threat_traffic(batch: PinnedBatch, following: PinnedBatch, delta_inputs: int, gathers: bool) -> dict[str, int]:
-    """What threats add. CUDA keeps the deltas with their scales, and sorts the entries. The CPU does neither."""
+def _listed_rows(batch: PinnedBatch) -> np.ndarray:
+    """All the batch's entries in the listed tables."""
     topology = batch.topology
-    own, next_ones = (threats_of(each.features.reshape(-1, 2, MAX_PIECES), topology) for each in (batch, following))
-    entries, used = int(np.count_nonzero(own != NO_THREAT)), len(np.unique(own))
-    due, lists = len(np.union1d(own, next_ones)), 2 * entries + 16 * len(own)
-    due += (THREAT_ROWS - due) // MAX_STEPS_SINCE_SYNC
-    kept, by_row = (2 * len(own) * topology.padded_width * 17 // 8, 4 * entries) if gathers else (0, 0)
+    tables = zip(topology.tables[1:], rows_by_table(batch.features, topology)[1:], topology.listed_starts, strict=False)
+    return np.concatenate([np.empty(0, np.uint32), *(rows[rows < table.rows] + first for table, rows, first in tables)])
+
+
+def _threat_traffic(batch: PinnedBatch, following: PinnedBatch, delta_inputs: int, gathers: bool) -> dict[str, int]:
+    """What the listed tables add. Only CUDA keeps the deltas with their scales, and sorts the entries."""
+    topology, own, slots = batch.topology, _listed_rows(batch), batch.features.size // MAX_PIECES
+    rows, used, lists = topology.listed_starts[-1], len(np.unique(own)), 4 * own.size + 8 * slots
+    due = len(np.union1d(own, _listed_rows(following)))
+    due += (rows - due) // MAX_STEPS_SINCE_SYNC
+    kept, by_row = (slots * topology.padded_width * 17 // 8, 4 * own.size) if gathers else (0, 0)
     return {
         "list_threats": batch.features.nbytes + lists,
-        "count_threats": lists + 4 * THREAT_ROWS,
-        "schedule_threat_rows": 4 * 6 * THREAT_ROWS + gathers * lists + by_row,
+        "count_threats": lists + 4 * rows,
+        "schedule_threat_rows": 4 * 6 * rows + gathers * lists + by_row,
         "accumulate": lists + used * topology.padded_width * (1 if topology.is_rounded else 4),
         "update_threats": 25 * due * topology.padded_width + delta_inputs + (2 * kept + by_row if gathers else lists),
     }

@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from cudatrainer.dataset.features import Examples
-from cudatrainer.diagnostics.reference_threats import threats
+from cudatrainer.diagnostics.reference_inputs import listed_rows
 from cudatrainer.nets.model import SLOW, Model, PackedNet
 from cudatrainer.optimizers import USUAL, OptimizerSettings
 from kernels.links import Link, Reading, Rescale
-from kernels.spec import Layer, Tensor, Topology
+from kernels.spec import Layer, Topology
 
 Array: TypeAlias = np.ndarray
 Tensors: TypeAlias = Mapping[str, Array]
@@ -101,6 +101,12 @@ def round_away(values: Array) -> Array:
     return np.sign(values) * np.floor(np.abs(values) + 0.5)
 
 
+def _small_factorizers(topology: Topology) -> list[str]:
+    """That of PSQT is on or off with FT's."""
+    names = (tensor.name for tensor in topology.tensors if " factorizer " in tensor.name)
+    return [name for name in names if topology.ft.is_factorized or not name.endswith("psqt")]
+
+
 def folded(topology: Topology, weights: Tensors) -> dict[str, Array]:
     """The tensors that the engine has, with each factorizer added to the weights of every bucket."""
     tensors = {tensor.name: weights[tensor.name] for tensor in topology.packed_tensors}
@@ -108,7 +114,7 @@ def folded(topology: Topology, weights: Tensors) -> dict[str, Array]:
     if ft.factorizer and topology.ft.is_factorized:
         by_bucket = weights[ft.weights.name].reshape(topology.ft.buckets, -1, topology.width)
         tensors[ft.weights.name] = (by_bucket + weights[ft.factorizer.name]).reshape(ft.weights.shape)
-    for name in (name for name in weights if " factorizer " in name):
+    for name in _small_factorizers(topology):
         tensors[name.replace(" factorizer", "")] = weights[name.replace(" factorizer", "")] + weights[name]
     return tensors
 
@@ -127,19 +133,31 @@ def _of_layer(tensors: Tensors, layer: Layer) -> list[Array]:
     return [tensors[tensor.name] for tensor in layer.packed_tensors]
 
 
-def _lists(topology: Topology, examples: Examples) -> Iterator[tuple[Tensor, list[Array]]]:
-    """Each table's weights, and the rows that each perspective has in them."""
-    for layer in topology.table_layers:
-        lists = examples.features if layer.biases else threats(topology, examples.features)
-        yield layer.weights, [rows[rows < layer.weights.shape[1]] for rows in np.concatenate(lists)]
+def _lists(topology: Topology, examples: Examples) -> Iterator[list[Array]]:
+    """For each table, the rows that each perspective has in it."""
+    pieces = [rows[rows < topology.ft.rows] for rows in np.concatenate(examples.features)]
+    yield pieces
+    yield from ([listed_rows(table, each) for each in pieces] for table in topology.tables[1:])
+
+
+def _sum_of_rows(topology: Topology, tables: Iterable[Array], examples: Examples) -> Array:
+    """[position][side][column]"""
+    by_table = zip((table.reshape(-1, table.shape[2]) for table in tables), _lists(topology, examples), strict=True)
+    sums = np.sum([[table[rows].sum(0) for rows in lists] for table, lists in by_table], axis=0)
+    return sums.reshape(-1, 2, sums.shape[1])
 
 
 def accumulate(topology: Topology, tensors: Tensors, examples: Examples) -> Array:
-    """[position][side][column]"""
-    sums = _of_layer(tensors, topology.table_layers[0])[1][0]
-    for weights, lists in _lists(topology, examples):
-        sums = sums + np.array([tensors[weights.name][0, rows].sum(0) for rows in lists])
-    return sums.reshape(-1, 2, topology.width)
+    sums = _sum_of_rows(topology, (tensors[layer.weights.name] for layer in topology.table_layers), examples)
+    return sums + _of_layer(tensors, topology.table_layers[0])[1][0]
+
+
+def psqt_difference(topology: Topology, tensors: Tensors, examples: Examples) -> Array:
+    """The sum of the side to move less the other's, in each position's output bucket."""
+    if not topology.psqt:
+        return np.zeros(len(examples.output_buckets), np.int64)
+    sums = _sum_of_rows(topology, (tensors[layer.weights.name] for layer in topology.psqt_layers), examples)
+    return (sums[:, 0] - sums[:, 1])[np.arange(len(sums)), examples.output_buckets]
 
 
 def weighted_sums(inputs: Array, weights: Array, output_buckets: Array) -> Array:
@@ -182,7 +200,8 @@ def forward(model: Model, examples: Examples, quantized: bool = True, step: floa
         weights, biases = _of_layer(tensors, layer)
         sums.append(weighted_sums(inputs[-1], weights, examples.output_buckets) + biases[examples.output_buckets, 0])
         inputs.append(_joined(readings, lambda reading: _float_value(reading, sums[reading.link.source])))
-    return Forward(topology, tensors, accumulators, top, inputs[:-1], sums, inputs[-1][:, 0])
+    logits = inputs[-1][:, 0] + psqt_difference(topology, tensors, examples) / 2
+    return Forward(topology, tensors, accumulators, top, inputs[:-1], sums, logits)
 
 
 def misses(passed: Forward, examples: Examples, kind: Loss = USUAL.loss) -> tuple[Array, Array]:
@@ -204,7 +223,7 @@ class Backward(NamedTuple):
 def backward(passed: Forward, examples: Examples, kind: Loss = USUAL.loss) -> Backward:
     topology, power, (errors, slopes) = passed.topology, float(kind[0]), misses(passed, examples, kind)
     gradients = {tensor.name: np.zeros(tensor.shape) for tensor in topology.tensors}
-    at_inputs = (power * np.sign(errors) * np.abs(errors) ** (power - 1) * slopes)[:, None]
+    at_inputs = at_output = (power * np.sign(errors) * np.abs(errors) ** (power - 1) * slopes)[:, None]
     at_sums = [np.zeros(sums.shape) for sums in passed.sums]
     for number, layer in reversed(list(enumerate(topology.dense_layers))):
         for link, top, gain, *_ in topology.readings[number]:
@@ -222,15 +241,20 @@ def backward(passed: Forward, examples: Examples, kind: Loss = USUAL.loss) -> Ba
             weight_gradient[output_bucket] = inputs[is_own].T @ deltas[is_own]
             bias_gradient[output_bucket] = deltas[is_own].sum(0)
             at_inputs[is_own] = deltas[is_own] @ weights.T
-    for name in (name for name in gradients if " factorizer " in name):
+    for layer, lists in zip(topology.psqt_layers, _lists(topology, examples), strict=False):
+        by_row = gradients[layer.weights.name].reshape(-1, topology.output_buckets)
+        for perspective, rows in enumerate(lists):
+            position, is_other = divmod(perspective, 2)
+            by_row[rows, examples.output_buckets[position]] += at_output[position, 0] * (0.5 - is_other)
+    for name in _small_factorizers(topology):
         gradients[name][0] = gradients[name.replace(" factorizer", "")].sum(0)
 
     at_columns = _at_accumulators(topology, passed.accumulators, passed.top, at_inputs * topology.l1_scales.gain)
     ft = topology.table_layers[0]
     weight_gradient, bias_gradient = _of_layer(gradients, ft)
-    for table, lists in _lists(topology, examples):
+    for table, lists in zip(topology.table_layers, _lists(topology, examples), strict=True):
         for rows, columns in zip(lists, np.concatenate(at_columns), strict=True):
-            gradients[table.name][0, rows] += columns
+            gradients[table.weights.name][0, rows] += columns
     bias_gradient[:] = at_columns.sum((0, 1))
     if ft.factorizer and topology.ft.is_factorized:
         gradients[ft.factorizer.name][0] = weight_gradient.reshape(topology.ft.buckets, -1, topology.width).sum(0)
@@ -262,7 +286,7 @@ def step(
     for tensor in layer.tensors:
         name, decays = tensor.name, layer is topology.layers[0] and tensor is not layer.biases
         weights, first, second = (arrays[name].astype(np.float64) for arrays in model.floats)
-        if tensor is not layer.factorizer or topology.ft.is_factorized:
+        if tensor not in topology.idle_tensors:
             first = beta1 * first + (1 - beta1) * gradients[name]
             second = beta2 * second + (1 - beta2) * gradients[name] ** 2
             if own_rate := rate * recipe.rates.get(name, 1):
@@ -351,7 +375,9 @@ def engine(net: PackedNet, examples: Examples) -> Array:
         for k in range(0 if topology.input_scales[reader] else inputs.shape[1]):
             sums[-1] = _fused(inputs[:, k, None], weights[output_buckets, k], sums[-1])
     output = _engine_inputs(topology, -1, sums)[:, 0]
-    return output if topology.input_scales[-1] else _whole(output, topology.output_scale)
+    output = output if topology.input_scales[-1] else _whole(output, topology.output_scale)
+    positional = _rescaled(output, topology.output_rescale).clip(-(2**31), 2**31 - 1)
+    return _wrapped(positional + divided(_wrapped(psqt_difference(topology, tensors, examples)), 2))
 
 
 def stacked(tensors: Tensors, layer: Layer) -> Array:

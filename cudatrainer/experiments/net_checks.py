@@ -14,6 +14,8 @@ import chess
 from cudatrainer.errors import TrainerError
 from cudatrainer.experiments.engine import Engine, running
 from cudatrainer.experiments.openings import at_random
+from cudatrainer.formats.net_files import container_of
+from cudatrainer.support.file_kinds import head_of
 from cudatrainer.support.log import log
 
 COMPLAINT = re.compile(
@@ -37,14 +39,15 @@ QUEEN_PROBES = (
     ),
 )
 # A few equal scores prove that two engines have one net, but it takes many equal moves.
-SCORED_PROBES, RANDOM_PROBES, PROBE_PLIES = 4, 100, 30
+SCORED_PROBES, RANDOM_PROBES, PROBE_PLIES = 5, 100, 30
 WAY_ROUND = " (--trustNets plays all the same)"
 
 
 @functools.cache
 def _probes() -> list[chess.Board]:
+    """The first is level, since Stockfish up to 15.1 does not ask its net where one side is far ahead."""
     played = (chess.Board(board.fen()) for board in at_random(PROBE_PLIES, RANDOM_PROBES, seed=1))
-    return [*(chess.Board(fen) for fens in QUEEN_PROBES for fen in fens), *played]
+    return [chess.Board(), *(chess.Board(fen) for fens in QUEEN_PROBES for fen in fens), *played]
 
 
 async def _search_alike(one: Engine, other: Engine) -> bool:
@@ -107,7 +110,9 @@ async def _ignored(table: Sequence[Engine]) -> Engine | None:
 
 async def check_nets(table: Sequence[Engine]) -> None:
     first, second = table
-    if first.net.stat().st_size != second.net.stat().st_size:
+    # A compressed net has no certain size, and its engine checks the header's hash.
+    tells_width = (container := container_of(head_of(first.net))) and container.tells_width
+    if first.net.stat().st_size != second.net.stat().st_size and not tells_width:
         log.warning(f"{first.net} and {second.net} differ in size: does one build of the engine read both?")
     for engine in table:
         is_sane = await _values_a_queen(engine)

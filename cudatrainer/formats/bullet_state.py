@@ -99,7 +99,7 @@ def _raw_tensors(architecture: Architecture, with_factorizer: bool) -> list[Tens
     """Those of the engine's file, in its order. Only Factorised inputs put a factorizer there, before FT's weights."""
     topology, layout = architecture.topology, architecture.layout
     by_name, tensors = {tensor.name: tensor for tensor in topology.tensors}, list[Tensor]()
-    for field in (*layout.shared, *layout.per_output_bucket):
+    for field in layout.fields:
         has_shared = with_factorizer and field.tensor == topology.layers[0].weights.name and "factorizer" in by_name
         tensors += [by_name["factorizer"], by_name[field.tensor]] if has_shared else [by_name[field.tensor]]
     return tensors

@@ -1,6 +1,6 @@
 """A net's dense layers as C. The kernels' own formulas write it: on a `C`, their arithmetic gives text."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from kernels import formulas
 from kernels.activations import ACCUMULATOR_ACTIVATIONS, ACTIVATIONS
 from kernels.links import Reading, Rescale
-from kernels.spec import FIXED_POINT, Dense, Tensor, Topology
+from kernels.spec import Dense, Tensor, Topology
 from kernels.units import in_the_engine
 
 
@@ -26,6 +26,10 @@ def member(tensor: Tensor) -> str:
 
 def loop(variable: str, count: int) -> str:
     return f"for (int {variable} = 0; {variable} < {count}; {variable}++)"
+
+
+def indented(lines: Iterable[str]) -> Iterator[str]:
+    return ("    " + line for line in lines)
 
 
 def _text(operand: object) -> str:
@@ -132,4 +136,8 @@ def dense_layers(topology: Topology) -> Iterator[str]:
     yield f"{'int32_t' if (scale := topology.input_scales[-1]) else 'float'} output[1] = {{0}};"
     for reading in topology.readings[-1]:
         yield from _link(topology, reading, "output", scale)
-    yield "return output[0];" if scale else f"return nnue_whole(output[0], {FIXED_POINT});"
+    total = "output[0]" if scale else f"nnue_whole(output[0], {c_float(topology.output_scale)})"
+    if topology.psqt:
+        positional = _rescaled(C(f"(int64_t){total}"), topology.output_rescale)
+        total = f"(int32_t)(nnue_saturated({positional}) + (int32_t)psqt / 2)"
+    yield f"return {total};"

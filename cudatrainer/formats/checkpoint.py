@@ -99,6 +99,12 @@ def _sizes(layer: Layer) -> tuple[int, int, int]:
     return rows - (layer.biases is not None), outputs, output_buckets
 
 
+def is_told_by_shapes(architecture: Architecture) -> bool:
+    """Whether a checkpoint without a trailer is read as that. Several of Stockfish's nets have the same shapes."""
+    sizes, presets = list(map(_sizes, architecture.topology.layers)), presets_of_width(architecture.width)
+    return architecture.name == next((p.name for p in presets if list(map(_sizes, p.topology.layers)) == sizes), None)
+
+
 def _unused_biases(layer: Layer) -> list[FloatArray]:
     """In the file every layer has that row."""
     return [] if layer.biases else [np.zeros(layer.shape[2], np.float32)]
@@ -115,7 +121,7 @@ def _stretches(model: Model, layer: Layer) -> Iterator[FloatArray]:
 def _extra_stretches(model: Model) -> Iterator[FloatArray]:
     for _, arrays in sorted(model.extras.items()):
         for layer in model.architecture.topology.layers:
-            yield from (*(arrays[tensor.name] for tensor in layer.tensors), *_unused_biases(layer))
+            yield from (*(arrays[tensor.name] for tensor in layer.tensors), *_unused_biases(layer) * layer.shape[0])
 
 
 def _pieces(checkpoint: Checkpoint) -> Iterator[bytes | memoryview]:

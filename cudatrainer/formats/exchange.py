@@ -8,37 +8,46 @@ from pathlib import Path
 
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.formats import checkpoint as caissa
-from cudatrainer.formats import circle, pnn
+from cudatrainer.formats import circle, net_files
 from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.formats.circle_model import read_circle_model, write_circle_model
 from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.containers import NET_SUFFIXES
+from cudatrainer.nets.containers.sizes import is_headerless_net
 from cudatrainer.nets.model import Model, PackedNet, check_fits, pack, unpack
 from cudatrainer.nets.presets import PRESETS, differing_keys, with_added_factorizer
 
-MAGICS = {"caissa": caissa.MAGIC, "circle": circle.MAGIC, "pnn": pnn.MAGIC}
-NET_LAYOUTS = "pnn", "bin"  # either word means the engine's file, whichever the architecture has
+MAGICS = {"caissa": caissa.MAGIC, "circle": circle.MAGIC}
+NET_LAYOUTS = tuple(
+    suffix[1:] for suffix in NET_SUFFIXES
+)  # each word means the engine's file, whichever the architecture has
 
 
 def layout_of(path: Path, asked: Architecture | None = None) -> str:
-    """A key of MAGICS. A net without a header counts as `pnn`, if such an architecture is asked for."""
+    """A key of MAGICS, or `pnn` for any packed net. One without a header counts only if `asked` has none."""
     with file_errors(path, "read"), open(path, "rb") as file:
         head, size = file.read(4), os.fstat(file.fileno()).st_size
     found = [layout for layout, magic in MAGICS.items() if head.startswith(magic)]
-    if asked and asked.layout.version is None:
-        fits = pnn.has_net_of_size(asked, size)
+    if net_files.container_of(head, asked):
+        return "pnn"
+    if asked and not asked.layout.container.has_header:
+        fits = is_headerless_net(asked, size)
         if not found or (found == ["circle"] and fits):  # its first weight may look like circle's short magic
             return "pnn"
     if found:
         return found[0]
     if len(head) < 4:
         raise TrainerError(f"{path}: truncated ({len(head)} bytes)")
-    raise TrainerError(f"{path}: not a checkpoint (.ckpt) or a packed net (.pnn); {pnn.HEADERLESS_HINT}")
+    raise TrainerError(
+        f"{path}: not a checkpoint (.ckpt) or a packed net (.pnn or .nnue) of a known version; "
+        f"{net_files.HEADERLESS_HINT}"
+    )
 
 
 def read_any(path: Path, asked: Architecture | None = None) -> Checkpoint:
     layout = layout_of(path, asked)
     if layout == "pnn":
-        return Checkpoint(unpack(pnn.read_net(path, asked)), 0)
+        return Checkpoint(unpack(net_files.read_net(path, asked)), 0)
     return caissa.read_checkpoint(path) if layout == "caissa" else read_circle_model(path)
 
 
@@ -54,6 +63,14 @@ def require_architecture(asked: Architecture | None, found: Architecture, path: 
         keys = f", which differs in {', '.join(differing_keys(asked, found))}" if is_own else ""
         raise TrainerError(
             f"--arch {asked.name}: {path} is {found.name}{keys}. Leave --arch out, or see convertCheckpoint --arch"
+        )
+
+
+def require_kind_of_net(layout: str, architecture: Architecture) -> None:
+    if layout == "nnue" and architecture.layout.suffix != ".nnue":
+        raise TrainerError(
+            f"nnue: {architecture.name} is none of Stockfish's networks, so Stockfish could not load it; "
+            f"{architecture.layout.suffix[1:]} writes its own kind of file"
         )
 
 

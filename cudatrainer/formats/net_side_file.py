@@ -5,9 +5,10 @@ import zlib
 from pathlib import Path
 
 from cudatrainer.errors import TrainerError, file_errors
-from cudatrainer.formats import pnn
+from cudatrainer.formats import net_files
 from cudatrainer.formats.circle_model import side_file
 from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.layout import Container
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.nets.presets import architecture_spelled, spelling_of
 from cudatrainer.support.atomic import atomic_write
@@ -23,9 +24,9 @@ def has_net_side_file(net: Path) -> bool:
     return head_of(side_file(net)).startswith(START)
 
 
-def write_net_and_side_file(path: Path, net: PackedNet, version: int | None = None) -> None:
+def write_net_and_side_file(path: Path, net: PackedNet, container: Container | None = None) -> None:
     with atomic_write(side_file(path)) as side:
-        checksum = pnn.write_net(path, net, version)
+        checksum = net_files.write_net(path, net, container)
         side.write(json.dumps({VERSION_KEY: VERSION, "arch": spelling_of(net.architecture), "net": checksum}).encode())
 
 

@@ -3,15 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from cudatrainer.nets.listed_rows import rows_by_table
 from cudatrainer.nets.model import PackedNet
-from cudatrainer.nets.threats import threats_of
 from cudatrainer.support.compile_cache import compiled
-
-INT16 = np.iinfo(np.int16)
 
 
 @compiled
-def _add_rows(sums: NDArray[np.int32], table: NDArray[np.signedinteger], lists: NDArray[np.uint16]) -> None:
+def _add_rows(sums: NDArray[np.int32], table: NDArray[np.signedinteger], lists: NDArray[np.uint32]) -> None:
     for perspective in range(len(lists)):
         for entry in range(lists.shape[1]):
             row = lists[perspective, entry]
@@ -26,12 +24,7 @@ def accumulate(
     """The clamped accumulators, and each column's lowest and highest sum."""
     topology = net.architecture.topology
     sums = np.tile(net.of_layer(topology.table_layers[0])[1][0].astype(np.int32), (2 * len(features), 1))
-    for layer, lists in zip(topology.table_layers, (features, threats_of(features, topology)), strict=False):
-        _add_rows(sums, np.ascontiguousarray(net[layer.weights.name][0]), lists.reshape(len(sums), -1))
+    for layer, lists in zip(topology.table_layers, rows_by_table(features, topology), strict=True):
+        _add_rows(sums, np.ascontiguousarray(net[layer.weights.name][0]), lists)
     clamped = sums.astype(np.int16).clip(0, topology.whole_top).astype(np.int32)
     return clamped.reshape(len(features), 2, -1), sums.min(axis=0), sums.max(axis=0)
-
-
-def headroom(lowest: int, highest: int) -> int:
-    """Negative if the accumulator wraps."""
-    return min(lowest - INT16.min, INT16.max - highest)

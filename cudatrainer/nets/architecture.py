@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from cudatrainer.errors import TrainerError
-from cudatrainer.nets.inputs import Input, PieceSquares
+from cudatrainer.nets.inputs import PieceSquares
 from cudatrainer.nets.layout import Layout
 from cudatrainer.nets.rules import broken_rules
 from kernels.links import Link
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, Dense, Topology
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, Dense, Quantization, Table, Topology
 
 FEWEST_PIECES = 2
 
@@ -31,11 +31,20 @@ class EvalRule(Enum):
     TRUNCATE = "truncate"
 
 
+class Limits(NamedTuple):
+    """The largest magnitudes that the engine computes rightly, where those are lower than its types allow."""
+
+    accumulator: int | None = None
+    skip: int | None = None  # of a sum that the output reads past the last layer
+    four_products: int | None = None  # of inputs and weights, which only some builds add up in 16 bits
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     name: str
     pieces: PieceSquares
-    more_inputs: tuple[Input, ...] = ()  # their rows are added into the same accumulators
+    listed: tuple[Table, ...] = ()  # their rows are added into the same accumulators
+    psqt: Quantization | None = None
     width: int
     activation: str  # of the accumulators
     top: float = 1  # of their clamp
@@ -50,15 +59,15 @@ class Architecture:
     initial_deviations: tuple[float | None, ...]  # of each layer's weights; None stands for sqrt(2 / inputs)
     output_buckets_start_equal: bool
     layout: Layout
+    limits: Limits = Limits()
     definition: str = field(default="", compare=False, repr=False)  # as JSON, without the width
 
     @cached_property
     def topology(self) -> Topology:
         """The part that the kernels need."""
-        tables = tuple(each.table for each in (self.pieces, *self.more_inputs))
         output_buckets = 1 + max(map(max, self.output_bucket_table))
-        layers = tables, self.width, self.activation, self.dense, self.output
-        return Topology(*layers, output_buckets, self.is_rounded, self.perspectives, self.shift, self.top)
+        layers = (self.pieces.table, *self.listed), self.width, self.activation, self.dense, self.output
+        return Topology(*layers, output_buckets, self.is_rounded, self.perspectives, self.shift, self.top, self.psqt)
 
     @property
     def ten_to_one(self) -> float:
@@ -92,6 +101,6 @@ class Architecture:
     def __str__(self) -> str:
         topology = self.topology
         outputs = "".join(f" -> {dense.outputs}" for dense in self.dense)
-        inputs = f"{topology.ft.buckets}x{BUCKET_ROWS}{' + threats' if topology.has_threats else ''}"
-        shape = f"({inputs} -> {self.width})x{self.perspectives}{outputs}"
+        inputs = " + ".join([f"{topology.ft.buckets}x{BUCKET_ROWS}", *(each.title for each in topology.input_sets)])
+        shape = f"({inputs} -> {self.width})x{self.perspectives}{outputs}{' + PSQT' if self.psqt else ''}"
         return f"{self.name}, {shape}, {topology.output_buckets} variant{'s' if topology.output_buckets > 1 else ''}"

@@ -1,7 +1,9 @@
 """From the YAML of an architecture file to an `Architecture`. docs/architectures.md describes the keys."""
 
+import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -9,26 +11,33 @@ import yaml
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.nets import wiring
-from cudatrainer.nets.architecture import FEWEST_PIECES, Architecture, EvalRule, OutputBucketTable, by_material
-from cudatrainer.nets.inputs import PieceSquares, Threats
-from cudatrainer.nets.layout import Field, Layout
+from cudatrainer.nets.architecture import FEWEST_PIECES, Architecture, EvalRule, Limits, OutputBucketTable, by_material
+from cudatrainer.nets.containers import CONTAINERS
+from cudatrainer.nets.containers.stockfish import STOCKFISH
+from cudatrainer.nets.inputs import PieceSquares
+from cudatrainer.nets.layout import Container, Field, Layout
 from cudatrainer.nets.rules import broken_rules
 from cudatrainer.support import values
 from cudatrainer.support.text import printable
 from cudatrainer.support.yaml_text import Section, parse_yaml
 from kernels.activations import ACCUMULATOR_ACTIVATIONS, NONE
+from kernels.inputs import INPUT_SETS, ROW_ORDERS
 from kernels.limits import MAX_DENSE_LAYERS, MAX_OUTPUT_BUCKETS, MAX_WIDTH, WIDTH_MULTIPLE
 from kernels.links import Link
-from kernels.spec import MAX_PIECES, Dense, Factorizer, Quantization, ceil_div
+from kernels.spec import MAX_PIECES, Dense, Factorizer, Quantization, Table, ceil_div
 
 DENSE_NAMES = tuple(f"L{number + 1}" for number in range(MAX_DENSE_LAYERS))
 KEYS = (
     *("kingMap", "width", "activation", "ceiling", "perspectives", "shift", "outputBuckets", "splitByQueen"),
-    *("bucketsStartEqual", "rounded", "evalScale", "evalRule", "FT", "TI", *DENSE_NAMES, "output", "file"),
+    *("bucketsStartEqual", "rounded", "evalScale", "evalRule", "FT", *INPUT_SETS, "psqt", *DENSE_NAMES),
+    *("output", "limits", "file"),
 )
 DENSE_KEYS = "outputs", "activation", "reads", "ceiling", "weights", "biases", "factorizer"
+FILE_KEYS = "header", "tensors", "perBucket", "alignment", "padding"
+LIMIT_KEYS = "accumulator", "skip", "fourProducts"
+COMPRESSED = "leb128"
 TYPES = "int8", "int16", "int32", "float32"
-TABLE_TYPES = {"FT": "int16", "TI": "int8"}  # the widest in which an engine holds them
+TABLE_TYPES = {"FT": "int16"} | dict.fromkeys(INPUT_SETS, "int8")  # the widest in which an engine holds them
 USUAL_TABLE_SCALE = 255.0
 DEEPEST_KEY = 3  # as in L1.weights.scale
 # A field's run, and whether its output buckets lie inside.
@@ -65,7 +74,14 @@ def _king_map(value: object) -> list[int]:
 def _names(value: object) -> list[str]:
     if not isinstance(value, list):
         raise ValueError("a list such as [FT weights, FT biases]")
-    return value
+    return [" ".join(name.replace("+", " + ").split()) for name in value]
+
+
+def _header(value: object) -> str | int | None:
+    try:
+        return STOCKFISH if str(value).lower() == STOCKFISH else values.or_none(values.integer(1, 2**32 - 1))(value)
+    except ValueError as error:
+        raise ValueError(f"{STOCKFISH} or {error}") from None
 
 
 def _output_buckets(value: object) -> int | list[int]:
@@ -122,21 +138,39 @@ class _Layers:
         if "init" in more_keys:
             self.deviations.append(tensor.value("init", DEVIATION, None))
         order = ORDERS[tensor.value("order", values.word_of(ORDERS), next(iter(ORDERS)))]
-        self.fields[name] = Field(name, *order, None if file_type == dtype else file_type)
+        multiple = tensor.value("padInputs", values.integer(1, MAX_WIDTH), 1)
+        self.fields[name] = Field(name, *order, None if file_type == dtype else file_type, input_multiple=multiple)
         return Quantization(dtype, scale, clip)
 
     def _tensors(self, name: str, layer: Section) -> tuple[Quantization, Quantization]:
-        return self._tensor(name, layer, "weights", ("init", "order")), self._tensor(name, layer, "biases")
+        of_weights = "init", "order", *(() if name in TABLE_TYPES else ("padInputs",))
+        return self._tensor(name, layer, "weights", of_weights), self._tensor(name, layer, "biases")
 
     def pieces(self) -> PieceSquares:
         king_map = self._root.value("kingMap", values.or_none(_king_map), None) or [0] * 64
-        ft = self._root.section("FT", ("weights", "biases", "factorizer"))
-        return PieceSquares("FT", tuple(king_map), *self._tensors("FT", ft), _factorizer(ft))
+        ft = self._root.section("FT", ("rows", "weights", "biases", "factorizer"))
+        pieces = PieceSquares("FT", tuple(king_map), *self._tensors("FT", ft), _factorizer(ft))
+        row_order = ft.value("rows", values.or_none(values.word_of(ROW_ORDERS)), None)
+        self.fields["FT weights"] = replace(self.fields["FT weights"], row_order=row_order)
+        return pieces
 
-    def threats(self) -> tuple[Threats, ...]:
-        if not self._root.has("TI"):
-            return ()
-        return (Threats("TI", self._tensor("TI", self._root.section("TI", ("weights",)), "weights", ("init",))),)
+    def listed(self) -> Iterator[Table]:
+        for name, kind in ((name, kind) for name, kind in INPUT_SETS.items() if self._root.has(name)):
+            keys = dataclasses.fields(kind)
+            table = self._root.section(name, (*(key.name for key in keys), "weights"))
+            inputs = kind(*(table.value(key.name, key.metadata["parse"], key.default) for key in keys))
+            weights = self._tensor(name, table, "weights", ("init",))
+            yield Table(name, inputs.rows, inputs.max_active, weights, inputs=inputs)
+
+    def psqt(self) -> Quantization | None:
+        """Each table has one, with its rows in the same order."""
+        if not self._root.has("psqt"):
+            return None
+        for table in (name for name in TABLE_TYPES if self._root.has(name)):
+            self.fields[f"{table} psqt"] = Field(f"{table} psqt", row_order=self.fields[f"{table} weights"].row_order)
+        tensor = self._root.section("psqt", ("type", "scale", "clip"))
+        dtype = tensor.value("type", values.word_of(TYPES[:-1]))
+        return Quantization(dtype, tensor.value("scale", SCALE), tensor.value("clip", CLIP))
 
     def _links(
         self, reader: Section, key: str, links_of: Callable[[object, Sequence[int]], list[Link]]
@@ -182,20 +216,47 @@ class _Layers:
         return self._links(self._root, "output", wiring.summed_links)
 
 
+def _container(file: Section) -> Container:
+    header = file.value("header", _header, None)
+    container = next(filter(None, (kind.described(header, file) for kind in CONTAINERS)))
+    for key in (key for kind in CONTAINERS for key in kind.keys if file.has(key) and key not in container.keys):
+        raise file.error(key, "this kind of `header` has none; leave it out")
+    return container
+
+
+def _entries(entries: Sequence[str]) -> Iterator[tuple[str, bool, bool]]:
+    """Each tensor's name, whether it is compressed, and whether it joins a block, as B does in `leb128 A + B`."""
+    for entry in entries:
+        block = re.fullmatch(f"(?i:{COMPRESSED}) (.*)", entry)
+        names = block[1].split(" + ") if block else [entry]
+        yield from ((name, bool(block), place > 0) for place, name in enumerate(names))
+
+
 def _layout(root: Section, fields: dict[str, Field]) -> Layout:
-    file = root.section("file", ("header", "tensors", "perBucket", "alignment", "padding"))
-    shared, per_output_bucket = file.value("tensors", _names), file.value("perBucket", _names, [])
-    if not shared or sorted(shared + per_output_bucket) != sorted(fields):
+    file = root.section("file", (*FILE_KEYS, *(key for kind in CONTAINERS for key in kind.keys)))
+    lots = list(_entries(file.value("tensors", _names))), list(_entries(file.value("perBucket", _names, [])))
+    if not lots[0] or sorted(name for lot in lots for name, *_ in lot) != sorted(fields):
         raise file.error("tensors", f"it and perBucket must name each of these once: {', '.join(fields)}")
-    if any(name.startswith(("FT", "TI")) for name in per_output_bucket):
-        raise file.error("perBucket", "the buckets share FT and TI, so list those under tensors")
+    for name in (name for name, *_ in lots[1] if name.split()[0] in TABLE_TYPES):
+        raise file.error("perBucket", f"the buckets share the {name}, so list those under tensors")
+    shared, per_output_bucket = (
+        tuple(replace(fields[name], is_compressed=is_packed, joins_block=joins) for name, is_packed, joins in lot)
+        for lot in lots
+    )
     return Layout(
-        version=file.value("header", values.or_none(values.integer(1, 2**32 - 1)), None),
-        shared=tuple(map(fields.__getitem__, shared)),
-        per_output_bucket=tuple(map(fields.__getitem__, per_output_bucket)),
+        _container(file),
+        shared,
+        per_output_bucket,
         alignment=file.value("alignment", values.integer(1, 4096), 64),
         padding=PADDINGS[file.value("padding", values.word_of(PADDINGS), "zeros")],
     )
+
+
+def _limits(root: Section) -> Limits:
+    if not root.has("limits"):
+        return Limits()
+    section = root.section("limits", LIMIT_KEYS)
+    return Limits(*(section.value(key, values.or_none(values.integer(1, 2**31 - 1)), None) for key in LIMIT_KEYS))
 
 
 def parse_definition(text: str, source: object) -> Architecture:
@@ -207,7 +268,8 @@ def parse_definition(text: str, source: object) -> Architecture:
     unnamed = Architecture(
         name="",
         pieces=layers.pieces(),
-        more_inputs=layers.threats(),
+        listed=tuple(layers.listed()),
+        psqt=layers.psqt(),
         width=root.value("width", values.integer(WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE)),
         activation=root.value("activation", values.word_of(ACCUMULATOR_ACTIVATIONS)),
         top=root.value("ceiling", CEILING, 1),
@@ -222,6 +284,7 @@ def parse_definition(text: str, source: object) -> Architecture:
         initial_deviations=tuple(layers.deviations),
         output_buckets_start_equal=root.value("bucketsStartEqual", values.switch, False),
         layout=_layout(root, layers.fields),
+        limits=_limits(root),
     )
     for key, remedy in broken_rules(unnamed.topology, unnamed.layout):
         raise root.error(key, remedy)

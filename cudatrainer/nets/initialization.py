@@ -11,18 +11,30 @@ from cudatrainer.nets.model import FloatArray, Model, Stored, stored_form
 from kernels.spec import Tensor, Topology
 
 MOST_DRAWS = 100
+PIECE_LOGITS = np.array([126, 781, 825, 1276, 2538, 0]) / 600  # Stockfish's values, with which PSQT starts
+UNIFORM_BOUND = math.sqrt(3)  # of a uniform distribution whose deviation is 1
 
 
-def _draw(random: np.random.Generator, shape: tuple[int, ...], deviation: float, tensor: Tensor) -> FloatArray:
-    values = random.standard_normal(shape, np.float32)
-    values *= deviation
+def _draw(
+    random: np.random.Generator, shape: tuple[int, ...], deviation: float, tensor: Tensor, is_uniform: bool = False
+) -> FloatArray:
+    values = random.random(shape, np.float32) if is_uniform else random.standard_normal(shape, np.float32)
+    if is_uniform:
+        values -= 0.5
+    values *= 2 * UNIFORM_BOUND * deviation if is_uniform else deviation
     return values.clip(-tensor.quantization.clip, tensor.quantization.clip, out=values)
 
 
-def initial_deviations(architecture: Architecture) -> list[float]:
-    """The spreads of the layers' weights. The dense layers' factorizers, which come last, start at zero."""
-    layers = zip(architecture.topology.layers, architecture.initial_deviations, strict=False)
-    return [deviation or math.sqrt(2 / layer.weights.shape[1]) for layer, deviation in layers]
+def initial_deviations(architecture: Architecture, is_uniform: bool = False) -> list[float]:
+    """The spreads of the tables' and the dense layers' weights. nnue-pytorch's lie within 1 / sqrt(inputs)."""
+    topology = architecture.topology
+    if not is_uniform:
+        layers = zip(topology.layers, architecture.initial_deviations, strict=False)
+        return [deviation or math.sqrt(2 / layer.weights.shape[1]) for layer, deviation in layers]
+    tables = [layer.weights for layer in topology.table_layers]
+    rows = sum(part.shape[1] * part.shape[3] for part in architecture.layout.parts(topology) if part.tensor in tables)
+    inputs = *(rows for _ in tables), *(layer.weights.shape[1] for layer in topology.dense_layers)
+    return [1 / math.sqrt(count) / UNIFORM_BOUND for count in inputs]
 
 
 def random_model(
@@ -30,19 +42,24 @@ def random_model(
     seed: int,
     ft_deviation: float,
     factorizer_deviation: float = 0,
-    ti_deviation: float | None = None,
+    listed_deviation: float | None = None,
+    is_uniform: bool = False,
 ) -> Model:
-    """The biases start from zero."""
-    model, deviations = Model.untrained(architecture, {}), [ft_deviation, *initial_deviations(architecture)[1:]]
-    if ti_deviation is not None and architecture.topology.has_threats:
-        deviations[1] = ti_deviation
-    for number, (layer, deviation) in enumerate(zip(architecture.topology.layers, deviations, strict=False)):
-        shape = layer.weights.shape[1:] if architecture.output_buckets_start_equal else layer.weights.shape
-        random = np.random.default_rng([seed, number])
-        model.weights[layer.weights.name][:] = _draw(random, shape, deviation, layer.weights)
-        if layer.factorizer and factorizer_deviation:
-            shared = layer.factorizer
-            model.weights[shared.name][:] = _draw(random, shared.shape, factorizer_deviation, shared)
+    """The biases start from zero. A uniform start draws all but the last, and makes the output buckets equal."""
+    model, topology = Model.untrained(architecture, {}), architecture.topology
+    deviations = [ft_deviation, *initial_deviations(architecture, is_uniform)[1:]]
+    if listed_deviation is not None:
+        deviations[1 : len(topology.tables)] = [listed_deviation] * len(topology.input_sets)
+    first_axis = int(architecture.output_buckets_start_equal or is_uniform)
+    for number, (layer, deviation) in enumerate(zip(topology.layers, deviations, strict=False)):
+        random, has_biases = np.random.default_rng([seed, number]), is_uniform and number < len(deviations) - 1
+        for tensor in layer.packed_tensors[: 1 + has_biases]:
+            model.weights[tensor.name][:] = _draw(random, tensor.shape[first_axis:], deviation, tensor, is_uniform)
+        if (shared := layer.factorizer) and factorizer_deviation:
+            model.weights[shared.name][:] = _draw(random, shared.shape, factorizer_deviation, shared, is_uniform)
+    for tensor in (layer.weights for layer in topology.psqt_layers[:1]):
+        by_row, clip = np.repeat([PIECE_LOGITS, -PIECE_LOGITS], 64), tensor.quantization.clip
+        model.weights[tensor.name][:] = by_row.clip(-clip, clip)[:, None]
     return model
 
 

@@ -1,14 +1,8 @@
-"""What a network sees of a position. Each kind of input describes the table that it needs."""
+"""The pieces as a network sees them, which are FT's features. `kernels/inputs/` has what it can see besides."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, MAX_THREATS, THREAT_ROWS, Factorizer, Quantization, Table
-
-
-class Input(Protocol):
-    @property
-    def table(self) -> Table: ...
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, Factorizer, Quantization, Table
 
 
 @dataclass(frozen=True)
@@ -39,15 +33,3 @@ class PieceSquares:
         rows = len(buckets) * BUCKET_ROWS
         tensors = self.weights, self.biases, self.factorizer
         return Table(self.name, rows, MAX_PIECES, *tensors, king_squares, self.is_mirrored)
-
-
-@dataclass(frozen=True)
-class Threats:
-    """A feature for each piece that attacks another, on the board as `PieceSquares` turns it for that side."""
-
-    name: str
-    weights: Quantization
-
-    @property
-    def table(self) -> Table:
-        return Table(self.name, THREAT_ROWS, MAX_THREATS, self.weights)

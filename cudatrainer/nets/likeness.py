@@ -1,11 +1,13 @@
 """Whether two architectures read a file alike, and whether two sets of weights have one origin."""
 
+import zlib
 from collections.abc import Mapping
 
 import numpy as np
 
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.layout import Part
+from cudatrainer.nets.model import PackedNet
 from kernels.spec import TILE, Topology
 
 # Training leaves weights far more alike than this. Unrelated ones, or ones in another order, are near 0.
@@ -16,19 +18,18 @@ COMPARED_VALUES = 1 << 18
 def _place_of(part: Part) -> tuple[object, ...]:
     """Orders that differ only along an axis of length 1 are the same."""
     places = np.arange(part.tensor.size, dtype=np.int32).reshape(part.tensor.shape)
-    view = part.within(places)
-    steps = [(length, stride) for length, stride in zip(view.shape, view.strides, strict=True) if length > 1]
-    return part.tensor.name, part.file_type, int(view.flat[0]), steps, part.padding
+    order = zlib.crc32(np.ascontiguousarray(part.taken_from(places)).data)
+    return part.tensor.name, part.file_type, order, part.padding, part.field.is_compressed, part.field.joins_block
 
 
 def _reading_of(architecture: Architecture) -> tuple[object, ...]:
     topology = architecture.with_width(TILE).topology
     tensors, (*parts, last) = topology.packed_tensors, architecture.layout.parts(topology)
-    if architecture.layout.version is None:  # such a file may end in any padding
+    if not architecture.layout.container.has_header:  # such a file may end in any padding
         last = last._replace(padding=0)
     return (
         [(tensor.name, tensor.shape, tensor.quantization.dtype, tensor.quantization.scale) for tensor in tensors],
-        (architecture.wiring, topology.l1_scales.shift),
+        (architecture.wiring, topology.l1_scales.shift, topology.input_sets),
         (
             architecture.pieces.king_map,
             architecture.output_bucket_table,
@@ -36,13 +37,20 @@ def _reading_of(architecture: Architecture) -> tuple[object, ...]:
             architecture.eval_rule,
         ),
         [_place_of(part) for part in (*parts, last)],
-        architecture.layout.version,
+        architecture.layout.container,
     )
 
 
 def read_alike(first: Architecture, second: Architecture) -> bool:
     """Whether a packed net has the same evals under both. Clips, starts and the factorizer count only in training."""
     return _reading_of(first) == _reading_of(second)
+
+
+def have_one_file(net: PackedNet, other: PackedNet) -> bool:
+    """Whether the first one's file could be the other's. It may leave out rows that no position uses."""
+    parts = net.architecture.layout.parts(net.architecture.topology)
+    pairs = ((part.taken_from(net[part.tensor.name]), part.taken_from(other[part.tensor.name])) for part in parts)
+    return all(np.array_equal(*pair) for pair in pairs)
 
 
 def _cosine(first: np.ndarray, second: np.ndarray) -> float:

@@ -76,6 +76,7 @@ class PackedNet:
 
     architecture: Architecture
     tensors: dict[str, Stored]
+    description: bytes | None = None  # that its file had
 
     @classmethod
     def zeros(cls, architecture: Architecture) -> Self:
@@ -98,7 +99,7 @@ class PackedNet:
     def changed(self, architecture: Architecture, change: TensorChange) -> Self:
         tensors = self.architecture.topology.packed_tensors
         changed = {tensor.name: change(tensor, self[tensor.name]) for tensor in tensors}
-        return type(self)(architecture, self.zeros(architecture).tensors | changed)
+        return type(self)(architecture, self.zeros(architecture).tensors | changed, self.description)
 
 
 def quantize(values: FloatArray, scale: float) -> NDArray[np.int32]:

@@ -1,4 +1,4 @@
-"""One net from another: with some of its neurons or their order changed, with more output buckets, or with threats."""
+"""One net from another: with some of its neurons or their order changed, or with more output buckets or inputs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import Model, PackedNet
+from kernels.activations import ACCUMULATOR_ACTIVATIONS
 from kernels.spec import Tensor
 
 Net = TypeVar("Net", Model, PackedNet)
@@ -56,30 +57,52 @@ def output_bucket_sources(old: Architecture, new: Architecture) -> list[int]:
 
 
 def _function_of(architecture: Architecture) -> tuple[object, ...]:
-    """What decides the evals of given floats, but for the output buckets and the threats."""
-    shapes = [(tensor.name, tensor.shape[1:]) for tensor in replace(architecture, more_inputs=()).topology.tensors]
-    return architecture.pieces.king_map, shapes, architecture.wiring, architecture.eval_scale
+    """What decides the evals of given floats, but for the output buckets and the listed tables."""
+    shapes = [
+        (tensor.name, tensor.shape[1:]) for tensor in replace(architecture, listed=(), psqt=None).topology.tensors
+    ]
+    return architecture.pieces.king_map, shapes, bool(architecture.psqt), architecture.wiring, architecture.eval_scale
 
 
 def have_same_layers(first: Architecture, second: Architecture) -> bool:
     return _function_of(first) == _function_of(second.with_width(first.width))
 
 
-def _packing_of(architecture: Architecture) -> list[tuple[str, float]]:
-    tensors = replace(architecture, more_inputs=()).topology.packed_tensors  # TI's follows from FT's
-    return [(tensor.quantization.dtype, tensor.quantization.scale) for tensor in tensors]
+def table_factor(old: Architecture, new: Architecture) -> int:
+    """What the tables' integers are multiplied by, if the new shift takes just that out again, as in Stockfish 18."""
+    factor = round(new.pieces.weights.scale / old.pieces.weights.scale)
+    is_taken_out = factor ** ACCUMULATOR_ACTIVATIONS[old.activation].degree == 2.0 ** (new.shift - old.shift)
+    return factor if is_taken_out and not old.listed else 1
+
+
+def _packing_of(architecture: Architecture, with_ft: bool) -> list[tuple[str, float]]:
+    layers = replace(architecture, listed=()).topology.layers[not with_ft :]  # a listed table's follows from FT's
+    return [(tensor.quantization.dtype, tensor.quantization.scale) for each in layers for tensor in each.packed_tensors]
 
 
 def upgraded(net: Net, preset: Architecture) -> Net:
-    """The same net with its output buckets split, with threats added, or stored otherwise. It may raise ValueError."""
+    """The same net with its output buckets split, with inputs added, or stored otherwise. It may raise ValueError."""
     old = net.architecture
     new = preset.with_width(old.width).with_factorizer(old.topology.ft.is_factorized)
     if not have_same_layers(old, new):
         raise ValueError("their layers differ")
-    if old.topology.has_threats and not new.topology.has_threats:
-        raise ValueError("it would lose its threats")
-    if isinstance(net, PackedNet) and _packing_of(old) != _packing_of(new):
+    for lost in (each for each in old.topology.input_sets if each not in new.topology.input_sets):
+        raise ValueError(f"it would lose its {lost.title}")
+    factor, sources = table_factor(old, new), output_bucket_sources(old, new)
+    if isinstance(net, PackedNet) and _packing_of(old, factor == 1) != _packing_of(new, factor == 1):
         raise ValueError("their types or scales differ, which takes the checkpoint and not the packed net")
-    sources = output_bucket_sources(old, new)
-    by_output_bucket = {tensor for layer in old.topology.dense_layers for tensor in layer.tensors}
-    return net.changed(new, lambda tensor, array: array[sources] if tensor in by_output_bucket else array)
+
+    def change(tensor: Tensor, array: np.ndarray) -> np.ndarray:
+        if any(tensor in layer.tensors for layer in old.topology.dense_layers):
+            return array[sources]
+        if tensor.name.endswith(" psqt"):
+            return array.take(sources, axis=2)
+        if factor == 1 or tensor not in old.topology.layers[0].tensors:
+            return array
+        if array.dtype.kind == "f":
+            return array * np.float32(factor * old.pieces.weights.scale / new.pieces.weights.scale)
+        if factor * max(-int(array.min()), int(array.max())) > np.iinfo(array.dtype).max:
+            raise ValueError(f"at the new scale, its {tensor.name} do not fit {array.dtype}")
+        return array * factor
+
+    return net.changed(new, change)

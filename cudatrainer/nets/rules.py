@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from cudatrainer.nets.layout import Layout
 from kernels.activations import ACCUMULATOR_ACTIVATIONS
+from kernels.inputs import ROW_ORDERS
 from kernels.limits import (
     MAX_BUCKETS,
     MAX_INPUT_SCALE,
@@ -15,18 +16,14 @@ from kernels.limits import (
     MAX_WIDTH,
     WIDTH_MULTIPLE,
 )
-from kernels.links import Rescale
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, SHORT_TOP, THREAT_ROWS, Topology
+from kernels.links import Rescale, is_whole
+from kernels.spec import SHORT_TOP, Topology
 
 BrokenRules: TypeAlias = Iterator[tuple[str, str]]
 
 
 def _of_the_shape(topology: Topology) -> BrokenRules:
     ft = topology.ft
-    # A plan numbers a bucket's rows in 10 bits, and a feature list is one 64-byte line.
-    others = [table.rows for table in topology.tables[1:]]
-    if others not in ([], [THREAT_ROWS]) or ft.rows != ft.buckets * BUCKET_ROWS or ft.max_active != MAX_PIECES:
-        yield "FT", f"the kernels take one table with {BUCKET_ROWS} rows a king bucket, and one of threats"
     if ft.buckets > MAX_BUCKETS:
         yield "kingMap", f"it has {ft.buckets} buckets; up to {MAX_BUCKETS} would work"
     if () in ft.king_squares:
@@ -39,7 +36,7 @@ def _of_the_shape(topology: Topology) -> BrokenRules:
         yield "outputBuckets", f"that makes {topology.output_buckets} buckets; up to {MAX_OUTPUT_BUCKETS} would work"
 
 
-def _of_the_dense_layers(topology: Topology, layout: Layout) -> BrokenRules:
+def _of_the_dense_layers(topology: Topology) -> BrokenRules:
     read = {link.source for layer in topology.dense for link in layer.links} | {link.source for link in topology.output}
     for number, layer in enumerate(topology.dense):
         if layer.outputs > (most := MAX_OUTPUTS if number else MAX_L1_OUTPUTS):
@@ -52,13 +49,23 @@ def _of_the_dense_layers(topology: Topology, layout: Layout) -> BrokenRules:
             yield f"{layer.name}.factorizer", "one output bucket has nothing to share; leave it out, or give more"
         if layer.factorizer and layer.factorizer.clip > layer.weights.clip:
             yield f"{layer.name}.factorizer.clip", f"up to the weights' clip would work: {layer.weights.clip:g}"
-    inputs = {tensor.name: tensor.shape[1] for tensor in topology.packed_tensors}
-    for field in (*layout.shared, *layout.per_output_bucket):
-        if field.run and (count := inputs[field.tensor]) % field.run:
-            yield (
-                f"{field.tensor.replace(' ', '.')}.order",
-                f"{count} inputs make no blocks of 4; another order would work",
-            )
+
+
+def _of_the_file(topology: Topology, layout: Layout) -> BrokenRules:
+    tensors = {tensor.name: tensor for tensor in topology.packed_tensors}
+    for field in layout.fields:
+        tensor = tensors[field.tensor]
+        if field.run and (count := tensor.shape[1] + -tensor.shape[1] % field.input_multiple) % field.run:
+            remedy = f"{count} inputs make no blocks of 4; another order would work"
+            yield f"{field.tensor.replace(' ', '.')}.order", remedy
+        if field.row_order and (obstacle := ROW_ORDERS[field.row_order].obstacle(topology.ft)):
+            yield "FT.rows", obstacle
+        if field.is_compressed and (field.file_type or tensor.quantization.dtype) == "float32":
+            yield "file.tensors", f"LEB128 holds integers, and the {field.tensor} are floats; leave them uncompressed"
+    if layout.is_compressed and not layout.container.tells_width:
+        yield "file.header", "the size of a compressed file does not tell its width; `stockfish` would work"
+    if layout.is_compressed and layout.alignment != 1:
+        yield "file.alignment", "a compressed file has no padding, so only 1 would work"
 
 
 def _of_the_tables(topology: Topology) -> BrokenRules:
@@ -68,11 +75,14 @@ def _of_the_tables(topology: Topology) -> BrokenRules:
         yield "FT.weights.scale", f"a whole number from 2 to {SHORT_TOP} would work"
     if ft.biases.scale != ft.weights.scale:
         yield "FT.biases.scale", f"they are added to the weights, so only their scale would work: {ft.weights.scale:g}"
-    for ti in topology.tables[1:]:
-        if ti.weights.scale != ft.weights.scale:
-            yield "TI.weights.scale", f"they are added to FT's, so only that scale would work: {ft.weights.scale:g}"
-        if round(ti.weights.clip * ti.weights.scale) > 127:
-            yield "TI.weights.clip", f"the passes read them as bytes, so up to 127 / {ti.weights.scale:g} would work"
+    for name, weights in ((table.name, table.weights) for table in topology.tables[1:]):
+        if weights.scale != ft.weights.scale:
+            yield (
+                f"{name}.weights.scale",
+                f"they are added to FT's, so only that scale would work: {ft.weights.scale:g}",
+            )
+        if round(weights.clip * weights.scale) > 127:
+            yield f"{name}.weights.clip", f"the passes read them as bytes, so up to 127 / {weights.scale:g} would work"
     if topology.top != 1 and not activation.has_top:
         yield "ceiling", f"{topology.activation} has none; leave it out"
     if not 1 < topology.whole_top <= SHORT_TOP:
@@ -97,7 +107,9 @@ def _of_the_integer_scales(topology: Topology) -> BrokenRules:
                 f"it makes {scale:.6g} of an input of 1; {low:g} to {high:.9g} times the weights' scale would work"
             )
             yield f"{layer.name}.biases.scale", problem
-    if (output := topology.output_scale) < 1 or (
+    if topology.psqt and not (is_whole(topology.psqt.scale) and _fits(topology.output_rescale)):
+        yield "psqt.scale", "it is the output's, so a whole number near the last layer's bias scale would work"
+    if (output := topology.input_scales[-1] or topology.output_scale) < 1 or (
         output > MAX_INPUT_SCALE and any(link.activation != "none" for link in topology.output)
     ):
         yield (
@@ -111,6 +123,7 @@ def _of_the_integer_scales(topology: Topology) -> BrokenRules:
 def broken_rules(topology: Topology, layout: Layout) -> BrokenRules:
     """Each may rely on those before it, so only the first counts."""
     yield from _of_the_shape(topology)
-    yield from _of_the_dense_layers(topology, layout)
+    yield from _of_the_dense_layers(topology)
+    yield from _of_the_file(topology, layout)
     yield from _of_the_tables(topology)
     yield from _of_the_integer_scales(topology)

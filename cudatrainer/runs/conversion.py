@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats import pnn
+from cudatrainer.formats import net_files
 from cudatrainer.formats.bullet_state import read_bullet_state, state_files
 from cudatrainer.formats.checkpoint import Checkpoint, read_checkpoint, read_summary
 from cudatrainer.formats.circle_model import side_file
-from cudatrainer.formats.exchange import NET_LAYOUTS, exported
+from cudatrainer.formats.exchange import NET_LAYOUTS, exported, require_kind_of_net
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.likeness import read_alike
 from cudatrainer.nets.model import PackedNet, unpack
@@ -59,12 +59,14 @@ class Conversion(NamedTuple):
             net = self._net(to_net)
             if to_net:  # as integers throughout, since a large bias would not survive float32
                 self._tell_width(net.architecture)
+                require_kind_of_net(layout, asked or net.architecture)
                 return output.write_net(upgrade_net(net, asked, source) if asked else net)
             original = Checkpoint(unpack(net), 0)
         self._tell_width(original.model.architecture)
         checkpoint = adopted(original.model, original.positions) if original.run is None else original
         checkpoint = upgrade_checkpoint(checkpoint, asked, source) if asked else checkpoint
         if to_net:
+            require_kind_of_net(layout, checkpoint.model.architecture)
             return output.write_net(exported(checkpoint.model, path), original)
         return output.write_checkpoint(checkpoint, layout)
 
@@ -82,11 +84,11 @@ class Conversion(NamedTuple):
         """
         asked, by_header = self.asked, None
         with suppress(TrainerError):
-            by_header = pnn.read_net(self.source) if asked else None
+            by_header = net_files.read_net(self.source) if asked else None
         is_ambiguous = (
             asked is not None
             and by_header is not None
-            and by_header.architecture.layout.version == asked.layout.version
+            and by_header.architecture.layout.container == asked.layout.container
             and not read_alike(by_header.architecture, asked)
             and have_same_layers(by_header.architecture, asked)
         )

@@ -12,12 +12,14 @@ from cudatrainer.dataset.hold_out import VALIDATION_FOLDER
 from cudatrainer.dataset.listing import FOREIGN_SUFFIXES, RECORD_SUFFIXES
 from cudatrainer.dataset.shuffle import holds_records
 from cudatrainer.errors import TrainerError, file_errors
-from cudatrainer.formats import pnn
+from cudatrainer.formats import net_files
 from cudatrainer.formats.checkpoint import Checkpoint, read_checkpoint
 from cudatrainer.formats.circle_model import is_circle_side_file, side_file
-from cudatrainer.formats.exchange import MAGICS, NET_LAYOUTS, exported, read_any, write_any
+from cudatrainer.formats.exchange import MAGICS, NET_LAYOUTS, exported, read_any, require_kind_of_net, write_any
 from cudatrainer.formats.net_side_file import has_net_side_file, remove_net_side_file, write_net_and_side_file
 from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.containers.sizes import is_headerless_net
+from cudatrainer.nets.layout import Container
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.nets.presets import PRESETS, files_of
 from cudatrainer.runs.folder import SETTINGS_FILES, RunFolder
@@ -34,10 +36,10 @@ from cudatrainer.support.values import paths
 
 def _is_net(path: Path, architecture: Architecture) -> bool:
     """Any architecture that we can tell counts. Training data may be called .bin too."""
-    if head_of(path).startswith(pnn.MAGIC):
+    if net_files.container_of(head_of(path), architecture):
         return True
     known = filter(None, (architecture, architecture_beside(path), *PRESETS.values()))
-    fits = any(each.layout.version is None and pnn.has_net_of_size(each, path.stat().st_size) for each in known)
+    fits = any(is_headerless_net(each, path.stat().st_size) for each in known)
     return (fits or has_net_side_file(path)) and not holds_records(path) and title_of(path) == "a file"
 
 
@@ -71,7 +73,7 @@ class Output(NamedTuple):
 
     def _needs_side_file(self, architecture: Architecture) -> bool:
         beside = architecture_beside(self.path)
-        return not pnn.is_told_by_header(architecture) or (
+        return not net_files.is_told_by_header(architecture) or (
             beside is not None and beside.name != as_packed(architecture).name
         )
 
@@ -92,15 +94,15 @@ class Output(NamedTuple):
         net: PackedNet,
         source: Checkpoint | None = None,
         probes: Examples | None = None,
-        version: int | None = None,
+        container: Container | None = None,
     ) -> list[Path]:
         """Returns the files that it has written."""
         self.guard_net(net.architecture, source)
         check_sums(net, self.path, probes)
         if self._needs_side_file(net.architecture):
-            write_net_and_side_file(self.path, net, version)
+            write_net_and_side_file(self.path, net, container)
             return [self.path, side_file(self.path)]
-        pnn.write_net(self.path, net, version)
+        net_files.write_net(self.path, net, container)
         remove_net_side_file(self.path)
         return [self.path]
 
@@ -149,11 +151,12 @@ def _inputs_of(run: Run, stages: Sequence[Settings]) -> Iterator[Path]:
 def export_run(run: Run, stages: Sequence[Settings], path: Path, layout: str, overwrite: bool) -> None:
     """The present state of `run`, which is one of the `stages`. Those are the settings as the user has given them."""
     if not isinstance(layout, str) or layout not in (*MAGICS, *NET_LAYOUTS):
-        raise TrainerError(f"unknown layout {layout!r}; expected one of {', '.join(MAGICS)}")
+        raise TrainerError(f"unknown layout {layout!r}; expected one of {', '.join((*MAGICS, *NET_LAYOUTS))}")
     if not isinstance(overwrite, bool):
         raise TrainerError(f"overwrite: expected True or False, not {overwrite!r}")
     output, checkpoint = Output(path, list(_inputs_of(run, stages)), overwrite), run.checkpoint()
     if layout in NET_LAYOUTS:
+        require_kind_of_net(layout, run.architecture)
         probes = probes_among(run.training_data.validation, run.architecture)
         output.write_net(exported(checkpoint.model, path), checkpoint, probes)
     else:

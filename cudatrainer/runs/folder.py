@@ -10,6 +10,7 @@ from pathlib import Path
 
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.formats.checkpoint import Checkpoint, Summary, read_checkpoint, read_summary
+from cudatrainer.nets.containers import NET_SUFFIXES
 from cudatrainer.support.atomic import TEMPORARY_SUFFIX
 from cudatrainer.support.log import log
 from cudatrainer.support.values import billions
@@ -17,13 +18,14 @@ from cudatrainer.support.values import billions
 MILESTONE = r"-([0-9]+(?:\.[0-9]+)?)B"
 CHECKPOINTS = rf"({MILESTONE}|-best)?\.ckpt"
 SETTINGS_FILES = r"-settings(-resume-.*)?\.txt"
+NET_SUFFIX = "|".join(map(re.escape, NET_SUFFIXES))
 TABLES = r"-(progress|weights|test-positions|results)\.tsv"
-OUTPUTS = rf"{CHECKPOINTS}|({MILESTONE}|-best|-average)?\.(pnn|bin)|{SETTINGS_FILES}|{TABLES}"
+OUTPUTS = rf"{CHECKPOINTS}|({MILESTONE}|-best|-average)?({NET_SUFFIX})|{SETTINGS_FILES}|{TABLES}"
 
 
 def milestone_of(path: Path) -> int | None:
     """The positions that a snapshot is named by."""
-    found = re.search(rf"{MILESTONE}\.(ckpt|pnn|bin)$", path.name)
+    found = re.search(rf"{MILESTONE}(\.ckpt|{NET_SUFFIX})$", path.name)
     return int(Decimal(found[1]).scaleb(9)) if found else None
 
 

@@ -2,25 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats import pnn
+from cudatrainer.formats import net_files
 from cudatrainer.formats.checkpoint import Checkpoint, read_checkpoint
 from cudatrainer.formats.circle_model import read_circle_model, side_file
 from cudatrainer.formats.exchange import exported, layout_of, require_architecture
 from cudatrainer.formats.net_side_file import architecture_in_side_file
 from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.containers.sizes import is_headerless_net
 from cudatrainer.nets.likeness import read_alike
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.nets.presets import differing_keys
 from cudatrainer.runs.neighbours import Relation, architecture_beside, checkpoint_beside, is_packed_from, relation_of
 from cudatrainer.runs.probes import LEAST_AGREEMENT, material_agreement
 from cudatrainer.runs.succession import is_unpacked_net
-from cudatrainer.runs.upgrade import with_any_threats
+from cudatrainer.runs.upgrade import with_further_inputs
 from cudatrainer.support.log import log
 
 
@@ -31,7 +33,7 @@ class FoundNet(NamedTuple):
 
 def _read_as(path: Path, architecture: Architecture | None) -> PackedNet | None:
     with suppress(TrainerError):
-        return pnn.read_net(path, architecture)
+        return net_files.read_net(path, architecture)
     return None
 
 
@@ -46,7 +48,7 @@ def layout_at(path: Path, asked: Architecture | None = None) -> str:
         if (layout := layout_of(path, asked)) != "circle":
             return layout
     for claim in _claims(path) if path.is_file() else ():
-        if claim and claim.layout.version is None and pnn.has_net_of_size(claim, path.stat().st_size):
+        if is_headerless_net(claim, path.stat().st_size):
             return "pnn"
     return layout_of(path, asked)
 
@@ -57,8 +59,8 @@ def _by_checkpoint(path: Path, asked: Architecture | None) -> FoundNet | None:
     if not claim or not net or net.architecture != claim:
         return None
     if asked and read_alike(asked, claim):
-        net = PackedNet(asked.with_width(claim.width), net.tensors)
-    if pnn.is_told_by_header(claim) and (not asked or read_alike(asked, claim)):
+        net = replace(net, architecture=asked.with_width(claim.width))
+    if net_files.is_told_by_header(claim) and (not asked or read_alike(asked, claim)):
         return FoundNet(net, beside)
     try:
         checkpoint = read_checkpoint(beside)
@@ -82,8 +84,8 @@ def _by_checkpoint(path: Path, asked: Architecture | None) -> FoundNet | None:
 def find_net(path: Path, asked: Architecture | None = None) -> FoundNet:
     """A neighbour decides, unless `asked` reads the net alike. The caller judges a net that is not as asked."""
     if told := architecture_in_side_file(path):
-        return FoundNet(pnn.read_net(path, asked if asked and read_alike(asked, told) else told), side_file(path))
-    return _by_checkpoint(path, asked) or FoundNet(pnn.read_net(path, asked), None)
+        return FoundNet(net_files.read_net(path, asked if asked and read_alike(asked, told) else told), side_file(path))
+    return _by_checkpoint(path, asked) or FoundNet(net_files.read_net(path, asked), None)
 
 
 def _require_agreement(path: Path, found: FoundNet, asked: Architecture | None) -> None:
@@ -138,7 +140,7 @@ def load_packed(path: Path, asked: Architecture | None = None) -> PackedNet:
 
 
 def load_start_net(path: Path, asked: Architecture | None) -> PackedNet:
-    """The net of --net, with any threats that `asked` adds."""
+    """The net of --net, with any inputs that `asked` adds."""
     if path.is_dir():
         raise TrainerError(f"--net {path}: it is a folder; convertCheckpoint imports bullet's optimiser_state")
     if layout_at(path, asked) != "pnn":
@@ -147,8 +149,8 @@ def load_start_net(path: Path, asked: Architecture | None) -> PackedNet:
             "or begin a new one from it with --resume and --restartSchedule"
         )
     net, witness = find_net(path, asked)
-    is_guessed = not witness and not pnn.is_told_by_header(net.architecture)
-    net = with_any_threats(net, asked, path)
+    is_guessed = not witness and not net_files.is_told_by_header(net.architecture)
+    net = with_further_inputs(net, asked, path)
     _require_agreement(path, FoundNet(net, witness), asked)
     if is_guessed and (agreement := material_agreement(net)) < LEAST_AGREEMENT:
         log.warning(

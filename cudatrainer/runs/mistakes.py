@@ -24,7 +24,7 @@ def idle_settings(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "lambda_fade", "while --startLambda and --endLambda are 0"
     if settings.net and not settings.resume:
         yield from ((name, "beside --net, which gives the weights") for name in RANDOM_START)
-    elif not settings.resume and not architecture_of(settings).topology.has_threats:
+    elif not settings.resume and not architecture_of(settings).topology.has_lists:
         yield "threat_init", "in a net without threats"
     if any(entry.partition("=")[0] in DECAYED_BY_FT_DECAY for entry in settings.tensor_decays):
         yield "ft_decay", "since --tensorDecays, or the recipe's, gives FT its decay"

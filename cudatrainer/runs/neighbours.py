@@ -9,13 +9,11 @@ from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 
-import numpy as np
-
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary
 from cudatrainer.formats.circle_model import side_file
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.likeness import are_kin
+from cudatrainer.nets.likeness import are_kin, have_one_file
 from cudatrainer.nets.model import AVERAGE, Model, PackedNet, pack
 from cudatrainer.nets.presets import ADDED_FACTORIZER, PRESETS
 from cudatrainer.runs.folder import MILESTONE
@@ -65,7 +63,7 @@ def is_packed_from(net: PackedNet, model: Model) -> bool:
     if model.architecture.pieces.factorizer and not architecture.pieces.factorizer:
         architecture = model.architecture
     packings = (pack(Model(architecture, w, {}, {}, {})) for w in (model.weights, model.extras.get(AVERAGE)) if w)
-    return any(all(np.array_equal(each[name], net[name]) for name in net.tensors) for each in packings)
+    return any(have_one_file(net, each) for each in packings)
 
 
 def last_positions(table: Path) -> int:

@@ -14,7 +14,8 @@ from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.errors import OverflowingValue
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import PackedNet
-from cudatrainer.nets.sums import first_overflow, reaches
+from cudatrainer.nets.sums import FOUR_PRODUCTS, first_overflow, reaches
+from cudatrainer.support.log import log
 from cudatrainer.training.scoring import Evaluator
 from kernels.spec import BUCKET_ROWS
 
@@ -39,14 +40,21 @@ def probes_among(examples: Examples, architecture: Architecture) -> Examples:
     return Examples(features, output_buckets, np.concatenate([own.targets, spare.targets]))
 
 
-def check_sums(net: PackedNet, path: Path, probes: Examples | None = None) -> None:
-    """Every net passes this before it is written to `path`."""
+def check_sums(net: PackedNet, path: Path, probes: Examples | None = None, has_warned: bool = False) -> bool:
+    """Every net passes this before it is written to `path`. Returns whether a warning has been given, now or before."""
     probes = probes or built_in_probes(net.architecture)
-    if wrapping := first_overflow(reaches(net, probes.features, probes.output_buckets)):
+    wrapping = first_overflow(reaches(net, probes.features, probes.output_buckets))
+    if wrapping and wrapping.kind != FOUR_PRODUCTS:
         raise OverflowingValue(
             f"{path}: not written, since {wrapping.overflow} on {PROBES:,} positions, so the engine would misjudge "
             "some. The usual causes are too high a scale or --LR, and too low a --beta2"
         )
+    if wrapping and not has_warned:
+        log.warning(
+            f"{path}: {wrapping.overflow} on {PROBES:,} positions, so builds that add those in 16 bits will misjudge "
+            f"some. --tensorClips {wrapping.layer}.weights=1 would prevent that"
+        )
+    return has_warned or bool(wrapping)
 
 
 def material_agreement(net: PackedNet) -> float:

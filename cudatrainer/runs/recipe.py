@@ -9,7 +9,14 @@ from cudatrainer.nets.initialization import random_model
 from cudatrainer.nets.model import SLOW, Model
 from cudatrainer.optimizers import RULES
 from cudatrainer.runs.identity import as_text
-from cudatrainer.settings import Settings, architecture_of, asked_architecture, frozen_variants_of, with_architecture
+from cudatrainer.settings import (
+    UNIFORM,
+    Settings,
+    architecture_of,
+    asked_architecture,
+    frozen_variants_of,
+    with_architecture,
+)
 from cudatrainer.support.log import log
 from cudatrainer.training.objective import optimizer_of
 
@@ -36,9 +43,10 @@ def new_model(settings: Settings) -> Model:
         raise TrainerError(f"--factorizerInit: {architecture.name} has no factorizer, or it is off")
     if not settings.ft_init and not settings.factorizer_init:
         raise TrainerError("--ftInit 0 needs a --factorizerInit above 0, or no gradient would ever reach FT")
-    model = random_model(architecture, settings.seed, settings.ft_init, settings.factorizer_init, settings.threat_init)
-    if RULES[settings.optimizer].looks_ahead:
-        # As in bullet, the slow weights begin at 0. That halves the first ones, so a loaded net's begin at its own.
+    spreads, is_uniform = (settings.ft_init, settings.factorizer_init, settings.threat_init), settings.init == UNIFORM
+    model = random_model(architecture, settings.seed, *spreads, is_uniform)
+    if RULES[settings.optimizer].looks_ahead and not is_uniform:
+        # As in bullet, the slow weights begin at 0, which halves the first ones. Otherwise they begin at the weights.
         model.extras[SLOW] = Model.untrained(architecture, {}).weights
     return model
 
@@ -52,10 +60,9 @@ def check_recipe(settings: Settings, revives: bool) -> None:
     if settings.lr_schedule == "exponential" and not settings.lr * settings.end_lr:
         raise TrainerError("--lrSchedule exponential needs an --LR and an --endLR above 0")
     optimizer = optimizer_of(settings)
+    topology = architecture.topology
     dense = (
-        tensor.name
-        for layer in architecture.topology.layers[len(architecture.topology.tables) :]
-        for tensor in layer.tensors
+        tensor.name for layer in topology.layers if not topology.is_of_the_tables(layer) for tensor in layer.tensors
     )
     if not optimizer.trains_ft and not any(optimizer.rates.get(name, 1) for name in dense):
         raise TrainerError("--frozenTensors, --tensorRates: every tensor is frozen, so nothing would be trained")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from cudatrainer.formats.checkpoint import Checkpoint
+from cudatrainer.nets.containers import NET_SUFFIXES
 from cudatrainer.runs.folder import CHECKPOINTS, RunFolder
 from cudatrainer.runs.identity import FINGERPRINT_KEYS, Identity, differences
 from cudatrainer.runs.settings_file import has_paths_of, read_settings_files
@@ -43,8 +44,9 @@ def other_runs_files(
         found = f"a different run ({'; '.join(differences(old, options)) or 'begun by another command'})"
     continuing = ", --resume auto to continue that run" if leading else ""
     refusal = f"{folder.path} holds {found}. Use another --name{continuing}, or --overwrite to replace it"
-    # A .bin may be the user's own, unless one of the two runs writes such nets.
-    return Replacement([path for path in folder.files() if path.suffix != ".bin" or ".bin" in suffixes], refusal)
+    # A .bin or an .nnue may be the user's own, unless one of the two runs writes such nets.
+    others = set(NET_SUFFIXES) - suffixes
+    return Replacement([path for path in folder.files() if path.suffix not in others], refusal)
 
 
 def going_back(folder: RunFolder, leading: Leading, start: Resume, changes: list[str]) -> Resume | Replay:

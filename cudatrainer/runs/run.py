@@ -54,8 +54,15 @@ class Run:
         terms, threads = self.state.terms, self.device.loader_threads
         self.validation_filters = terms.validation_filters(settings) if terms else None
         self.training_data = TrainingData(
-            settings, *start.data, threads, self.state.hold_out, not terms, self.validation_filters
+            settings,
+            *start.data,
+            threads,
+            self.state.hold_out,
+            not terms,
+            self.validation_filters,
+            self.state.score_scales or (),
         )
+        self.state.score_scales = kept if terms and any(kept := self.training_data.kept_scales) else None
         self.worth, self.caveat = start.data.worth(self.state.hold_out)
 
         exchange = SumExchange(ranks, self.device, settings.cuda_aware_mpi) if ranks.count > 1 else already_complete
@@ -91,7 +98,9 @@ class Run:
             )
         preset = PRESETS.get(self.architecture.name.removesuffix(ADDED_FACTORIZER), self.architecture)
         width, engine_width = self.architecture.width, preset.width
-        if width != engine_width and self.architecture.layout.version:  # bullet's presets have no engine of their own
+        if (
+            width != engine_width and self.architecture.layout.container.has_header
+        ):  # bullet's presets have no engine of their own
             log.warning(
                 f"the accumulator is {width} wide; the engine loads this net only if it is compiled for that "
                 f"width instead of {engine_width}"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.formats.checkpoint import read_summary
 from cudatrainer.formats.net_side_file import has_net_side_file
+from cudatrainer.nets.containers import NET_SUFFIXES
 from cudatrainer.runs.folder import milestone_of
 from cudatrainer.runs.neighbours import checkpoint_beside
 
@@ -41,7 +42,7 @@ def _is_model(path: Path) -> bool:
     """Training data may be called .bin too."""
     suffix = path.suffix.lower()
     is_told = suffix == ".bin" and (checkpoint_beside(path).exists() or has_net_side_file(path))
-    return path.is_file() and (suffix in (".pnn", ".ckpt") or is_told)
+    return path.is_file() and (is_told if suffix == ".bin" else suffix in (*NET_SUFFIXES, ".ckpt"))
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -53,11 +54,11 @@ def preferred(folder: Path) -> Path:
     """The highest snapshot, else the best, else the latest, else the newest file. A net loads fastest."""
     paths = model_files(folder)
     if not paths:
-        raise TrainerError(f"{folder}: no .pnn or .ckpt files")
+        raise TrainerError(f"{folder}: no .pnn, .nnue or .ckpt files")
 
     def rank(path: Path) -> tuple[int, bool, bool, bool, int]:
         milestone, best, latest = (milestone_of(path), path.stem.endswith("-best"), path.stem == folder.resolve().name)
-        is_named_net = (milestone is not None or best or latest) and path.suffix in (".pnn", ".bin")
+        is_named_net = (milestone is not None or best or latest) and path.suffix in NET_SUFFIXES
         return -1 if milestone is None else milestone, best, latest, is_named_net, path.stat().st_mtime_ns
 
     return max(paths, key=rank)

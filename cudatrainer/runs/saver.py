@@ -1,6 +1,6 @@
 """Decides when a run saves what, and takes the weights off the device for it."""
 
-from cudatrainer.formats.pnn import is_told_by_header
+from cudatrainer.formats.net_files import is_told_by_header
 from cudatrainer.runs.early_best import EarlyBest
 from cudatrainer.runs.neighbours import as_packed
 from cudatrainer.runs.run import Run
@@ -35,6 +35,8 @@ class Saver(Listener):
 
     def after(self, iteration: Iteration) -> None:
         settings, now = self._run.settings, iteration.elapsed_s
+        if self._writer and self._is_saved and self._run.device.is_host:
+            self._writer.wait()  # the next iteration's backup takes the room of the last save's copy
         milestone = iteration.milestone(settings.checkpoint_interval)
         self._is_saved = milestone is not None or now - self._saved_at >= 60 * settings.save_every
         net_is_due = self._is_saved or now - self._net_saved_at >= NET_SECONDS

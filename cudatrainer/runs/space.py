@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from cudatrainer.formats.pnn import file_size
+from cudatrainer.nets.containers.sizes import file_size
 from cudatrainer.optimizers import RULES
 from cudatrainer.runs.folder import MILESTONE, RunFolder, milestone_of
 from cudatrainer.runs.start import Start

@@ -25,6 +25,7 @@ from cudatrainer.runs.terms import Terms
 from cudatrainer.settings import FILTER_FLAGS, OPTIONS, Settings
 from cudatrainer.support.values import MAX_COUNT
 
+STORED_IF_ANY = "early_best", "terms", "score_scales"
 RUN_ID_KEY = "lineage"  # as the trailer spells it
 # The options that change what each --bestBy column measures.
 _SKIP_RULES = *FILTER_FLAGS, "frozenVariants", "scoreScale", "dataWeights"
@@ -50,6 +51,7 @@ class RunState:
     is_best: bool = False
     early_best: float | None = None  # of the best iteration before the first snapshot; stored only if there is one
     terms: Terms | None = None  # likewise
+    score_scales: list[dict[str, float]] | None = None  # likewise: those fitted to the training and the validation data
 
     @classmethod
     def from_trailer(cls, path: Path, content: Trailer) -> Self:
@@ -72,6 +74,7 @@ class RunState:
         metrics = (
             self.interval_total,
             *(each for each in (self.metric, self.best_metric, self.early_best) if each is not None),
+            *(scale for scales in self.score_scales or () for scale in scales.values()),
         )
         if len(self.cursor) != 2 or not all(type(count) is int and 0 <= count <= MAX_COUNT for count in counts):
             raise ValueError("a counter is out of range")
@@ -83,7 +86,7 @@ class RunState:
     def as_trailer(self) -> Trailer:
         content = {RUN_ID_KEY if key == "run_id" else key: value for key, value in asdict(self).items()}
         content["terms"] = self.terms and json.loads(self.terms.as_json())
-        return {key: value for key, value in content.items() if key not in ("early_best", "terms") or value is not None}
+        return {key: value for key, value in content.items() if key not in STORED_IF_ANY or value is not None}
 
     @property
     def is_of_a_run(self) -> bool:
@@ -99,7 +102,10 @@ class RunState:
 
     def record(self, settings: Settings, fingerprints: list[str]) -> None:
         if self.fingerprints:
-            follow_data(self.commands, self.data_marks, data_marks(settings, fingerprints))
+            follow_data(self.commands, self.data_marks, marks := data_marks(settings, fingerprints))
+            for scales, old, new in zip(self.score_scales or (), self.data_marks, marks, strict=False):
+                if not is_same_data(old, new):
+                    scales.clear()
         settings = anchored(settings)
         self.settings = as_stored({OPTIONS[name].flag: getattr(settings, name) for name in REMEMBERED})
         self.fingerprints = fingerprints

@@ -6,32 +6,41 @@ from pathlib import Path
 import numpy as np
 
 from cudatrainer.errors import TrainerError
-from cudatrainer.formats.checkpoint import Checkpoint
+from cudatrainer.formats.checkpoint import Checkpoint, is_told_by_shapes
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import Model, PackedNet
-from cudatrainer.nets.presets import PRESETS, spelling_of
-from cudatrainer.nets.reshaping import Net, output_bucket_sources, upgraded
+from cudatrainer.nets.presets import spelling_of
+from cudatrainer.nets.reshaping import Net, output_bucket_sources, table_factor, upgraded
 from cudatrainer.runs.identity import digest
 from cudatrainer.runs.state import RunState
 from cudatrainer.settings import Settings, frozen_variants_of, with_architecture
+from cudatrainer.support.log import log
 
 
 def upgrade_net(net: Net, preset: Architecture, source: Path) -> Net:
+    old = net.architecture
     try:
-        return upgraded(net, preset)
+        result = upgraded(net, preset)
     except ValueError as error:
-        raise TrainerError(f"{source}: {net.architecture.name} cannot become {preset.name}: {error}") from None
+        raise TrainerError(f"{source}: {old.name} cannot become {preset.name}: {error}") from None
+    factor, top = table_factor(old, preset), preset.topology.whole_top
+    if factor > 1 and factor * old.topology.whole_top != top:
+        log.warning(
+            f"{source}: its evals change slightly, since {preset.name} clamps the accumulators at {top}, "
+            f"and its own clamp comes to {factor * old.topology.whole_top} at that scale"
+        )
+    return result
 
 
-def with_any_threats(net: PackedNet, asked: Architecture | None, source: Path) -> PackedNet:
-    """A net that is to learn threats gets a table of zeros, and so keeps its evals."""
-    lacks_them = asked and asked.topology.has_threats and not net.architecture.topology.has_threats
-    return upgrade_net(net, asked, source) if asked and lacks_them else net
+def with_further_inputs(net: PackedNet, asked: Architecture | None, source: Path) -> PackedNet:
+    """A net that is to learn threats or pawn pairs gets tables of zeros, and so keeps its evals."""
+    lacks_some = asked and len(asked.listed) > len(net.architecture.listed)
+    return upgrade_net(net, asked, source) if asked and lacks_some else net
 
 
 def adopted(model: Model, positions: int, **recipe: object) -> Checkpoint:
     """A model that no run of ours has trained. It gets a trailer only for what its shapes cannot tell."""
-    if model.architecture.name in PRESETS and not recipe:
+    if is_told_by_shapes(model.architecture) and not recipe:
         return Checkpoint(model, positions)
     settings = {"arch": spelling_of(model.architecture), "bestBy": Settings().best_by, **recipe}
     content = [zlib.crc32(np.ascontiguousarray(array).data) for array in model.weights.values()]

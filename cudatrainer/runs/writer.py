@@ -15,13 +15,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import numpy as np
-
 from cudatrainer.dataset.features import Examples
 from cudatrainer.errors import OverflowingValue, TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, writing_checkpoint
 from cudatrainer.formats.exchange import exported
-from cudatrainer.formats.pnn import read_net, write_net
+from cudatrainer.formats.net_files import read_net, write_net
+from cudatrainer.nets.likeness import have_one_file
 from cudatrainer.nets.model import AVERAGE, Model, PackedNet, can_overflow, check_fits
 from cudatrainer.nets.summaries import LayerSummary, summarise
 from cudatrainer.runs.console import Console
@@ -71,6 +70,7 @@ class Writer:
         self._overflows: dict[Path, OverflowingValue] = {}  # of the last net that was due under each name
         self._failures: list[Exception] = []
         self._incomplete: Save | None = None
+        self._has_warned = False  # of sums that only some builds of the engine get wrong
         self._is_saved = False  # whether the last checkpoint that was due is there, under some name
         self._metric_to_beat = repair(folder, start)
 
@@ -158,7 +158,10 @@ class Writer:
     def _checked_net(self, copy: HostCopy, path: Path) -> PackedNet:
         if can_overflow(copy.architecture.topology):
             check_fits(copy.architecture.topology, copy.weights(), path)
-        check_sums(net := copy.packed(), path, self._probes)
+        return self._checked(copy.packed(), path)
+
+    def _checked(self, net: PackedNet, path: Path) -> PackedNet:
+        self._has_warned = check_sums(net, path, self._probes, self._has_warned)
         return net
 
     def _has_net(self, save: Save, net: PackedNet) -> bool:
@@ -166,7 +169,7 @@ class Writer:
         with suppress(TrainerError):
             if save.positions == self._start.positions and not save.state:
                 saved = read_net(self._folder.file(self._start.net_suffix), net.architecture)
-                return all(np.array_equal(saved[name], integers) for name, integers in net.tensors.items())
+                return saved.architecture.width == net.architecture.width and have_one_file(saved, net)
         return False
 
     def _write_as(self, names: list[Path], write: Callable[[Path], object]) -> list[Path]:
@@ -203,8 +206,7 @@ class Writer:
     def _write_average(self, model: Model) -> None:
         if AVERAGE in model.extras:
             with self.attempt(), self._unless_overflowing("-average") as path:
-                check_sums(net := exported(model.average(), path), path, self._probes)
-                write_net(path, net)
+                write_net(path, self._checked(exported(model.average(), path), path))
 
     def _write_checkpoint(self, save: Save, copy: HostCopy, state: RunState) -> None:
         checkpoint = Checkpoint(copy.take_model(), save.positions, state.as_trailer())

@@ -111,6 +111,11 @@ def enable_cache(dispatcher: Dispatcher, part: str) -> Dispatcher:
     return dispatcher
 
 
+@functools.cache
+def cached_cpu_kernel(kernel: Dispatcher) -> Dispatcher:
+    return enable_cache(kernel, "cpu")
+
+
 def compiled(function: Function) -> Function:
     """Cached, and releasing the GIL. Its helpers must lie in its own file or among the sources of "dataset"."""
     return enable_cache(numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function), "dataset")

@@ -8,7 +8,10 @@ from cudatrainer.support.text import text_of_head
 
 HEAD_BYTES = 1 << 16
 # The binary kinds, by their magic. `formats/` defines these files.
-MAGIC_TITLES = {b"PKCC": "a checkpoint", b"\xad\x01\x01": "a circle checkpoint", b"NNSC": "a packed net"}
+NET_MAGICS = b"NNSC", b"\x20\x2f\xf3\x7a", b"\xfa\x8a\x44\x6a"
+MAGIC_TITLES = {b"PKCC": "a checkpoint", b"\xad\x01\x01": "a circle checkpoint"} | dict.fromkeys(
+    NET_MAGICS, "a packed net"
+)
 PGN_START = r'(?m)^\s*(\[\s*\w+\s*".*"\s*\]|1\.\s*[a-hN])'
 C_HEADER_START = r"\A/\*.*\n \* Written by cudatrainer's exportInference"
 # How the text of each kind begins, by the suffix of its name. A page counts only if it is a report of ours.

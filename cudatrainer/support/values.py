@@ -13,6 +13,7 @@ Parser = Callable[[object], Any]
 SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
 MAX_COUNT = 10**18
 AUTO = "auto"
+FITTED_SCALES = _, STOCKFISHS_UNITS = AUTO, "stockfish"
 
 
 def number(low: float, high: float, *, above: bool = False, below: bool = False) -> Parser:
@@ -143,7 +144,7 @@ def by_name(parse: Parser | None, example: str) -> Parser:
 
     def entry(text: str) -> str:
         name, equals, value = (part.strip() for part in text.lower().partition("="))
-        if not re.fullmatch(r"\w{1,40}([. ]\w{1,40})?", name) or bool(equals) != bool(parse):
+        if not re.fullmatch(r"\w{1,40}([. ]\w{1,40}){0,2}", name) or bool(equals) != bool(parse):
             raise ValueError(f"entries such as {example}, or none")
         return name.replace(" ", ".") + (f"={parse(value)!r}".removesuffix(".0") if parse else "")
 
@@ -163,6 +164,13 @@ def scale_or_auto(value: object) -> float | str:
         return AUTO if str(value).lower() == AUTO else number(0, 1000, above=True)(value)
     except ValueError as error:
         raise ValueError(f"{AUTO} or {error}") from None
+
+
+def score_scale(value: object) -> float | str:
+    try:
+        return STOCKFISHS_UNITS if str(value).lower() == STOCKFISHS_UNITS else scale_or_auto(value)
+    except ValueError as error:
+        raise ValueError(f"{STOCKFISHS_UNITS} or {error}") from None
 
 
 def word_of(names: Collection[str]) -> Parser:

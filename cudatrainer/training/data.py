@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from cudatrainer.settings import (
     score_scales_of,
     win_curve_of,
 )
+from cudatrainer.support.values import STOCKFISHS_UNITS
 from cudatrainer.training.loader import Loader
 from cudatrainer.training.schedule import score_weight
 
@@ -45,14 +47,19 @@ class TrainingData:
         hold_out: HoldOut = HoldOut(),  # noqa: B008 (immutable)
         is_released: bool = False,
         validation_filters: str | None = None,
+        kept_scales: Sequence[dict[str, float]] = (),
     ) -> None:
-        """Without `held_out`, validation draws on `data`: on the part that `hold_out` keeps from training, if any."""
+        """Without `held_out`, validation draws on `data`: on the part that `hold_out` keeps from training, if any.
+
+        `kept_scales` are an earlier object's, for the same training and validation data.
+        """
         self._settings, self._threads, self._is_released = settings, threads, is_released
         self._seed = settings.seed if settings.validation_seed is None else settings.validation_seed
         self._architecture, self._frozen = architecture_of(settings), frozen_variants_of(settings)
         self.damage, self.fitted_scales = DamageReport(), dict[str, float]()
         self._filtering, (scales, held_out_scales) = Filtering.of(settings), score_scales_of(settings)
-        self._data = self._mix(data, scales)._replace(weights=data_weights_of(settings))
+        self.kept_scales = list(kept_scales or ({}, {}))
+        self._data = self._mix(data, scales, 0)._replace(weights=data_weights_of(settings))
         if hold_out.threshold:
             self._data = self._data._replace(side=Side(hold_out, is_held_out=False))
         self._rules, self.keep_by_piece_count = self._filtering.rules, None
@@ -61,7 +68,9 @@ class TrainingData:
             counts = count_by_pieces(self.draw("piece counts", PIECE_COUNT_SAMPLE))
             self.keep_by_piece_count = self._filtering.keep_by_piece_count(counts, is_released)
             self._rules = self._rules.keeping(self.keep_by_piece_count)
-        mix = self._mix(held_out, held_out_scales or self._scales_around(held_out)) if held_out else self._data
+        mix = (
+            self._mix(held_out, held_out_scales or self._scales_around(held_out, scales), 1) if held_out else self._data
+        )
         rules = self._unfrozen_rules(0.0)
         if validation_filters:
             mix = mix._replace(filtering=(filtering := Filtering.of(settings.changed(filters=validation_filters))))
@@ -79,18 +88,20 @@ class TrainingData:
         wins = win_curve_of(self._settings)
         return Curve(wins.score_spread, wins.offset) if wins else Curve(self._architecture.eval_scale)
 
-    def _mix(self, data: DataSet, scales: Sequence[float | str]) -> Mix:
+    def _mix(self, data: DataSet, scales: Sequence[float | str], is_validation: int) -> Mix:
         trains_on_scores = bool(self._settings.start_lambda or self._settings.end_lambda)
-        calibration = calibrate(data, scales, trains_on_scores, self._curve())
-        self.fitted_scales |= calibration.fitted
+        calibration = calibrate(data, scales, trains_on_scores, self._curve(), self.kept_scales[is_validation])
+        self.fitted_scales = self.fitted_scales | calibration.fitted
+        self.kept_scales[is_validation] = calibration.to_keep
         return Mix(data, self._filtering, calibration.scales, is_released=self._is_released)
 
-    def _scales_around(self, folders: DataSet) -> list[float]:
-        """A validation folder has the score scale of the data that it lies in."""
-        data, scales = self._data.data, self._data.scales
-        around = {
-            path: scales.get(file, 1.0) for path, files in zip(data.paths, data.sources, strict=True) for file in files
-        }
+    def _scales_around(self, folders: DataSet, asked: Sequence[float | str]) -> list[float | str]:
+        """A validation folder has the score scale of the data that it lies in, unless that goes by the format."""
+        data, scales, around = self._data.data, self._data.scales, dict[Path, float | str]()
+        formats = {file.format for file in folders.members}
+        for path, files, word in zip(data.paths, data.sources, asked, strict=True):
+            alike = [scales.get(file, 1.0) for file in files if word != STOCKFISHS_UNITS or file.format in formats]
+            around[path] = alike[-1] if alike else word
         return [around.get(folder.parent, 1.0) for folder in folders.paths]
 
     def _held_out_part(self, mix: Mix, rules: SkipRules) -> Records:

@@ -23,8 +23,9 @@ def loss_of(settings: Settings) -> Loss:
 def _tensor_groups(topology: Topology) -> dict[str, list[str]]:
     """The tensors that each name in an option stands for. A narrower name comes later."""
     groups = {"all": [tensor.name for tensor in topology.tensors]}
-    for layer in topology.layers:  # as FT does, a dense layer includes its factorizer
-        for name in filter(None, (layer.shared_by, layer.name.replace(" ", "."))):
+    for layer in topology.layers:  # a layer includes its factorizer, and a table its PSQT
+        owner, *kind = layer.name.split()
+        for name in dict.fromkeys([owner, *(word for word in kind if word == "psqt"), layer.name.replace(" ", ".")]):
             groups[name] = groups.get(name, []) + [tensor.name for tensor in layer.tensors]
     return groups | {tensor.name.replace(" ", "."): [tensor.name] for tensor in topology.tensors}
 
@@ -52,9 +53,8 @@ def optimizer_of(settings: Settings) -> OptimizerSettings:
                 f"--tensorClips: the architecture clips the {tensor.name} at {widest:g}, and a recipe can only lower "
                 "that; printArch gives a file in which to raise it"
             )
-    ft = topology.table_layers[0]
-    idle = None if topology.ft.is_factorized else ft.factorizer
-    of_tables = (tensor for layer in topology.table_layers for tensor in layer.tensors if tensor is not idle)
+    tables = filter(topology.is_of_the_tables, topology.layers)
+    of_tables = (tensor for layer in tables for tensor in layer.tensors if tensor not in topology.idle_tensors)
     return OptimizerSettings(
         rule=RULES[settings.optimizer],
         loss=loss_of(settings),

@@ -16,7 +16,7 @@ from cudatrainer.nets.evals import eval_of
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.network import CompleteSums, Network, already_complete
 from cudatrainer.weights_storage import PackedWeights
-from kernels.buffers import Batch, Buffer, PassWeights, ThreatLists
+from kernels.buffers import Batch, Buffer, Lists, PassWeights
 from kernels.launchers import Pass
 from kernels.units import in_the_engine, on_floats
 
@@ -49,10 +49,10 @@ class ResidentPositions:
             upload(stream, batch.memory, host.memory)
             self._batches.append(batch)
         largest = max(batch.capacity for batch in self._batches)
-        if topology.has_threats:  # they are listed anew each time, since the room for one batch's is large
-            lists = ThreatLists.allocated(largest, device.allocate)
+        if topology.has_lists:  # they are listed anew each time, since the room for one batch's is large
+            lists = Lists.allocated(topology, largest, device.allocate)
             for batch in self._batches:
-                batch.threats = lists
+                batch.lists = lists
         engine, uploaded = in_the_engine(topology), functools.partial(constant, device, stream)
         self._engine, self._floats = (
             Pass(device.launchers, topology, l1, uploaded, False) for l1 in (engine, on_floats(topology))
@@ -73,6 +73,7 @@ class ResidentPositions:
                 sums = self._sums[: batch.capacity * self._l1_outputs].view(out.dtype)
                 way.list_features(stream, batch)
                 way.sum_l1(stream, batch, weights, self._accumulators, sums)
+                way.sum_psqt(stream, batch, weights, out[first:end])
                 self._complete_sums(stream, sums)
                 self._score(stream, batch, way.program, weights, sums, out[first:end])
 

@@ -12,10 +12,10 @@ from kernels.cpu.lists import (
     CHUNK_SUMS,
     SUMS_STRIDE,
     WIDE_LANES,
-    ThreatInputs,
-    add_float_threat_rows,
-    threat_inputs,
-    threat_summer,
+    ListInputs,
+    add_listed_floats,
+    list_inputs,
+    listed_summer,
 )
 from kernels.cpu.operations import vector_formula
 from kernels.cpu.simd import Memory, Vec, advance, convert, load, peek, prefetch, scratch
@@ -57,8 +57,8 @@ in_16_bits = vector_formula(formulas.in_16_bits)
 
 
 @kernel_factory
-def _accumulate_kernel(float_top: float | None, is_folded: bool, has_threats: bool) -> Dispatcher:
-    """Without a `float_top`, the table is of int16. Only floats can have threats here."""
+def _accumulate_kernel(float_top: float | None, is_folded: bool, has_lists: bool) -> Dispatcher:
+    """Without a `float_top`, the table is of int16. Only floats can have lists here."""
     sum_rows, row_lines = _sum_folded_rows if is_folded else _sum_weight_rows, 2 if float_top else 1
     per_top = np.float32(1 / (float_top or 1))
     of_floats = inline(lambda sums, top: convert(in_16_bits(sums * per_top), np.int32))
@@ -84,8 +84,8 @@ def _accumulate_kernel(float_top: float | None, is_folded: bool, has_threats: bo
         chunks: Memory,
         features: Memory,
         tables: Memory,
-        threats: ThreatInputs,
-        ti: Memory,
+        lists: ListInputs,
+        listed: Memory,
         out: Memory,
         slots: int,
         tiles: int,
@@ -99,12 +99,12 @@ def _accumulate_kernel(float_top: float | None, is_folded: bool, has_threats: bo
         stay in the cache while all the segment's slots gather from them. Meanwhile the task prefetches the same rows
         of its next tile.
 
-        All segments share TI's rows. With threats, a task is therefore one tile, and the segments take it in turn.
+        All segments share the listed rows. With those, a task is therefore one tile, and the segments take it in turn.
         """
         rows = tables.size // (tiles * TILE)
         for task in claimed(tasks):
             segment, first_tile, end_tile = tile_span(task, tiles)
-            if has_threats:
+            if has_lists:
                 first_tile, segment = divmod(task, tasks[1] // tiles)
                 end_tile = first_tile + 1
             _, first_chunk, chunk_count = read_entry(segments, segment)
@@ -125,8 +125,8 @@ def _accumulate_kernel(float_top: float | None, is_folded: bool, has_threats: bo
                             prefetch_row(next_table, first_row + row)
                             row += 1
                     sums = sum_rows(table, own_features, pad, rows, is_factorized)
-                    if has_threats:
-                        sums = add_float_threat_rows(sums, advance(ti, tile * (ti.size // tiles)), threats, slot)
+                    if has_lists:
+                        sums = add_listed_floats(sums, advance(listed, tile * (listed.size // tiles)), lists, slot)
                     simd.store_past_cache(out, (tile * slots + slot) * TILE, convert(clamped(sums, top), out))
 
     return _accumulate
@@ -134,7 +134,7 @@ def _accumulate_kernel(float_top: float | None, is_folded: bool, has_threats: bo
 
 @kernel_factory
 def _accumulate_with_threats_kernel(lanes: int) -> Dispatcher:
-    sum_threat_rows = threat_summer(lanes)
+    sum_listed_rows = listed_summer(lanes)
 
     @kernel
     def _accumulate_with_threats(
@@ -142,21 +142,21 @@ def _accumulate_with_threats_kernel(lanes: int) -> Dispatcher:
         chunks: Memory,
         features: Memory,
         tables: Memory,
-        threats: ThreatInputs,
-        ti: Memory,
+        lists: ListInputs,
+        listed: Memory,
         out: Memory,
         slots: int,
         tiles: int,
         pad: int,
         top: int,
     ) -> None:
-        """In integers. A task is a chunk in a few tiles. It sums TI's rows slot by slot, and then FT's tile by tile."""
-        rows, threat_sums = tables.size // (tiles * TILE), scratch(np.int16, CHUNK_SUMS)
+        """In integers. A task is a chunk in a few tiles. It sums the listed rows by slot, and then FT's by tile."""
+        rows, listed_sums = tables.size // (tiles * TILE), scratch(np.int16, CHUNK_SUMS)
         for task in claimed(tasks):
             chunk, first_tile, end_tile = tile_span(task, tiles)
             first, count, _ = read_entry(chunks, chunk)
-            own_ti, columns = advance(ti, first_tile * TILE), (end_tile - first_tile) * TILE
-            sum_threat_rows(threat_sums, own_ti, tiles * TILE, columns, threats, first, first + count)
+            own_table, columns = advance(listed, first_tile * TILE), (end_tile - first_tile) * TILE
+            sum_listed_rows(listed_sums, own_table, tiles * TILE, columns, lists, first, first + count)
             first_row = peek(features, first * MAX_PIECES) // BUCKET_ROWS * BUCKET_ROWS
             for tile in range(first_tile, end_tile):
                 table = advance(tables, tile * rows * TILE)
@@ -164,7 +164,7 @@ def _accumulate_with_threats_kernel(lanes: int) -> Dispatcher:
                     for row in range(4 * k, min(4 * k + 4, BUCKET_ROWS)):  # the bucket's rows in the next tile
                         prefetch(table, (rows + first_row + row) * TILE)
                     sums = _sum_folded_rows(table, advance(features, (first + k) * MAX_PIECES), pad, rows, False)
-                    sums += load(threat_sums, k * SUMS_STRIDE + (tile - first_tile) * TILE, TILE)
+                    sums += load(listed_sums, k * SUMS_STRIDE + (tile - first_tile) * TILE, TILE)
                     simd.store_past_cache(
                         out, (tile * slots + first + k) * TILE, convert(simd.clamp(sums, 0, top), out)
                     )
@@ -175,11 +175,11 @@ def _accumulate_with_threats_kernel(lanes: int) -> Dispatcher:
 def accumulate(stream: LaunchStream, batch: Batch, l1: L1Pass, weights: PassWeights, out: Buffer) -> None:
     """It takes integers and floats alike."""
     topology, ft, tiles = batch.topology, batch.topology.ft, batch.topology.padded_width // TILE
-    buffers = batch.chunks, batch.features, weights.tables[0], threat_inputs(batch), weights.tables[-1], out
+    buffers = batch.chunks, batch.features, weights.tables[0], list_inputs(batch), weights.tables[-1], out
     spans, sizes = ceil_div(tiles, TILE_SPAN), (2 * batch.counts.positions, tiles, ft.padding, l1.form.top)
-    if topology.has_threats and not l1.float_top:
+    if topology.has_lists and not l1.float_top:
         chosen = _accumulate_with_threats_kernel(TILE if topology.padded_width % WIDE_LANES else WIDE_LANES)
         return stream.launch(chosen, batch.counts.chunks * spans, *buffers, *sizes)
-    chosen = _accumulate_kernel(l1.float_top, weights.is_folded, topology.has_threats)
-    tasks = batch.counts.segments * (tiles if topology.has_threats else spans)
+    chosen = _accumulate_kernel(l1.float_top, weights.is_folded, topology.has_lists)
+    tasks = batch.counts.segments * (tiles if topology.has_lists else spans)
     stream.launch(chosen, tasks, batch.segments, *buffers, *sizes, ft.is_factorized)

@@ -53,7 +53,7 @@ def backpropagate_head(
     stream: LaunchStream, batch: Batch, program: Buffer, weights: PassWeights, work: Workspace, loss: Loss
 ) -> None:
     inputs = program, program.view(f32), batch.groups, batch.targets, work.l1_sums, weights.floats
-    outputs = work.l1_deltas, work.head_parts, work.losses
+    outputs = work.l1_deltas, work.psqt, work.head_parts, work.losses
     stream.launch(_backpropagate_head, batch.counts.groups, inputs, outputs, loss)
 
 

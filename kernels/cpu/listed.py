@@ -1,13 +1,16 @@
-"""Threats on the CPU: the lists, and TI's gradient and update."""
+"""The listed tables on the CPU, such as that of threats: the lists, the gradient and the update."""
+
+import itertools
 
 import numpy as np
 from numba.core.dispatcher import Dispatcher
 
-from kernels.buffers import CHUNK, Batch, Buffer, FtStep, Parameters, PlannedBatch, Workspace
+from kernels.buffers import CHUNK, SCHEDULE_FLOATS, Batch, Buffer, FtStep, Lists, Parameters, PlannedBatch, Workspace
+from kernels.cpu import simd
 from kernels.cpu.backward import CHUNK_DELTAS, SlotInputs, delta_source, deltas_form, gradient_sources
 from kernels.cpu.blocks import fill_with_zeros, quantize
 from kernels.cpu.inlining import inline
-from kernels.cpu.lists import AHEAD, ThreatInputs, list_of, threat_inputs, write_list
+from kernels.cpu.lists import AHEAD, ListInputs, list_inputs, list_of
 from kernels.cpu.optimizer import (
     Arrays,
     advance_all,
@@ -21,103 +24,99 @@ from kernels.cpu.optimizer import (
 from kernels.cpu.plans import begin_schedule, claim_steps
 from kernels.cpu.simd import Memory, advance, convert, load, peek, prefetch, scratch, store, zeros
 from kernels.cpu.tasks import claimed, count_arrival, fetch_and_add, kernel, kernel_factory
-from kernels.formulas import CHANGING, AdamStep
-from kernels.inputs.threats import LIST_WORDS
+from kernels.formulas import CHANGING, STEP_FLOATS, AdamStep
+from kernels.inputs.listing import lister
 from kernels.launchers import LaunchStream
-from kernels.spec import MAX_PIECES, THREAT_ROWS, TILE, ceil_div
+from kernels.spec import MAX_PIECES, TILE, InputSet, Topology, ceil_div
 from kernels.units import L1Form
 
-RUN = 224  # slots
-RUN_WORDS = RUN * LIST_WORDS
+RUN = 128  # slots
 ROWS_AHEAD = 12
-TILE_GRADIENT = (THREAT_ROWS + 1) * TILE  # with the filling's row
+HAS_GRADIENT, ROW_SHIFT = 1 << 7, 8  # in a due row's word, above its steps
 
 
-@kernel
-def _list_threats(
-    tasks: Memory,
-    features: Memory,
-    tables: Memory,
-    words: Memory,
-    starts: Memory,
-    lengths: Memory,
-    taken: Memory,
-    slots: int,
-    pad: int,
-) -> None:
-    """A task lists a run of slots, and then claims just the room that they need. The rest is never touched."""
-    own = scratch(np.uint32, RUN_WORDS)
-    for run in claimed(tasks):
-        first, end, size = run * RUN, min((run + 1) * RUN, slots), 0
-        for slot in range(first, end):
-            length = write_list(advance(features, 0), slot * MAX_PIECES, pad, advance(tables, 0), own, size)
-            starts[slot], lengths[slot] = size, length
-            size += (length + 3) // 4 * 2
-        place = fetch_and_add(taken, 0, size)
-        for word in range(size):
-            words[place + word] = own[word]
-        for slot in range(first, end):
-            starts[slot] += place
+@kernel_factory
+def _list_kernel(sets: tuple[InputSet, ...], room: int) -> Dispatcher:
+    write_list, run_room = lister(sets, inline, simd.popcount), RUN * room
+
+    @kernel
+    def _list_threats(
+        tasks: Memory, features: Memory, tables: Memory, lists: ListInputs, taken: Memory, pad: int
+    ) -> None:
+        """A task lists a run of slots, and then claims just the room that they need. The rest is never touched."""
+        own, (rows, starts, lengths) = scratch(np.uint32, run_room), lists
+        for run in claimed(tasks):
+            first, end, size = run * RUN, min((run + 1) * RUN, features.size // MAX_PIECES), 0
+            for slot in range(first, end):
+                length = write_list(advance(features, 0), slot * MAX_PIECES, pad, advance(tables, 0), own, size)
+                starts[slot], lengths[slot] = size, length
+                size += (length + 3) & ~3
+            place = fetch_and_add(taken, 0, size)
+            for entry in range(0, size, 4):
+                store(rows, place + entry, load(own, entry, 4))
+            for slot in range(first, end):
+                starts[slot] += place
+
+    return _list_threats
+
+
+def list_rows(stream: LaunchStream, topology: Topology, features: Buffer, index_tables: Buffer, lists: Lists) -> None:
+    chosen, tasks = _list_kernel(topology.input_sets, topology.list_room), ceil_div(features.size, RUN * MAX_PIECES)
+    stream.launch(chosen, tasks, features, index_tables, tuple(lists), np.zeros(1, np.int32), topology.ft.padding)
 
 
 def list_threats(stream: LaunchStream, batch: Batch, index_tables: Buffer) -> None:
-    assert batch.threats
-    slots, buffers = 2 * batch.counts.positions, (batch.features, index_tables, *batch.threats, np.zeros(1, np.int32))
-    stream.launch(_list_threats, ceil_div(slots, RUN), *buffers, slots, batch.topology.ft.padding)
+    assert batch.lists
+    list_rows(
+        stream, batch.topology, batch.features[: 2 * batch.counts.positions * MAX_PIECES], index_tables, batch.lists
+    )
 
 
 @kernel
-def _count_threats(tasks: Memory, threats: ThreatInputs, counts: Memory, slots: int) -> None:
+def _count_threats(tasks: Memory, lists: ListInputs, counts: Memory, slots: int) -> None:
     """There is one task."""
     for _ in claimed(tasks):
-        fill_with_zeros(counts, 0, THREAT_ROWS)
+        fill_with_zeros(counts, 0, counts.size)
         for slot in range(slots):
-            entries, length = list_of(threats, slot)
+            entries, length = list_of(lists, slot)
             for entry in range(length):
                 counts[peek(entries, entry)] += 1
 
 
 def count_threats(stream: LaunchStream, batch: PlannedBatch) -> None:
-    stream.launch(_count_threats, 1, threat_inputs(batch), batch.threat_entries, 2 * batch.counts.positions)
+    stream.launch(_count_threats, 1, list_inputs(batch), batch.listed_entries, 2 * batch.counts.positions)
 
 
 @kernel
 def _schedule_threat_rows(
-    tasks: Memory,
-    entries: Memory,
-    next_entries: Memory,
-    schedule: Memory,
-    changing: Memory,
-    steps_since_sync: int,
-    is_last: bool,
+    tasks: Memory, usage: Memory, schedule: Memory, changing: Memory, steps_since_sync: int, is_last: bool
 ) -> None:
-    """There is one task. It lists the due rows as `row | steps << 16 | has a gradient << 24`, and then zeros."""
+    """There is one task. It lists one table's due rows, and then zeros."""
+    entries, next_entries = usage
     for _ in claimed(tasks):
         begin_schedule(schedule, changing, steps_since_sync)
         end = 0
-        for row in range(THREAT_ROWS):
+        for row in range(entries.size):
             if peek(entries, row) | peek(next_entries, row) | is_last:
-                schedule.due[end] = (
-                    row | claim_steps(schedule, row, steps_since_sync) << 16 | (peek(entries, row) > 0) << 24
-                )
+                steps_due = claim_steps(schedule, row, steps_since_sync)
+                schedule.due[end] = row << ROW_SHIFT | HAS_GRADIENT * (peek(entries, row) > 0) | steps_due
                 end += 1
 
 
 def schedule_threat_rows(
     stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, work: Workspace, step: FtStep
 ) -> None:
-    assert work.threats
-    usage = batch.threat_entries, (following or batch).threat_entries
-    changing = np.array(step.constants.weights[CHANGING], np.float32)
-    stream.launch(
-        _schedule_threat_rows, 1, *usage, work.threats.schedule, changing, step.steps_since_sync, following is None
-    )
+    assert work.listed
+    for table, rows in enumerate(itertools.starmap(slice, itertools.pairwise(batch.topology.listed_starts))):
+        usage = batch.listed_entries[rows], (following or batch).listed_entries[rows]
+        timing = np.array(step.tables[table].weights[CHANGING], np.float32), step.steps_since_sync, following is None
+        stream.launch(_schedule_threat_rows, 1, usage, work.listed.schedule.of_table(table, rows), *timing)
 
 
 @inline
-def _scatter(gradient: Memory, deltas: Memory, threats: ThreatInputs, first: int, count: int) -> None:
+def _scatter(gradient: Memory, deltas: Memory, lists: ListInputs, first: int, count: int) -> None:
     for k in range(count):
-        (entries, length), delta = list_of(threats, first + k), load(deltas, k * TILE, TILE)
+        (entries, length), delta = list_of(lists, first + k), load(deltas, k * TILE, TILE)
         for entry in range(length):
             prefetch_row(gradient, peek(entries, entry + AHEAD) * TILE)
             at = peek(entries, entry) * TILE
@@ -126,36 +125,27 @@ def _scatter(gradient: Memory, deltas: Memory, threats: ThreatInputs, first: int
 
 @inline
 def _step_rows(
-    layer: Arrays,
-    quantized: Memory,
-    width: int,
-    gradient: Memory,
-    due: Memory,
-    steps: Memory,
-    step: AdamStep,
-    steps_since_sync: int,
-    scale: float,
+    layer: Arrays, copy: tuple[Memory, int, float], gradient: Memory, schedule: tuple[Memory, ...], step: AdamStep
 ) -> None:
-    """Steps the due rows of one tile, and leaves `gradient` at zero."""
-    for rank in range(THREAT_ROWS):
-        entry, later = peek(due, rank), (peek(due, min(rank + ROWS_AHEAD, THREAT_ROWS - 1)) & 0xFFFF) * TILE
+    """Steps one table's due rows in one tile, and leaves `gradient` at zero."""
+    (quantized, width, scale), (due, rows, steps, now) = copy, schedule
+    for rank in range(rows):
+        entry, later = peek(due, rank), peek(due, min(rank + ROWS_AHEAD, rows - 1)) >> ROW_SHIFT
         if entry == 0:
             break
         for array in (layer[0], layer[1], layer[2], gradient):
-            prefetch_row(array, later)
+            prefetch_row(array, later * TILE)
         if step.looks_ahead:
-            prefetch_row(layer[3], later)
-        prefetch(quantized, later // TILE * width)
-        at, steps_due, own = (entry & 0xFFFF) * TILE, entry >> 16 & 0xFF, zeros(np.float32, TILE)
-        if entry >> 24:
+            prefetch_row(layer[3], later * TILE)
+        prefetch(quantized, later * width)
+        at, steps_due, own = (entry >> ROW_SHIFT) * TILE, entry & HAS_GRADIENT - 1, zeros(np.float32, TILE)
+        if entry & HAS_GRADIENT:
             own = load(gradient, at, TILE)
             store(gradient, at, zeros(np.float32, TILE))
-        state = catch_up(
-            load_state(layer, at), steps, steps_since_sync + 1 - steps_due, steps_since_sync, step, layer[3], at
-        )
+        state = catch_up(load_state(layer, at), steps, now + 1 - steps_due, now, step, layer[3], at)
         state = take_step(state, own, step, layer[3], at)
         store_state(layer, at, state)
-        store(quantized, at // TILE * width, convert(quantize(state[0], scale), np.int8))
+        store(quantized, (entry >> ROW_SHIFT) * width, convert(quantize(state[0], scale), np.int8))
 
 
 @kernel_factory
@@ -165,7 +155,7 @@ def _update_threats_kernel(l1_form: L1Form) -> Dispatcher:
     @kernel
     def _update_threats(
         tasks: Memory,
-        threats: ThreatInputs,
+        lists: ListInputs,
         by_slot: SlotInputs,
         accumulators: Memory,
         l1: Memory,
@@ -173,9 +163,9 @@ def _update_threats_kernel(l1_form: L1Form) -> Dispatcher:
         quantized: Memory,
         gradients: Memory,
         threads: Memory,
-        due: Memory,
-        steps: Memory,
-        stored_step: Memory,
+        schedule: Memory,
+        starts: Memory,
+        stored_steps: Memory,
         steps_since_sync: int,
         scale: float,
         slots: int,
@@ -184,26 +174,22 @@ def _update_threats_kernel(l1_form: L1Form) -> Dispatcher:
 
         Each thread sums into one buffer for all its tiles, so the gradient stays in the caches.
         """
-        tiles, gradient = tasks[1], advance(gradients, (count_arrival(threads, 0) - 1) * TILE_GRADIENT)
+        tiles, rows = tasks[1], schedule.due.size
+        gradient = advance(gradients, (count_arrival(threads, 0) - 1) * (rows + 1) * TILE)
         l1_weights, deltas = scratch(weight_type, weight_room), scratch(np.float32, CHUNK_DELTAS)
         for tile in claimed(tasks):
             in_tile = advance(accumulators, tile * slots * TILE)
             stage_weights(l1_weights, l1, tile, tiles, by_slot)
             for first in range(0, slots, CHUNK):
                 write_deltas(deltas, first, min(CHUNK, slots - first), l1_weights, in_tile, by_slot)
-                _scatter(gradient, deltas, threats, first, min(CHUNK, slots - first))
-            rows, forward_weights = advance_all(layer, tile * THREAT_ROWS * TILE), advance(quantized, tile * TILE)
-            _step_rows(
-                rows,
-                forward_weights,
-                tiles * TILE,
-                gradient,
-                due,
-                steps,
-                read_step(stored_step),
-                steps_since_sync,
-                scale,
-            )
+                _scatter(gradient, deltas, lists, first, min(CHUNK, slots - first))
+            for table in range(starts.size - 1):
+                first, step = peek(starts, table), read_step(advance(stored_steps, table * STEP_FLOATS))
+                own = advance_all(layer, (tile * rows + first) * TILE)
+                steps = advance(schedule.steps, table * SCHEDULE_FLOATS)
+                copy = advance(quantized, (first * tiles + tile) * TILE), tiles * TILE, scale
+                due = advance(schedule.due, first), peek(starts, table + 1) - first, steps, steps_since_sync
+                _step_rows(own, copy, advance(gradient, first * TILE), due, step)
 
     return _update_threats
 
@@ -211,11 +197,11 @@ def _update_threats_kernel(l1_form: L1Form) -> Dispatcher:
 def update_threats(
     stream: LaunchStream, batch: PlannedBatch, parameters: Parameters, l1_weights: Buffer, work: Workspace, step: FtStep
 ) -> None:
-    assert work.threats
-    topology, schedule = batch.topology, work.threats.schedule
-    threats, (_, *sources) = threat_inputs(batch), gradient_sources(batch, l1_weights, work)
-    targets = parameters.stepped, parameters.quantized, work.threats.gradients, np.zeros(1, np.int32)
-    timing = schedule.due, schedule.steps, np.array(step.constants.weights, np.float32), step.steps_since_sync
+    assert work.listed
+    topology, (_, *sources) = batch.topology, gradient_sources(batch, l1_weights, work)
+    targets = parameters.stepped, parameters.quantized, work.listed.gradients, np.zeros(1, np.int32)
+    steps = np.array([each.weights for each in step.tables], np.float32).ravel()
+    timing = work.listed.schedule, np.array(topology.listed_starts), steps, step.steps_since_sync
     chosen = _update_threats_kernel(deltas_form(work))
     sizes = np.float32(topology.ft.weights.scale), 2 * batch.counts.positions
-    stream.launch(chosen, topology.padded_width // TILE, threats, *sources, *targets, *timing, *sizes)
+    stream.launch(chosen, topology.padded_width // TILE, list_inputs(batch), *sources, *targets, *timing, *sizes)

@@ -7,17 +7,7 @@ import numpy as np
 from numba.core.dispatcher import Dispatcher
 
 from kernels import formulas
-from kernels.buffers import (
-    Batch,
-    Buffer,
-    DenseScales,
-    DenseUpdate,
-    FtStep,
-    Parameters,
-    PlannedBatch,
-    ScratchSizes,
-    Workspace,
-)
+from kernels.buffers import Batch, Buffer, FtStep, Parameters, PlannedBatch, ScratchSizes, Workspace
 from kernels.cpu import simd
 from kernels.cpu.backward import (
     SLAB,
@@ -33,9 +23,10 @@ from kernels.cpu.inlining import inline
 from kernels.cpu.operations import vector_formula
 from kernels.cpu.simd import Memory, Vec, advance, convert, load, peek, prefetch, scratch, store, zeros
 from kernels.cpu.tasks import claimed, count_arrival, kernel, kernel_factory
+from kernels.dense_update import DenseScales, DenseUpdate
 from kernels.formulas import AdamStep, LayerStep
 from kernels.launchers import LaunchStream
-from kernels.spec import BUCKET_ROWS, OWN_KING_ROWS, THREAT_ROWS, TILE, Topology, ceil_div
+from kernels.spec import BUCKET_ROWS, OWN_KING_ROWS, TILE, Topology, ceil_div
 from kernels.units import FtForm, L1Form
 
 SHARES = 4  # tasks a tile, each with a share of the buckets
@@ -266,9 +257,9 @@ def update_ft(
 
 
 def scratch_sizes(topology: Topology, positions: int) -> ScratchSizes:
-    """There is room for a thread on each tile of TI. That of threads that do not exist is never touched."""
-    threats = (THREAT_ROWS + 1) * topology.padded_width if topology.has_threats else 0
-    return ScratchSizes(SHARES * BUCKET_ROWS * topology.padded_width, threat_gradients=threats)
+    """There is room for a thread on each tile of the listed tables. What no thread takes is never touched."""
+    listed = (topology.listed_starts[-1] + 1) * topology.padded_width if topology.has_lists else 0
+    return ScratchSizes(SHARES * BUCKET_ROWS * topology.padded_width, listed_gradients=listed)
 
 
 @kernel
@@ -347,17 +338,11 @@ def _update_dense(
                 )
 
 
-def update_dense(stream: LaunchStream, batch: Batch, update: DenseUpdate, work: Workspace, step: LayerStep) -> None:
-    """`sum_l1_gradient` leaves a part for each output bucket, and the head one for each group."""
-    by_output_bucket = (
-        batch.output_bucket_groups if update.number else np.arange(batch.topology.output_buckets + 1, dtype=np.uint32)
-    )
-    parts = (
-        by_output_bucket[update.output_buckets.start :],
-        work.head_parts[update.first_part :] if update.number else work.l1_parts,
-    )
-    tasks = len(update.output_buckets) * ceil_div(update.sizes[0], DENSE_SPAN)
-    sizes = update.span, *map(int, update.sizes)
+def update_dense(stream: LaunchStream, batch: Batch, update: DenseUpdate, step: LayerStep) -> None:
+    buckets = update.buckets
+    first_parts = update.counting if update.is_l1 or update.is_psqt else batch.output_bucket_groups
+    tasks, sizes = len(buckets) * ceil_div(update.sizes[0], DENSE_SPAN), (update.span, *map(int, update.sizes))
+    parts = first_parts[buckets.start :], update.parts
     stream.launch(_update_dense, tasks, *parts, update.buffers, as_stored(step), update.scales, sizes)
 
 

@@ -69,19 +69,22 @@ def _backpropagate_head(
     sums: F32s,
     weights: F32s,
     l1_deltas: F32s,
+    psqt: F32s,
     parts: F32s,
     losses: F32s,
     loss: GivenLoss,
 ) -> None:
     lines, inputs = cuda.shared.array(LINE_FLOATS, f32, alignment=16), (program, reals, groups, targets, sums, weights)
-    _backpropagate(lines, i64(cuda.threadIdx.x), i64(cuda.blockIdx.x), inputs, (l1_deltas, parts, losses), loss)
+    outputs = l1_deltas, psqt, parts, losses
+    _backpropagate(lines, i64(cuda.threadIdx.x), i64(cuda.blockIdx.x), inputs, outputs, loss)
 
 
 def backpropagate_head(
     stream: LaunchStream, batch: Batch, program: Buffer, weights: PassWeights, work: Workspace, loss: Loss
 ) -> None:
     inputs = program, program.view(f32), batch.groups, batch.targets, work.l1_sums, weights.floats
-    stream.launch(_backpropagate_head, batch.counts.groups, *inputs, work.l1_deltas, work.head_parts, work.losses, loss)
+    outputs = work.l1_deltas, work.psqt, work.head_parts, work.losses
+    stream.launch(_backpropagate_head, batch.counts.groups, *inputs, *outputs, loss)
 
 
 @kernel(THREADS, resident=2)

@@ -185,7 +185,7 @@ _atomics = threading.Lock()
 
 
 def fetch_and_add(memory: Pointer[int], index: int, amount: int) -> int:
-    """An atomic addition to a uint32 in global memory, which numba.cuda has only for arrays. Returns the old value."""
+    """An atomic integer addition in global memory, which numba.cuda has only for arrays. Returns the old value."""
     with _atomics:
         memory[index] = (old := memory[index]) + amount
     return old
@@ -194,10 +194,12 @@ def fetch_and_add(memory: Pointer[int], index: int, amount: int) -> int:
 @_compiled_as(fetch_and_add)
 def _fetch_and_add(_: object, memory: types.Type, index: types.Type, amount: types.Type) -> Generated:
     def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
-        address = builder.bitcast(_vector_address(context, builder, memory, arguments, 1), I32.as_pointer())
+        address = builder.bitcast(
+            _vector_address(context, builder, memory, arguments, 1), arguments[2].type.as_pointer()
+        )
         return builder.atomic_rmw("add", address, arguments[2], "monotonic")
 
-    return types.uint32(memory, types.uint32, types.uint32), generate
+    return memory.dtype(memory, types.uint32, memory.dtype), generate
 
 
 def _parts(word: int, dtype: DTypeLike) -> list[int]:

@@ -1,18 +1,27 @@
-"""Threats in CUDA: the lists, their sorting by row, and TI's gradient and update.
+"""The listed tables in CUDA, such as that of threats: the lists, their sorting by row, the gradient and the update.
 
-FT's plans would not pay here, since a chunk uses a row of TI only about twice. So the batch's accumulator deltas
+FT's plans would not pay here, since a chunk uses such a row only about twice. So the batch's accumulator deltas
 are kept in global memory, all its entries are sorted by row, and each row's owner gathers.
 
 Integer atomics sort the entries, so their order within a row differs from run to run. The sum does not: each term is
 rounded to a whole number of the row's own unit, and integers add up alike in any order.
 """
 
+import itertools
 from typing import NamedTuple
 
-import numpy as np
 from numba import cuda
 
-from kernels.buffers import Batch, Buffer, FtStep, Parameters, PlannedBatch, Workspace
+from kernels.buffers import (
+    MAX_STEPS_SINCE_SYNC,
+    SCHEDULE_FLOATS,
+    Batch,
+    Buffer,
+    FtStep,
+    Parameters,
+    PlannedBatch,
+    Workspace,
+)
 from kernels.cuda import intrinsics
 from kernels.cuda.deltas import (
     CHUNK_DELTAS,
@@ -41,17 +50,18 @@ from kernels.cuda.kernel import (
 from kernels.cuda.plans import GRADIENT_THREADS, TEAMS, WARP_TEAMS, claim_steps
 from kernels.cuda.types import F32, U32, F32s, Floats, Four, I32s, I64s, Step, U8s, U16s, U32s, Words, i32, u32
 from kernels.formulas import ZERO, AdamStep, f32
-from kernels.inputs.threats import LIST_WORDS, i64, threat_lister
+from kernels.inputs.listing import i64, lister
 from kernels.launchers import LaunchStream
 from kernels.optimizer import Arrays, State, catch_up, load_state, step4, store_state
-from kernels.spec import MAX_PIECES, THREAT_ROWS, ceil_div
+from kernels.spec import MAX_PIECES, InputSet, ceil_div
 from kernels.units import TINY, L1Form
 
 SLOT_THREADS = 128
 THREADS = 256
 WARPS = THREADS // WARP
 CROWD = 256  # entries; a row with more is crowded
-CROWDED_BLOCKS, ROW_BLOCKS = 256, THREAT_ROWS // WARPS  # of each span
+CROWDED_BLOCKS = 256  # of each span
+TABLE_SHIFT = 8  # a row's word in `RowSchedule.due` has its table's number above its steps
 WARP_SUMS = WARPS * SPAN
 
 # Adding this to a float of magnitude below 2**22 leaves the nearest integer in the low bits.
@@ -59,85 +69,105 @@ ROUNDER, ROUNDER_BITS = f32(1.5 * 2**23), 0x4B400000
 LARGEST_TERM, LARGEST_SUM = f32(4e6), f32(2e9)  # just under 2**22, and under 2**31
 PLACES, CROWDED_ROWS = range(2)  # the counters in `taken`
 
-write_list = threat_lister(device_function, device_function(lambda word: cuda.popc(word)))
 
+@kernel_factory
+def _list_kernel(sets: tuple[InputSet, ...]) -> Kernel:
+    write_list = lister(sets, device_function, device_function(lambda word: cuda.popc(word)))
 
-@kernel(SLOT_THREADS, resident=4)
-def _list_threats(features: U16s, tables: I64s, words: U32s, starts: U32s, lengths: U32s, slots: U32, pad: U32) -> None:
-    """A thread takes a slot. Neighbouring slots have about as many pieces, so a warp's lanes end together."""
-    slot = i64(cuda.grid(1))
-    if slot < slots:
-        starts[slot] = slot * LIST_WORDS
-        lengths[slot] = write_list(features, slot * MAX_PIECES, pad, tables, words, slot * LIST_WORDS)
+    @kernel(SLOT_THREADS, resident=4)
+    def _list_threats(
+        features: U16s, tables: I64s, rows: U32s, starts: U32s, lengths: U32s, slots: U32, pad: U32, room: U32
+    ) -> None:
+        """A thread takes a slot. Neighbouring slots have about as many pieces, so a warp's lanes end together."""
+        slot = i64(cuda.grid(1))
+        if slot < slots:
+            starts[slot] = start = slot * i64(room)
+            lengths[slot] = write_list(features, slot * MAX_PIECES, pad, tables, rows, start)
+
+    return _list_threats
 
 
 def list_threats(stream: LaunchStream, batch: Batch, index_tables: Buffer) -> None:
-    assert batch.threats
-    slots, buffers = 2 * batch.counts.positions, (batch.features, index_tables, *batch.threats)
-    stream.launch(_list_threats, ceil_div(slots, SLOT_THREADS), *buffers, slots, batch.topology.ft.padding)
+    assert batch.lists
+    topology, slots, buffers = batch.topology, 2 * batch.counts.positions, (batch.features, index_tables, *batch.lists)
+    sizes = slots, topology.ft.padding, topology.list_room
+    stream.launch(_list_kernel(topology.input_sets), ceil_div(slots, SLOT_THREADS), *buffers, *sizes)
 
 
 @kernel(THREADS, resident=4)
-def _tally_threats(entries: U16s, lengths: U32s, counters: U32s, sorted_slots: U32s, slots: U32, sorts: U32) -> None:
+def _tally_threats(
+    rows: U32s, starts: U32s, lengths: U32s, counters: U32s, sorted_slots: U32s, slots: U32, sorts: U32
+) -> None:
     """A team takes a slot, and raises the counter of each of its rows. If those began at the rows' starts, it sorts."""
-    slot, entry = u32(u32(cuda.grid(1)) // TEAM), u32(u32(cuda.threadIdx.x) % TEAM)
-    length = lengths[slot] if slot < slots else u32(0)
-    while entry < length:
-        place = intrinsics.fetch_and_add(counters, entries[u32(2 * LIST_WORDS * slot + entry)], 1)
+    slot = u32(u32(cuda.grid(1)) // TEAM)
+    if slot >= slots:
+        return
+    entry, end = u32(starts[slot] + u32(cuda.threadIdx.x) % TEAM), u32(starts[slot] + lengths[slot])
+    while entry < end:
+        place = intrinsics.fetch_and_add(counters, rows[entry], 1)
         if sorts:
             sorted_slots[place] = slot
         entry = u32(entry + TEAM)
 
 
 def _tally(stream: LaunchStream, batch: Batch, counters: Buffer, sorted_slots: Buffer | None) -> None:
-    assert batch.threats
-    slots, lists = 2 * batch.counts.positions, (batch.threats.words.view(np.uint16), batch.threats.lengths)
-    targets = counters, batch.threats.starts if sorted_slots is None else sorted_slots  # counting leaves it alone
-    stream.launch(_tally_threats, ceil_div(slots * TEAM, THREADS), *lists, *targets, slots, sorted_slots is not None)
+    assert batch.lists
+    slots, sorts = 2 * batch.counts.positions, sorted_slots is not None
+    targets = counters, counters if sorted_slots is None else sorted_slots  # counting leaves the second alone
+    stream.launch(_tally_threats, ceil_div(slots * TEAM, THREADS), *batch.lists, *targets, slots, sorts)
 
 
 def count_threats(stream: LaunchStream, batch: PlannedBatch) -> None:
-    stream.zero(batch.threat_entries)
-    _tally(stream, batch, batch.threat_entries, None)
+    stream.zero(batch.listed_entries)
+    _tally(stream, batch, batch.listed_entries, None)
 
 
 @kernel(THREADS, resident=4)
 def _schedule_threat_rows(
     entries: U32s,
     next_entries: U32s,
+    row_cursors: U32s,
     steps_applied: U32s,
     due: U32s,
     steps: F32s,
-    row_cursors: U32s,
     crowded: U32s,
     taken: U32s,
     step: Step,
     steps_since_sync: U32,
     is_last: U32,
+    table: U32,
+    first_row: U32,
+    rows: U32,
 ) -> None:
-    """A thread takes a row. It also claims a place for the row's entries; any will do, so no scan is needed.
+    """A thread takes a row of one table, and claims a place for its entries. Any will do, so it needs no scan.
 
     The row's cursor is left at the start of that place, and the sorting moves it to the end.
     """
     row = u32(cuda.grid(1))
-    if row < THREAT_ROWS:
+    if row == 0:
+        steps[4 * MAX_STEPS_SINCE_SYNC] = step.clip
+    if row < rows:
         count = entries[row]
-        due[row] = claim_steps(steps_applied, steps, step, steps_since_sync, row, count | is_last | next_entries[row])
+        steps_due = claim_steps(steps_applied, steps, step, steps_since_sync, row, count | is_last | next_entries[row])
+        due[row] = steps_due | table << TABLE_SHIFT if steps_due else 0
         row_cursors[row] = intrinsics.fetch_and_add(taken, PLACES, count) if count else u32(0)
         if count > CROWD:
-            crowded[intrinsics.fetch_and_add(taken, CROWDED_ROWS, 1)] = row
+            crowded[intrinsics.fetch_and_add(taken, CROWDED_ROWS, 1)] = first_row + row
 
 
 def schedule_threat_rows(
     stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, work: Workspace, step: FtStep
 ) -> None:
-    own = work.threats
+    own = work.listed
     assert own
-    usage = batch.threat_entries, (following or batch).threat_entries
-    timing = step.steps_since_sync, following is None
     stream.zero(own.taken)
-    buffers = *usage, *own.schedule, own.row_ends, own.crowded, own.taken
-    stream.launch(_schedule_threat_rows, ceil_div(THREAT_ROWS, THREADS), *buffers, step.constants.weights, *timing)
+    for table, (first, end) in enumerate(itertools.pairwise(batch.topology.listed_starts)):
+        by_row = (each[first:end] for each in (batch.listed_entries, (following or batch).listed_entries, own.row_ends))
+        buffers = *by_row, *own.schedule.of_table(table, slice(first, end)), own.crowded, own.taken
+        timing = step.tables[table].weights, step.steps_since_sync, following is None
+        stream.launch(
+            _schedule_threat_rows, ceil_div(end - first, THREADS), *buffers, *timing, table, first, end - first
+        )
     _tally(stream, batch, own.row_ends, own.sorted_slots)
 
 
@@ -194,9 +224,9 @@ def _keep_deltas_kernel(form: L1Form | None) -> Kernel:
 
 
 def keep_deltas(stream: LaunchStream, batch: PlannedBatch, l1_weights: Buffer, work: Workspace) -> None:
-    assert work.threats
+    assert work.listed
     width, lists = batch.topology.padded_width, (batch.chunks, batch.perspectives, batch.l1_halves)
-    buffers = *lists, *slot_inputs(work, l1_weights), work.threats.deltas, work.threats.scales
+    buffers = *lists, *slot_inputs(work, l1_weights), work.listed.deltas, work.listed.scales
     chosen, blocks = _keep_deltas_kernel(work.l1.form.if_bytes), batch.counts.chunks * ceil_div(width, SPAN)
     stream.launch(chosen, blocks, *buffers, width, 2 * batch.counts.positions)
 
@@ -216,7 +246,7 @@ class Update(NamedTuple):
     layer: Arrays
     quantized: Words
     steps: Floats
-    step: AdamStep
+    step: AdamStep  # only the part that all tables share counts
     steps_since_sync: int
     scale: float
 
@@ -270,10 +300,14 @@ def _sum_entries(row: Row, unit: float, thread: int, threads: int) -> Four[int]:
 
 
 @device_function
-def _step_columns(update: Update, state: State, at: int, sums: Four[int], unit: float, steps_due: int) -> None:
-    layer, quantized, steps, step, steps_since_sync, scale = update
+def _step_columns(update: Update, state: State, at: int, sums: Four[int], unit: float, due: int) -> None:
+    layer, quantized, steps, (beta1, beta2, gain1, gain2, _, _, _, _, epsilon, _), steps_since_sync, scale = update
     gradient = f32(sums[0]) * unit, f32(sums[1]) * unit, f32(sums[2]) * unit, f32(sums[3]) * unit
-    state = catch_up(state, steps, u32(steps_since_sync + 1 - steps_due), steps_since_sync, step, layer[3], at)
+    first = u32((due >> TABLE_SHIFT) * (SCHEDULE_FLOATS // 4))
+    now, clip = u32(first + steps_since_sync), steps[u32(4 * (first + MAX_STEPS_SINCE_SYNC))]
+    rate, unbias2, decay, looks_ahead = load4(steps, 4 * now)
+    step = AdamStep(beta1, beta2, gain1, gain2, rate, unbias2, decay, looks_ahead, epsilon, clip)
+    state = catch_up(state, steps, u32(now + 1 - due % (1 << TABLE_SHIFT)), now, step, layer[3], at)
     state = step4(state, gradient, step, layer[3], at)
     store_state(layer, at, state)
     a, b, c, d = state[0]
@@ -301,6 +335,7 @@ def _update_threats(
     scale: F32,
     width: U32,
     slots: U32,
+    span_blocks: U32,
 ) -> None:
     """Gathers the gradient of each due row and steps the row at once, so the gradient never reaches memory.
 
@@ -310,7 +345,7 @@ def _update_threats(
     largests = cuda.shared.array(WARPS, f32)
     warp_sums = cuda.shared.array(WARP_SUMS, i32, alignment=16)
     thread, block = u32(cuda.threadIdx.x), u32(cuda.blockIdx.x)
-    span, number = u32(block // (CROWDED_BLOCKS + ROW_BLOCKS)), u32(block % (CROWDED_BLOCKS + ROW_BLOCKS))
+    span, number = u32(block // span_blocks), u32(block % span_blocks)
     warp, lane, first_place = u32(thread // WARP), u32(thread % WARP), u32(span * slots)
     column = u32(span * SPAN + 4 * lane)
     # A width may end in half a span. Lanes without columns stay for the shuffles, at some valid address.
@@ -356,11 +391,12 @@ def _update_threats(
 def update_threats(
     stream: LaunchStream, batch: PlannedBatch, parameters: Parameters, l1_weights: Buffer, work: Workspace, step: FtStep
 ) -> None:
-    own = work.threats
+    own = work.listed
     assert own
-    topology, lists = batch.topology, (batch.threat_entries, own.row_ends, own.sorted_slots, own.crowded, own.taken)
+    topology, lists = batch.topology, (batch.listed_entries, own.row_ends, own.sorted_slots, own.crowded, own.taken)
     values = own.deltas, own.scales, *parameters.stepped, parameters.quantized.view(u32)
     timing = own.schedule.due, own.schedule.steps, step.constants.weights, step.steps_since_sync
-    blocks = ceil_div(topology.padded_width, SPAN) * (CROWDED_BLOCKS + ROW_BLOCKS)
-    sizes = topology.ft.weights.scale, topology.padded_width, 2 * batch.counts.positions
+    span_blocks = CROWDED_BLOCKS + topology.listed_starts[-1] // WARPS
+    blocks = ceil_div(topology.padded_width, SPAN) * span_blocks
+    sizes = topology.ft.weights.scale, topology.padded_width, 2 * batch.counts.positions, span_blocks
     stream.launch(_update_threats, blocks, *lists, *values, *timing, *sizes)

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from kernels.buffers import DenseScales
+from kernels.dense_update import DenseScales
 from kernels.formulas import AdamStep, Loss
 
 T = TypeVar("T")

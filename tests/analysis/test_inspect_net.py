@@ -6,7 +6,7 @@ from cudatrainer.analysis.net_values import CHUNK, transform
 from cudatrainer.board.fen import parse_fens
 from cudatrainer.dataset.features import make_examples
 from cudatrainer.diagnostics import reference
-from cudatrainer.formats.pnn import write_net
+from cudatrainer.formats.net_files import write_net
 from cudatrainer.nets.evals import score_of
 from cudatrainer.nets.presets import CAISSA_15
 from tests.analysis.folders import section

@@ -9,7 +9,8 @@ from cudatrainer.analysis.net_values import CHUNK
 from cudatrainer.analysis.permutation import Activity, find_orders, greedy_order, improve_by_swaps
 from cudatrainer.analysis.positions import draw_positions
 from cudatrainer.dataset.files import DataSet
-from cudatrainer.formats.pnn import read_net, read_version, write_net
+from cudatrainer.formats.net_files import identify, read_net, write_net
+from cudatrainer.nets.containers.caissa import Caissa
 from cudatrainer.nets.reshaping import take_neurons
 from tests.formula_net import formula_net
 from tests.support import GOLDEN, SAMPLE, assert_refused, command, read_table, sample_examples, sample_records
@@ -101,9 +102,9 @@ def test_a_wrong_result_is_not_saved(tmp_path, monkeypatch):
 
 
 def test_format_14_stays_format_14(tmp_path):
-    write_net(tmp_path / "old.pnn", formula_net(1024), 14)
+    write_net(tmp_path / "old.pnn", formula_net(1024), Caissa(14))
     assert permute(tmp_path / "old.pnn", "--out", tmp_path / "new.pnn", GOLDEN / "records.dat").status == 0
-    assert read_version(tmp_path / "new.pnn") == 14
+    assert identify(tmp_path / "new.pnn").container.version == 14
 
 
 def test_bad_requests(tmp_path):

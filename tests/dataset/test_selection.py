@@ -33,7 +33,7 @@ def filters_of(**settings):
 
 
 def chances(entries, **settings):
-    return expect(entries, filters_of(**settings), np.zeros(len(FILTER_NAMES)))
+    return expect(entries, filters_of(**settings), 1.0, np.zeros(len(FILTER_NAMES)))
 
 
 def is_noisy(ply):

@@ -14,7 +14,7 @@ from kernels.cuda.kernel import kernel
 from kernels.cuda.types import U32, U32s, u32
 from tests.support import ROOT
 
-pytestmark = pytest.mark.emulator
+pytestmark = [pytest.mark.emulator, pytest.mark.quick]
 
 
 @kernel(32)

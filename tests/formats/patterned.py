@@ -21,7 +21,7 @@ def patterned_model():
     for number, layer in enumerate(model.architecture.topology.layers):
         stacks = pattern(layer.shape, 37) - 0.0625, -pattern(layer.shape, 11), pattern(layer.shape, 13)
         for arrays, stack in zip(model.floats, stacks, strict=True):
-            arrays |= LayerLayout(model.architecture.topology, layer, None).unstack_floats(stack)
+            arrays |= LayerLayout(model.architecture.topology, [layer], None).unstack_floats(stack)
         model.steps[layer.name] = 7 + number
     return model
 

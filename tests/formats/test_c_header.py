@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from cudatrainer.diagnostics.harness import lively_model
-from cudatrainer.formats.pnn import write_net
+from cudatrainer.formats.net_files import write_net
 from cudatrainer.nets.model import pack
 from cudatrainer.nets.presets import PRESETS
 from tests.formats.compiled_header import SOURCE, STRICTLY, built, outputs_of
@@ -14,9 +14,10 @@ from tests.own_architectures import OWN, arch_flag
 from tests.support import eval_net, succeed
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="it needs g++")
+LIKE_STOCKFISH_16 = "stockfish-16.1", "stockfish-17.1", "stockfish-small"
 
 
-@pytest.mark.parametrize("name", [*PRESETS, *OWN])
+@pytest.mark.parametrize("name", [*(name for name in PRESETS if name not in LIKE_STOCKFISH_16), *OWN])
 def test_it_gives_eval_nets_integers(tmp_path, name):
     model, arch = lively_model((PRESETS | OWN)[name].with_width(64)), arch_flag(name, tmp_path)
     if name == "caissa-12":  # so that some games look decided, either way

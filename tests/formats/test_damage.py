@@ -8,7 +8,8 @@ import pytest
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import read_any
-from cudatrainer.formats.pnn import file_size, read_net, write_net
+from cudatrainer.formats.net_files import read_net, write_net
+from cudatrainer.nets.containers.sizes import file_size
 from tests.formula_net import formula_net
 from tests.support import assert_refused, caissa, command
 
@@ -64,6 +65,7 @@ def test_every_flip_under_a_checksum_is_refused(files, name):
 
 
 @pytest.mark.parametrize("name", ["net-15.pnn", "caissa-1.ckpt", "circle-1.ckpt"])
+@pytest.mark.slow
 def test_flips_without_a_checksum_neither_crash_nor_allocate_wildly(files, name):
     (files / "circle-1.ckpt.json").unlink()
     tracemalloc.start()

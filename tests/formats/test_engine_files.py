@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import pytest
 
-from cudatrainer.formats.pnn import read_net, write_net
+from cudatrainer.formats.net_files import read_net, write_net
 from cudatrainer.nets.presets import PRESETS
 from tests.formula_net import FORMAT_12_SHA256, formula_net
 from tests.support import GOLDEN, assert_refused, command, eval_net, read_table, succeed, train

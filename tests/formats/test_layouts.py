@@ -10,7 +10,7 @@ import pytest
 
 from cudatrainer.formats import circle
 from cudatrainer.formats.exchange import read_any
-from cudatrainer.formats.pnn import read_net, write_net
+from cudatrainer.formats.net_files import read_net, write_net
 from cudatrainer.nets.model import Model, pack, unpack
 from tests.formats.patterned import patterned_model
 from tests.formula_net import formula_net

@@ -7,7 +7,7 @@ import pytest
 
 from cudatrainer import load_net
 from cudatrainer.formats.exchange import read_any
-from cudatrainer.formats.pnn import read_net, write_net
+from cudatrainer.formats.net_files import read_net, write_net
 from cudatrainer.nets.presets import architecture_spelled, spelling
 from tests.formula_net import formula_net
 from tests.own_architectures import edited

@@ -9,6 +9,7 @@ import numpy as np
 
 from cudatrainer import Settings
 from cudatrainer.diagnostics.harness import lively_model, random_examples, small_architecture
+from cudatrainer.nets.presets import PRESETS
 from cudatrainer.optimizers import as_trained
 from cudatrainer.training.objective import optimizer_of
 from tests.own_architectures import OTHERS, STACKS
@@ -44,6 +45,10 @@ GRADIENT_CASES = {
     for name, architecture, arch in (("three layers", SMALL, None), ("one", OTHERS["bullet-simple"], "bullet-simple"))
     for flags, loss in (({"loss_power": 2.6}, power_loss), ({"loss": "nnue-pytorch"}, nnue_pytorchs_loss))
 } | {name: (architecture, {}, squared_error) for name, architecture in STACKS.items()}
+GRADIENT_CASES |= {
+    name: (PRESETS[name].with_width(32), {"arch": name, "loss": "nnue-pytorch"}, nnue_pytorchs_loss)
+    for name in ("stockfish-15.1", "stockfish-18", "stockfish-19")
+}
 RULES = "adamw", "bullet-adamw", "ranger"
 SCHEDULERS = {
     "cosine": ("CosineAnnealingLR", {"T_max": 20, "eta_min": 1e-5}),

@@ -15,7 +15,7 @@ from kernels.bursts import Burst
 from kernels.cuda import flat, float_l1, head, listed
 from kernels.formulas import Loss
 from kernels.head_program import head_program
-from kernels.inputs.threats import INDEX_TABLES
+from kernels.inputs.listing import index_tables
 from tests.kernels.simulator import SimulatedStream, poisoned
 
 STREAM = SimulatedStream()
@@ -29,27 +29,27 @@ class Case:
         self.examples = examples.part(np.argsort(arrange(examples, architecture, self.batch)))
         if topology.is_flat:
             self._decode()
-        if topology.has_threats:
-            listed.list_threats(STREAM, self.batch, INDEX_TABLES)
+        if topology.has_lists:
+            listed.list_threats(STREAM, self.batch, index_tables(topology.input_sets))
         self.forward = reference.forward(self.model, self.examples)
         self.backward = reference.backward(self.forward, self.examples)
 
         self.net, self.layouts = pack(self.model), layer_layouts(topology, FtOrder.BY_ROW)
-        tables, dense, floats = self.layouts[: len(topology.tables)], self.dense_layouts, self.model.weights
+        tables, dense, floats = self.layouts[: 1 + topology.has_lists], self.dense_layouts, self.model.weights
         self.copies = DenseCopies(
             np.concatenate([each.stack_quantized(self.net) for each in dense]),
             np.concatenate([each.stack_rounded(self.net) for each in dense]),
             np.concatenate([each.stack_folded(floats) for each in dense]),
         )
         quantized, own = [each.stack_quantized(self.net) for each in tables], [e.stack_floats(floats) for e in tables]
-        self.quantized = PassWeights(quantized, self.copies.rounded, self.copies.quantized, topology.dense_starts[1])
+        self.quantized = PassWeights(quantized, self.copies.rounded, self.copies.quantized, dense[0].float_size)
         self.floats = self.quantized._replace(tables=own, floats=self.copies.unrounded, is_folded=False)
         folded = self.floats._replace(tables=[tables[0].stack_folded(floats), *own[1:]], is_folded=True)
         self.forward_weights = self.quantized if topology.is_rounded else folded
 
     @property
     def dense_layouts(self):
-        return self.layouts[len(self.topology.tables) :]
+        return self.layouts[1 + self.topology.has_lists :]
 
     def _decode(self):
         step = Burst(self.topology, self.positions, np.zeros).batches[0]
@@ -92,7 +92,7 @@ class Case:
 
     def parameters(self, model, number):
         """Those of a layer. A table's copies are its own, so a test may change them."""
-        layout, is_table = self.layouts[number], number < len(self.topology.tables)
+        layout, is_table = self.layouts[number], self.layouts[number].is_table
         copies = (each.tables[number].copy() if is_table else None for each in (self.quantized, self.forward_weights))
         quantized, forward_weights = copies
         floats = *map(layout.stack_floats, model.floats), poisoned(layout.float_size, np.float32)

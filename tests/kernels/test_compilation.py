@@ -44,7 +44,8 @@ def launched_kernels(nets):
 
 
 KERNELS = launched_kernels(NETS)
-MORE = [pytest.param(each, marks=pytest.mark.slow) for each in launched_kernels(WIDEST) if each not in KERNELS]
+USUAL = launched_kernels([CAISSA_15])
+ALL = [pytest.param(each, marks=() if each in USUAL else pytest.mark.slow) for each in launched_kernels(NETS + WIDEST)]
 
 
 def test_every_kernel_in_the_source_is_among_them():
@@ -70,7 +71,7 @@ def test_a_repeated_link_still_gives_the_report():
     assert all("registers" in cuda_compiler.link(ptx, (9, 0)).report for _ in range(2))
 
 
-@pytest.mark.parametrize("kernel", KERNELS + MORE, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", ALL, ids=lambda kernel: kernel.name)
 def test_no_float64_no_float_atomics_and_no_spills(kernel):
     for card, binary in built(kernel).items():
         assert not re.findall(r"(?:\.f64|\b(?:atom|red)\S*\.f32|\.local|\bcall\b).*", binary.ptx)

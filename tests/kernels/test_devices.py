@@ -18,7 +18,7 @@ from cudatrainer.diagnostics.checks import (
 )
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
 from cudatrainer.diagnostics.reference import stacked
-from cudatrainer.formats.pnn import write_net
+from cudatrainer.formats.net_files import write_net
 from cudatrainer.nets.model import Model, pack, quantize
 from cudatrainer.nets.presets import CAISSA_15
 from cudatrainer.optimizers import RULES, OptimizerSettings
@@ -27,7 +27,7 @@ from kernels.formulas import Loss, f32
 from kernels.links import Link
 from kernels.spec import Dense, Quantization
 from tests.formula_net import SHA256, formula_net
-from tests.own_architectures import OTHERS, OWN
+from tests.own_architectures import OTHERS
 from tests.support import GOLDEN, assert_same_model, caissa, command, golden_evals, sample_examples
 
 
@@ -48,20 +48,20 @@ def failures(checks):
     ],
     ids=lambda value: str(value).partition(",")[0],
 )
+@pytest.mark.quick
 def test_kernels_match_the_reference(device, architecture, positions):
     model, examples = lively_model(architecture), random_examples(architecture, positions)
     assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
 
 @pytest.mark.parametrize(("width", "positions"), [(32, 9), (160, 700)])
-@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow_on_cuda if n in OWN else ()) for n in OTHERS])
+@pytest.mark.parametrize("name", OTHERS)
 def test_the_other_nets_kernels_match_the_reference(device, name, width, positions):
     architecture = OTHERS[name].with_width(width)
     model, examples = lively_model(architecture), random_examples(architecture, positions)
     assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
 
-@pytest.mark.slow_on_cuda
 def test_caissas_kernels_take_other_scales_activations_and_king_maps(device):
     """The factorizer is off, too."""
     unit, pieces = 255 * 255 / 1024, CAISSA_15.pieces
@@ -110,6 +110,7 @@ def test_kernels_match_the_reference_at_full_width_on_real_positions(device):
     assert failures(check_kernels(Harness(device, model, [examples]), model, examples)) == []
 
 
+@pytest.mark.quick
 def test_steps_repeat_and_match_the_cpu(device):
     model, batches = lively_model(caissa(64)), [sample_examples(600), random_examples(caissa(64), 600)]
     with CpuDevice(threads=3) as peer:
@@ -119,7 +120,6 @@ def test_steps_repeat_and_match_the_cpu(device):
 @pytest.mark.parametrize(
     ("like", "steps"), [(CAISSA_15, 200), (OTHERS["bullet-buckets"], 70)], ids=["rounded", "floats"]
 )
-@pytest.mark.slow_on_cuda
 def test_idle_rows_catch_up_with_the_bits_of_dense_adamw(device, like, steps):
     assert check_catch_up(device, steps, like).error == 0
 
@@ -215,6 +215,7 @@ def test_accumulators_wrap_as_in_the_engine(device):
     np.testing.assert_array_equal(Evaluator(device, net).raw_outputs(examples), reference.engine(net, examples))
 
 
+@pytest.mark.quick
 def test_the_formula_net_gives_the_golden_outputs(device_name, tmp_path):
     write_net(tmp_path / "formula.pnn", formula_net())
     assert hashlib.sha256((tmp_path / "formula.pnn").read_bytes()).hexdigest() == SHA256

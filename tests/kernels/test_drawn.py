@@ -10,7 +10,7 @@ from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.checks import check_kernels, check_steps
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples
-from cudatrainer.formats.pnn import write_net
+from cudatrainer.formats.net_files import write_net
 from cudatrainer.nets.model import pack
 from tests.drawn_architectures import drawn, drawn_text
 from tests.formats.compiled_header import built, outputs_of
@@ -19,12 +19,12 @@ from tests.support import eval_net, succeed
 pytestmark = pytest.mark.long
 
 FACTOR = int(os.environ.get("SEARCH_FACTOR", 1))
-DRAWS = [(front, seed) for front in range(6 * FACTOR) for seed in range(5)]
-IN_THE_EMULATOR = [
-    (0, 1),
-    (1, 0),
-    *(pytest.param(*each, marks=pytest.mark.slow) for each in [(2, 2), (3, 3), (6, 0), (9, 4)]),
+DRAWS = [
+    pytest.param(front, seed, marks=pytest.mark.slow if front > 1 else ())
+    for front in range(6 * FACTOR)
+    for seed in range(5)
 ]
+IN_THE_EMULATOR = [(0, 1), (1, 0), (2, 2), (3, 3), (6, 0), (9, 4)]
 
 
 def away_from_kinks(model, count):

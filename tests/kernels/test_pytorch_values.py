@@ -27,7 +27,6 @@ def assert_close(found, expected, limit):
 
 
 @pytest.mark.parametrize("case", GRADIENT_CASES)
-@pytest.mark.slow_on_cuda
 def test_the_gradients_are_autograds(device, case):
     architecture, flags, _ = GRADIENT_CASES[case]
     examples, recipe = random_examples(architecture, POSITIONS), optimizer_of(Settings(**flags))

@@ -1,5 +1,6 @@
-"""The CUDA kernels of flat and of listed tables under Numba's simulator, against the float64 reference."""
+"""The CUDA kernels of flat and listed tables and of PSQT under Numba's simulator, against the float64 reference."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -16,11 +17,11 @@ from cudatrainer.nets.presets import PRESETS
 from cudatrainer.optimizers import USUAL, LayerSteps, OptimizerSettings
 from kernels import optimizer
 from kernels.buffers import FtStep
-from kernels.cuda import flat, listed
+from kernels.cuda import flat, listed, psqt
 from kernels.formulas import LayerStep
 from kernels.spec import MAX_PIECES
 from tests.kernels.simulated_case import STREAM, Case
-from tests.kernels.simulator import SimulatedStream
+from tests.kernels.simulator import SimulatedStream, poisoned
 from tests.own_architectures import OTHERS
 
 pytestmark = [pytest.mark.simulator, pytest.mark.filterwarnings("ignore:overflow encountered")]
@@ -49,10 +50,10 @@ def test_sum_flat_gradient_and_update_flat_and_quantize_ft(flat_case):
     assert relative_error(case.work.slabs, layout.stack_floats(case.backward.gradients)) < SIXTEEN_BIT_LIMIT
 
     parameters, recipe = case.parameters(case.model, 0), OptimizerSettings(ft_decay=0.1)
-    step = FtStep(LayerStep(*np.float32(LayerSteps(recipe, layout.layer, True, case.positions).at(1, 0.01))), 0)
+    step = FtStep([LayerStep(*np.float32(LayerSteps(recipe, layout.layers[0], True, case.positions).at(1, 0.01)))], 0)
     flat.update_flat(SimulatedStream(max_blocks=2), case.batch, parameters, case.l1_weights, case.work, step)
     assert case.work.slabs[owned].any()
-    expected = reference.step(case.model, layout.layer, layout.unstack_floats(case.work.slabs), 0.01, recipe)
+    expected = reference.step(case.model, layout.layers[0], layout.unstack_floats(case.work.slabs), 0.01, recipe)
     for found, arrays in zip(parameters.floats, expected, strict=True):
         np.testing.assert_allclose(found[owned], layout.stack_floats(arrays)[owned], rtol=1e-4, atol=1e-7)
     np.testing.assert_array_equal(parameters.forward_weights[owned], parameters.weights[owned])
@@ -68,14 +69,42 @@ def test_a_step_of_the_first_rows_of_threats():
     listed.count_threats(STREAM, batch)
     listed.keep_deltas(STREAM, batch, case.l1_weights, work)
     expected = ti.stack_floats(case.backward.gradients)
-    step = FtStep(LayerSteps(USUAL, ti.layer, False, case.positions).at(1, 0.01), steps_since_sync=0)
-    first = int(np.flatnonzero(batch.threat_entries)[0])
+    step = FtStep([LayerSteps(USUAL, ti.layers[0], False, case.positions).at(1, 0.01)], steps_since_sync=0)
+    first = int(np.flatnonzero(batch.listed_entries)[0])
     for crowd, blocks in ((2, 1), (case.positions, 2 + first // listed.WARPS)):
         parameters.first_moments[:] = 0
-        work.threats.row_ends[rows:] = 1000  # the other rows' entries go out of the way
-        with mock.patch.multiple(listed, THREAT_ROWS=rows, CROWD=crowd, CROWDED_BLOCKS=1):
+        work.listed.row_ends[rows:] = 1000  # the other rows' entries go out of the way
+        with (
+            mock.patch.multiple(listed, CROWD=crowd, CROWDED_BLOCKS=1),
+            mock.patch.dict(vars(case.topology), listed_starts=(0, rows)),
+        ):
             listed.schedule_threat_rows(STREAM, batch, batch, work, step)
             listed.update_threats(SimulatedStream(blocks), batch, parameters, case.l1_weights, work, step)
         own = slice(first * 32, (first + 1) * 32)
         assert relative_error(10 * parameters.first_moments[own], expected[own]) < GRADIENT_LIMIT
         np.testing.assert_array_equal(parameters.quantized[own], quantize(parameters.weights[own], 255))
+
+
+def test_psqts_sums_and_gradient():
+    """A thread a weight would take minutes, so only FT's first rows are converted."""
+    architecture = small_architecture(32, 1, 2, PRESETS["stockfish-19"])
+    case = Case(
+        architecture, make_examples(parse_fens([FEN, FEN.replace(" w", " b"), FEN.replace("1K6", "2K5")]), architecture)
+    )
+    topology, span = case.topology, case.topology.psqt_span
+    whole, floats = poisoned(3, np.int32), poisoned(3, np.float32)
+    psqt.sum_psqt(STREAM, case.batch, case.copies.quantized[span], whole)
+    psqt.sum_psqt(STREAM, case.batch, case.copies.rounded[span], floats)
+    expected = reference.psqt_difference(topology, case.net.tensors, case.examples)
+    assert whole.tolist() == reference.divided(expected, 2).tolist() and (expected % 2).any()
+    np.testing.assert_allclose(floats, expected / 2 / 9600, rtol=1e-4)
+
+    sums = np.zeros(span.stop - span.start, np.int64)
+    work = SimpleNamespace(
+        psqt=np.float32([0.5, -0.25, 2]), psqt_sums=sums, psqt_gradient=poisoned(sums.size, np.float32)
+    )
+    psqt.sum_psqt_gradient(SimulatedStream(max_blocks=2), case.batch, work)
+    gradient = sums * 2.0**-32
+    assert work.psqt_gradient[:512].any() and not gradient[:512].any()
+    gradient[:512] = work.psqt_gradient[:512]
+    assert gradient @ case.copies.quantized[span] == work.psqt @ expected / 2

@@ -10,8 +10,9 @@ from cudatrainer.diagnostics.harness import random_examples, small_architecture
 from cudatrainer.nets.model import Model, pack
 from cudatrainer.optimizers import LayerSteps, OptimizerSettings
 from kernels import backward, optimizer
-from kernels.buffers import CHUNK, PLAN_WORDS, DenseCopies, DenseUpdate, FtStep, PlannedBatch, Workspace
+from kernels.buffers import CHUNK, PLAN_WORDS, DenseCopies, FtStep, PlannedBatch, Workspace
 from kernels.cuda import plans
+from kernels.dense_update import DenseUpdate
 from kernels.spec import BUCKET_ROWS
 from tests.kernels.simulated_case import STREAM, Case
 from tests.kernels.simulator import SimulatedStream, poisoned
@@ -77,7 +78,7 @@ def test_schedule_rows(planned, work):
     following.bucket_spills[:], following.row_entries[:100] = TOPOLOGY.ft.buckets, 1
     schedule, step = work.schedule, fifth_step(0)
     schedule.steps_applied[:] = taken = np.arange(TOPOLOGY.ft.rows) % 4
-    plans.schedule_rows(STREAM, planned, following, work, FtStep(step, steps_since_sync=3))
+    plans.schedule_rows(STREAM, planned, following, work, FtStep([step], steps_since_sync=3))
     has_gradient = planned.row_entries[: TOPOLOGY.ft.rows] > 0
     is_due = has_gradient | (np.arange(TOPOLOGY.ft.rows) < 100)
     np.testing.assert_array_equal(schedule.due, is_due * (4 - taken) | has_gradient << plans.SLABS_SHIFT)
@@ -108,11 +109,11 @@ def test_update_ft_and_its_biases(case, planned, work):
     parameters, size = case.parameters(before, 0), TOPOLOGY.ft.rows * TOPOLOGY.width
     work.slabs[:size], work.schedule.due[:] = layout.stack_floats(gradients)[:size], 1 | 1 << plans.SLABS_SHIFT
     optimizer.update_ft(
-        SimulatedStream(max_blocks=3), planned, parameters, None, work, FtStep(fifth_step(0), steps_since_sync=0)
+        SimulatedStream(max_blocks=3), planned, parameters, None, work, FtStep([fifth_step(0)], steps_since_sync=0)
     )
     owned = np.flatnonzero(np.arange(layout.float_size) // TOPOLOGY.width % BUCKET_ROWS < 8)
     assert layout.stack_floats(gradients)[owned].reshape(-1, TOPOLOGY.width).any(axis=1).mean() > 0.5
-    expected = reference.step(before, layout.layer, gradients, RATE, RECIPE)
+    expected = reference.step(before, layout.layers[0], gradients, RATE, RECIPE)
     for found, arrays in zip(parameters.floats, expected, strict=True):
         np.testing.assert_allclose(found[owned], layout.stack_floats(arrays)[owned], rtol=1e-4, atol=1e-7)
     packed, net = owned[owned < size + TOPOLOGY.width], packed_after(before, layout, parameters.weights)
@@ -127,13 +128,20 @@ def test_update_dense(case, work, number):
     work.l1_parts, work.head_parts = parts[0].ravel(), np.hstack(parts[1:]).ravel()
     parameters, copies = case.parameters(before, number), DenseCopies(*(poisoned(c.size, c.dtype) for c in case.copies))
     update = DenseUpdate(
-        TOPOLOGY, layout.layer, range(TOPOLOGY.output_buckets), {layout.layer.name: parameters}, copies
+        TOPOLOGY,
+        layout.layers[0],
+        range(TOPOLOGY.output_buckets),
+        {layout.layers[0].name: parameters},
+        copies,
+        work,
+        None,
     )
-    optimizer.update_dense(STREAM, case.batch, update, work, fifth_step(number))
-    expected = reference.step(before, layout.layer, gradients, RATE, RECIPE)
+    optimizer.update_dense(STREAM, case.batch, update, fifth_step(number))
+    expected = reference.step(before, layout.layers[0], gradients, RATE, RECIPE)
     for found, arrays in zip(parameters.floats, expected, strict=True):
         np.testing.assert_allclose(found, layout.stack_floats(arrays), rtol=1e-4, atol=1e-7)
-    own, net = slice(*TOPOLOGY.dense_starts[number - 1 : number + 1]), packed_after(before, layout, parameters.weights)
+    start = TOPOLOGY.small_starts[layout.layers[0].name]
+    own, net = slice(start, start + layout.float_size), packed_after(before, layout, parameters.weights)
     np.testing.assert_array_equal(copies.quantized[own], layout.stack_quantized(net))
     np.testing.assert_array_equal(copies.rounded[own], layout.stack_rounded(net))
     np.testing.assert_array_equal(copies.unrounded[own], parameters.weights)

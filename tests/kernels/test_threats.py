@@ -7,23 +7,20 @@ import pytest
 
 from cudatrainer.board.fen import format_fen, parse_fens
 from cudatrainer.board.records import as_fields
-from cudatrainer.dataset.batches import arrange
 from cudatrainer.dataset.features import Labelling, make_examples
-from cudatrainer.device.base import constant, download, upload
 from cudatrainer.device.cpu import CpuDevice
-from cudatrainer.diagnostics import reference, reference_threats
+from cudatrainer.diagnostics import reference, reference_inputs
 from cudatrainer.diagnostics.checks import GRADIENT_LIMIT, UNUSUAL, check_catch_up, check_kernels
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples, small_architecture
+from cudatrainer.nets.listed_rows import rows_by_table
 from cudatrainer.nets.model import pack
 from cudatrainer.nets.presets import PRESETS
-from cudatrainer.nets.threats import threats_of
 from cudatrainer.training.scoring import Evaluator
-from kernels.buffers import Batch, ThreatLists
-from kernels.inputs.threats import FIRST_ROWS, INDEX_TABLES, NO_THREAT
-from kernels.spec import THREAT_ROWS
+from tests.kernels.listing import lists_on as listed_on
 from tests.support import GOLDEN, assert_same_model, read_table, sample_examples, sample_records
 
 THREATS = PRESETS["threats"].with_width(32)
+TI = THREATS.listed[0]
 SMALL = small_architecture(32, buckets=2, output_buckets=2, like=THREATS)
 FULL_OF_QUEENS = [
     "k7/8/1QqQqQq1/1qQqQqQ1/1QqQqQq1/1qQqQqQ1/1QqQqQq1/7K w",
@@ -34,21 +31,15 @@ FULL_OF_QUEENS = [
 
 
 def lists_on(device, examples):
-    """[position][side] the sorted rows that the device finds."""
-    count, stream = len(examples.targets), device.stream()
-    host, batch = (Batch(THREATS.topology, count, allocate) for allocate in (np.zeros, device.allocate))
-    positions = arrange(examples, THREATS, host)
-    batch.counts, batch.threats = host.counts, ThreatLists.allocated(count, device.allocate)
-    upload(stream, batch.memory, host.memory)
-    stream.zero(batch.threats.words)
-    device.launchers.list_threats(stream, batch, constant(device, stream, INDEX_TABLES))
-    words, starts, lengths = (download(stream, buffer) for buffer in batch.threats)
-    by_slot = [words[start:].view(np.uint16)[:length] for start, length in zip(starts, lengths, strict=True)]
-    return [[sorted(by_slot[slot].tolist()) for slot in slots] for slots in host.slots.reshape(-1, 2)[positions]]
+    return listed_on(device, THREATS, examples)
+
+
+def threats_of(features, topology):
+    return rows_by_table(features, topology)[1].reshape(len(features), 2, -1)
 
 
 def unfilled(lists):
-    return [[sorted(rows[rows < THREAT_ROWS].tolist()) for rows in pair] for pair in lists]
+    return [[sorted(rows[rows < TI.rows].tolist()) for rows in pair] for pair in lists]
 
 
 @functools.cache
@@ -99,8 +90,8 @@ def test_the_golden_lists(device):
     examples = make_examples(parse_fens(row["fen"] for row in rows), THREATS)
     assert lists_on(device, examples) == expected
     assert unfilled(threats_of(examples.features, THREATS.topology)) == expected
-    assert unfilled(reference_threats.threats(THREATS.topology, examples.features)) == expected
-    assert (INDEX_TABLES[FIRST_ROWS:] <= NO_THREAT).all()
+    pieces = ([rows[rows < THREATS.topology.ft.rows] for rows in pair] for pair in examples.features)
+    assert unfilled([reference_inputs.listed_rows(TI, each) for each in pair] for pair in pieces) == expected
 
 
 def test_ten_thousand_positions_and_boards_full_of_queens_against_python_chess(device):
@@ -152,7 +143,7 @@ def test_the_cpu_sums_long_pieces_of_rows():
 def test_the_longest_lists_sum_the_most_extreme_weights(device):
     net, examples = pack(lively_model(SMALL)), repeated(FULL_OF_QUEENS, 1, SMALL)
     net["TI weights"][:] = np.resize([127, -128, 1, -1, 2], 32)
-    lengths = (threats_of(examples.features, SMALL.topology) < NO_THREAT).sum(axis=2)
+    lengths = (threats_of(examples.features, SMALL.topology) < TI.rows).sum(axis=2)
     net["FT biases"][:] -= lengths[0, 0] * net["TI weights"][0, 0].astype(np.int16)
     np.testing.assert_array_equal(Evaluator(device, net).raw_outputs(examples), reference.engine(net, examples))
 
@@ -178,7 +169,7 @@ def test_an_outlier_does_not_drown_the_other_rows(device):
     harness = Harness(device, model, [examples])
     harness.train(1)
     expected = reference.backward(reference.forward(model, examples), examples).gradients["TI weights"][0]
-    others = np.setdiff1d(np.arange(THREAT_ROWS), threats_of(examples.features[:1], SMALL.topology))
+    others = np.setdiff1d(np.arange(TI.rows), threats_of(examples.features[:1], SMALL.topology))
     assert (
         reference.relative_error(harness.first_gradients()["TI weights"][0, others], expected[others]) < GRADIENT_LIMIT
     )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from cudatrainer.diagnostics import reference
-from cudatrainer.formats.pnn import write_net
+from cudatrainer.formats.net_files import write_net
 from cudatrainer.nets.definition import parse_definition
 from tests.formula_net import hashed_net
 from tests.own_architectures import STACK_TEXTS, edited

@@ -11,7 +11,7 @@ from cudatrainer import Settings, Trainer
 from cudatrainer.diagnostics.checks import check_kernels
 from cudatrainer.diagnostics.harness import Harness, lively_model
 from cudatrainer.formats.exchange import read_any, write_any
-from cudatrainer.formats.pnn import read_net, read_version, write_net
+from cudatrainer.formats.net_files import identify, read_net, write_net
 from cudatrainer.nets.presets import PRESETS
 from tests.analysis.folders import section
 from tests.formula_net import formula_net
@@ -100,7 +100,7 @@ def test_a_loaded_file_decides_and_a_contradiction_names_both(runs, tmp_path):
         folder = tmp_path / str(number) / "run"
         assert_refused(command(*train_arguments(folder, **start, arch="caissa-15")), *both)
         train(folder, **start, iterations=0)
-        assert read_version(folder / "run.pnn") == 17
+        assert identify(folder / "run.pnn").container.version == 17
         assert "new." not in train(folder, **start, arch="caissa-17", iterations=0).err  # no warning of the file
     assert_refused(command(*train_arguments(runs / "new")), "--overwrite", *both)
     assert_refused(command("evalNet", "--net", net, "--arch", "caissa-15", FEN), *both)
@@ -134,7 +134,7 @@ def test_the_other_commands(runs, tmp_path, monkeypatch):
     errors = section(command("inspectNet", "--net", net, "--data", SAMPLE, "--maxPositions", "2K").out, "RMSE")
     assert [row[:2] for row in errors[14:16]] == [["14", "30-32, no queen"], ["15", "30-32, a queen"]]
     assert command("permuteNet", "--net", net, "--out", tmp_path / "p.pnn", "--maxPositions", "1K", SAMPLE).status == 0
-    assert read_version(tmp_path / "p.pnn") == 17
+    assert identify(tmp_path / "p.pnn").container.version == 17
     assert ["arch", "caissa-15", "caissa-17"] in section(
         command("compareRuns", runs / "old", runs / "new").out, "Settings"
     )

@@ -10,7 +10,7 @@ from cudatrainer.analysis.diagnosis import accumulator_bounds
 from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.harness import lively_model
 from cudatrainer.formats.checkpoint import read_summary
-from cudatrainer.formats.pnn import write_net
+from cudatrainer.formats.net_files import write_net
 from cudatrainer.nets.model import pack
 from cudatrainer.nets.presets import PRESETS
 from cudatrainer.nets.sums import first_overflow, reaches

@@ -8,8 +8,9 @@ import pytest
 from cudatrainer import Settings, read_run
 from cudatrainer.analysis.diagnosis import accumulator_bounds
 from cudatrainer.formats.exchange import read_any
-from cudatrainer.formats.pnn import file_size, read_net
+from cudatrainer.formats.net_files import read_net
 from cudatrainer.nets.accumulators import accumulate
+from cudatrainer.nets.containers.sizes import file_size
 from cudatrainer.nets.presets import PRESETS
 from cudatrainer.runs.stages import stages_of
 from tests.analysis.folders import section

@@ -91,14 +91,14 @@ def assert_close(run, expected_run):
     ("count", "choice", "arch"),
     [
         (2, "cpu", "caissa-15"),
-        (3, "cpu", "gated"),
+        pytest.param(3, "cpu", "gated", marks=pytest.mark.slow),
+        pytest.param(2, "cpu", "stockfish-19", marks=pytest.mark.slow),
         pytest.param(3, "cpu", "caissa-17", marks=pytest.mark.slow),
         *(pytest.param(2, "cpu", arch, marks=pytest.mark.slow) for arch in ("caissa-12", "bullet-simple", "threats")),
         pytest.param(2, "cpu", "bullet-multilayer", marks=pytest.mark.slow),
         *(pytest.param(2, "cuda", arch, marks=pytest.mark.cuda) for arch in ("caissa-17", "bullet-simple")),
     ],
 )
-@pytest.mark.slow_on_cuda
 def test_ranks_match_one_process_and_repeat(tmp_path, monkeypatch, count, choice, arch):
     monkeypatch.setenv("EMULATOR_DEVICES", "2")
     alone, first, second = (tmp_path / name / "run" for name in ("alone", "first", "second"))

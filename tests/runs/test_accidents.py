@@ -135,16 +135,15 @@ def test_copying_onto_the_latest_changes_no_other_file(is_old):
 
 SIGNAL_IN_A_SAVE = """
 import os, signal, sys
-from cudatrainer.formats import pnn
-header_of = pnn.header_of
-def signalling(*arguments):
-    if len(arguments) == 2:  # a net's file is open
-        pnn.header_of = header_of
-        os.kill(os.getpid(), signal.SIGTERM)
-        for descriptor in (1, 2):
-            os.write(descriptor, b"as any library may")
-    return header_of(*arguments)
-pnn.header_of = signalling
+from cudatrainer.formats import net_files
+pieces = net_files._pieces
+def signalling(*arguments):  # a net's file is open
+    net_files._pieces = pieces
+    os.kill(os.getpid(), signal.SIGTERM)
+    for descriptor in (1, 2):
+        os.write(descriptor, b"as any library may")
+    return pieces(*arguments)
+net_files._pieces = signalling
 import cudatrainer.__main__
 """
 

@@ -6,7 +6,8 @@ from cudatrainer import Settings, Trainer, read_run
 from cudatrainer.formats.checkpoint import read_checkpoint
 from cudatrainer.nets.presets import PRESETS
 from cudatrainer.training.recipes import FIXED, values_of
-from tests.support import ROOT, SAMPLE, assert_refused, command, same_bytes, sample_records, succeed
+from tests.own_architectures import arch_flag
+from tests.support import ROOT, SAMPLE, assert_refused, command, same_bytes, sample_records, succeed, train
 
 CONFIGS = ROOT / "data/configs"
 RECORDS = sample_records(40000)
@@ -193,3 +194,9 @@ def test_what_a_flag_leaves_idle_in_a_config_is_no_mistake_and_neither_is_a_star
     assert_refused(command(*arguments("first", "--resume", "auto", "--lrGamma", 0.5)), "--lrGamma")
     run("second", *FLAT, "--config", CONFIGS / "small.yaml", "--net", "first/first.bin", "--iterations", 0)
     assert_refused(command(*arguments("third", *FLAT, "--net", "first/first.bin", "--ftInit", 0.5)), "--ftInit")
+
+
+def test_autos_small_start_survives_a_shift(tmp_path):
+    """If all of L1's inputs were cut to zero, every later clamp would be shut, and no gradient would pass."""
+    train(tmp_path / "run", arch=arch_flag("wide-dual", tmp_path), positionsPerIteration=256, iterations=1)
+    assert (read_checkpoint(tmp_path / "run/run.ckpt").model.first_moments["L1 weights"] != 0).mean() > 0.2

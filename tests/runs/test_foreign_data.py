@@ -47,6 +47,7 @@ def test_a_mix_resumes_to_the_same_net_and_leaves_the_data_alone(tmp_path, folde
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_a_run_from_binpack_survives_a_kill(tmp_path, folder):
     assert kill_at_random(tmp_path, kills=1, seed=1, data=folder / "binpack.binpack")
 

@@ -8,7 +8,7 @@ from cudatrainer.dataset.sampler import Cursor
 from cudatrainer.device.cpu import CpuDevice
 from cudatrainer.formats.checkpoint import write_checkpoint
 from cudatrainer.formats.exchange import read_any
-from cudatrainer.formats.pnn import read_net
+from cudatrainer.formats.net_files import read_net
 from cudatrainer.nets.model import pack
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.loading import load_packed

@@ -10,7 +10,7 @@ import pytest
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import read_any, write_any
-from cudatrainer.formats.pnn import read_net, write_net
+from cudatrainer.formats.net_files import read_net, write_net
 from cudatrainer.nets.model import pack
 from cudatrainer.nets.presets import architecture_spelled, spelling
 from tests.analysis.folders import section

@@ -7,7 +7,7 @@ from cudatrainer import Trainer, read_run
 from cudatrainer.board.records import as_fields
 from cudatrainer.dataset.features import Labelling, make_examples
 from cudatrainer.formats.exchange import read_any
-from cudatrainer.formats.pnn import read_net
+from cudatrainer.formats.net_files import read_net
 from cudatrainer.nets.model import AVERAGE, pack
 from cudatrainer.nets.presets import CAISSA_15
 from cudatrainer.settings import WinCurve

@@ -101,6 +101,7 @@ class FailingDisk:
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_each_write_sync_and_rename_of_a_save_may_fail(tmp_path):
     flags = {"arch": "bullet-simple", "checkpointInterval": 1024, "detailsInterval": 1024, "stopAt": 2048}
     train(tmp_path / "start/run", iterations=1, **flags)

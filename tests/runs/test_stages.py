@@ -56,6 +56,7 @@ def test_each_stage_has_its_own_recipe_and_data(tmp_path):
     assert "dataBytes=96000" in (tmp_path / "run/tune/tune-settings.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_file_gets_its_name_loses_nothing(tmp_path):
     """From the kill on, no file can be written, so nothing can be saved on the way out."""
     with mock.patch("os.replace", wraps=os.replace) as replace:

@@ -19,7 +19,10 @@ from cudatrainer.support import values
 from cudatrainer.support.text import read_text
 
 # Where two presets fit a file that does not say which it is, the first counts.
-PRESET_NAMES = "caissa-15", "caissa-17", "caissa-12", "bullet-simple", "bullet-buckets", "bullet-multilayer", "threats"
+PRESET_NAMES = (
+    *("caissa-15", "caissa-17", "caissa-12", "bullet-simple", "bullet-buckets", "bullet-multilayer", "threats"),
+    *(f"stockfish-{version}" for version in ("15.1", "16", "16.1", "17.1", "small", "18", "19")),
+)
 MAX_DEFINITION_BYTES = 1 << 16
 ADDED_FACTORIZER, ADDED_CLIP = "+factorizer", 0.99
 
@@ -43,10 +46,11 @@ def with_added_factorizer(architecture: Architecture) -> Architecture:
 
 
 def _parsed(text: str, source: object) -> Architecture:
-    """A copy of a preset is that preset, at whatever width."""
+    """A copy of a preset is that preset, at whatever width. Some presets differ in nothing but their widths."""
     found = parse_definition(text, source)
     known = itertools.chain(PRESETS.values(), map(with_added_factorizer, PRESETS.values()))
-    return next((each.with_width(found.width) for each in known if each.definition == found.definition), found)
+    alike = (each for each in known if each.definition == found.definition)
+    return min(alike, key=lambda each: each.width != found.width, default=found).with_width(found.width)
 
 
 def spelling_of(architecture: Architecture) -> str:

@@ -115,6 +115,7 @@ def test_without_python_chess_the_error_says_what_to_install(tmp_path, monkeypat
     ],
     ids=["decorations", "tags", "games", "open tags"],
 )
+@pytest.mark.slow
 def test_a_long_line_is_read_in_one_pass(tmp_path, line):
     """No clock is needed: in time that grows with the square of the line, each would take from minutes to hours."""
     tally = Tally(tmp_path, "game", is_quiet=True)

@@ -1,5 +1,6 @@
 // Loads, stores and atomics, each checked against what other threads have done to the same word.
 // No two threads count as ordered without a barrier, not even the lanes of one warp.
+#include <array>
 #include <bit>
 #include <cstring>
 #include <span>
@@ -150,9 +151,12 @@ void atomic(const Warp& warp, const Instruction& instruction, Mask mask) {
     for_each_lane<SPACE, Kind::ATOMIC>(warp, instruction, mask, [&](int lane, std::byte* bytes) {
         T old;
         std::memcpy(&old, bytes, sizeof(T));
-        T value = Combine{}(old, std::bit_cast<T>(warp.rows[instruction.operands[1 + RETURNS].row][lane]));
+        std::array<uint32_t, sizeof(T) / 4> words;
+        for (size_t k = 0; k < words.size(); ++k) words[k] = warp.rows[instruction.operands[1 + RETURNS].row + k][lane];
+        T value = Combine{}(old, std::bit_cast<T>(words));
         std::memcpy(bytes, &value, sizeof(T));
-        if (RETURNS) warp.rows[instruction.operands[1].row][lane] = std::bit_cast<uint32_t>(old);
+        words = std::bit_cast<decltype(words)>(old);
+        for (size_t k = 0; RETURNS && k < words.size(); ++k) warp.rows[instruction.operands[1].row + k][lane] = words[k];
     });
 }
 
@@ -162,6 +166,7 @@ struct Smaller {
 
 template <Space SPACE, bool RETURNS>
 Handler atomic_handler(const Opcode& opcode, int width) {
+    if (width == 8 && opcode.has("add") && opcode.has("u64")) return atomic<SPACE, uint64_t, std::plus<>, RETURNS>;
     if (width != 4) return nullptr;
     if (opcode.has("or")) return atomic<SPACE, uint32_t, std::bit_or<>, RETURNS>;
     if (opcode.has("min") && opcode.has("u32")) return atomic<SPACE, uint32_t, Smaller, RETURNS>;

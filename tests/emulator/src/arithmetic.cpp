@@ -196,6 +196,10 @@ Handler conversion(const Opcode& opcode) {
         return lanewise<s32, float>([](float a) {
             return a != a ? 0 : a >= 0x1p31f ? std::numeric_limits<s32>::max() : s32(a < -0x1p31f ? -0x1p31f : a);
         });
+    if (from == "f32" && to == "s64" && opcode.has("rzi"))
+        return lanewise<s64, float>([](float a) {
+            return a != a ? 0 : a >= 0x1p63f ? std::numeric_limits<s64>::max() : s64(a < -0x1p63f ? -0x1p63f : a);
+        });
     auto convert = [&]<class From>(From) -> Handler {
         if (to == "f32") return opcode.has("rn") ? lanewise<float, From>([](From a) { return a; }) : nullptr;
         return with_integer(to, []<class To>(To) { return lanewise<To, From>([](From a) { return a; }); });
