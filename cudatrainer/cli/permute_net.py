@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     # An engine that reads format 14 must be able to load the result too.
     layout, is_net = net.architecture.layout, layout_of(source, net.architecture) == "pnn"
     container = (
-        net_files.identify(source, net.architecture).container if is_net and layout.container.has_header else None
+        net_files.identify(source, net.architecture).container if is_net and layout.container.tells_kind else None
     )
     out = arguments.out or source.with_name(f"{source.stem}-permuted{layout.suffix}")
     output = Output(out, [*net_inputs(arguments), *data.files], arguments.overwrite)

@@ -11,6 +11,7 @@ from kernels.spec import BUCKET_ROWS, Table
 
 LETTERS = "PNBRQK"
 Board: TypeAlias = dict[int, tuple[int, str]]  # by square: whether the piece is the opponent's, and its letter
+Threat: TypeAlias = tuple[int, str, int, str, int, int]  # the attacker and the victim as on a board, and their squares
 
 
 def _reaches(piece: str, is_enemy: int, source: int, target: int) -> bool:
@@ -29,38 +30,42 @@ def _reaches(piece: str, is_enemy: int, source: int, target: int) -> bool:
 
 
 @functools.cache
-def _pairs(piece: str, is_enemy: int) -> list[dict[int, tuple[int, range]]]:
-    """[source][target]: the pair's number, and the squares between the two."""
-    pairs, count = [dict[int, tuple[int, range]]() for _ in range(64)], 0
-    for source, target in np.ndindex(64, 64):
+def _targets(piece: str, is_enemy: int) -> list[dict[int, range]]:
+    """[source][target]: the squares between the two."""
+    targets = [dict[int, range]() for _ in range(64)]
+    for source, target in itertools.product(range(64), repeat=2):
         if _reaches(piece, is_enemy, source, target):
             distance = 1 if piece == "N" else max(abs(target // 8 - source // 8), abs(target % 8 - source % 8))
             step = (target - source) // distance
-            pairs[source][target], count = (count, range(source + step, target, step)), count + 1
-    return pairs
+            targets[source][target] = range(source + step, target, step)
+    return targets
 
 
 @functools.cache
-def _attackers(all_victims: tuple[str, ...]) -> tuple[dict[str, tuple[str, int, int]], int]:
-    """By attacker: its victims, how many pairs of squares it can join, and its first row. Then the rows of one side."""
-    attackers, start = {}, 0
-    for attacker, victims in zip(LETTERS, (each.replace("none", "") for each in all_victims), strict=True):
-        pairs = sum(map(len, _pairs(attacker, 0)))
-        attackers[attacker] = victims, pairs, start
-        start += 2 * len(victims) * pairs
-    return attackers, start
+def _threat_rows(all_victims: tuple[str, ...], order: str) -> dict[Threat, int]:
+    """Every threat that there can be, numbered in the order of the rows."""
+    victims = dict(zip(LETTERS, (each.replace("none", "") for each in all_victims), strict=True))
+    threats = [
+        (is_enemy, attacker, hits_enemy, victim, source, target)
+        for is_enemy, attacker, hits_enemy in itertools.product((0, 1), LETTERS, (0, 1))
+        for victim in victims[attacker]
+        for source in range(64)
+        for target in _targets(attacker, is_enemy)[source]
+    ]
+    if order == "by-square":
+        threats.sort(key=lambda t: (LETTERS.index(t[1]), t[0], t[4], victims[t[1]].index(t[3]), t[2], t[5]))
+    return {threat: row for row, threat in enumerate(threats)}
 
 
 def _threats(board: Board, inputs: Any) -> list[int]:
-    (attackers, side_rows), rows = _attackers(inputs.victims), []
+    row_of, rows = _threat_rows(inputs.victims, inputs.order), []
     for source, (is_enemy, attacker) in board.items():
-        victims, pairs, start = attackers[attacker]
-        for target, (number, between) in _pairs(attacker, is_enemy)[source].items():
+        for target, between in _targets(attacker, is_enemy)[source].items():
             hits_enemy, victim = board.get(target, (0, "-"))
             is_repeat = victim == attacker and source < target and (attacker != "P" or hits_enemy != is_enemy)
-            if victim in victims and not is_repeat and board.keys().isdisjoint(between):
-                slot = victims.index(victim) + len(victims) * hits_enemy
-                rows.append(side_rows * is_enemy + start + pairs * slot + number)
+            row = row_of.get((is_enemy, attacker, hits_enemy, victim, source, target))
+            if row is not None and board.keys().isdisjoint(between) and not (is_repeat and inputs.mutual == "once"):
+                rows.append(row)
     return rows
 
 

@@ -12,11 +12,12 @@ from cudatrainer.formats.c_layers import dense_layers, indented, l1_input, l1_pr
 from cudatrainer.nets.architecture import Architecture, EvalRule
 from cudatrainer.nets.containers.sizes import unpadded_size
 from cudatrainer.nets.evals import MAX_EVAL, is_certain
+from cudatrainer.nets.layout import ZSTD
 
 
 def _evaluation(architecture: Architecture) -> Iterator[str]:
-    scale, one = round(architecture.eval_scale), round(architecture.topology.output_scale)
-    if architecture.eval_rule is EvalRule.TRUNCATE:
+    scale, one = architecture.eval_ratio
+    if architecture.eval_rule is not EvalRule.CAISSA:
         yield f"return (int)(raw * {scale} / {one});"
         return
     for sign, beyond in ((1, ">="), (-1, "<=")):
@@ -56,6 +57,7 @@ def c_header(architecture: Architecture) -> str:
         **{key: "".join(f"{text}\n\n" for text in texts) for key, texts in functions.items()},
         **c_inputs.psqt_parts(topology),
         network=architecture,
+        unzipping="                 after `zstd -d`, which this file does not do" * (layout.compression == ZSTD),
         width=topology.width,
         neurons=topology.neurons,
         top=topology.whole_top,

@@ -5,18 +5,19 @@ from collections.abc import Iterator
 
 from cudatrainer.formats.c_layers import c_float, c_type, indented, loop, member
 from cudatrainer.formats.net_files import blocks_of
-from cudatrainer.nets.layout import LEB128_MAGIC, Layout, Part, c_expectation
+from cudatrainer.nets.layout import LEB128, LEB128_MAGIC, Layout, Part, c_expectation
 from kernels.inputs import ROW_ORDERS
 from kernels.spec import Tensor, Topology
 
 LEB128_READER = """\
 /* Seven bits a byte, the lowest first. Returns where the value ends, or NULL if it does not. */
-static inline const unsigned char *nnue_leb128(const unsigned char *at, const unsigned char *end, int64_t *value) {
+static inline const unsigned char *nnue_leb128(const unsigned char *at, const unsigned char *end, int is_signed,
+                                               int64_t *value) {
     *value = 0;
     for (int bits = 0; bits < 35 && at < end; bits += 7) {
         *value |= (int64_t)(*at & 127) << bits;
         if (*at++ < 128) {
-            *value -= (int64_t)(at[-1] & 64) << (bits + 1);
+            if (is_signed) *value -= (int64_t)(at[-1] & 64) << (bits + 1);
             return at;
         }
     }
@@ -41,7 +42,17 @@ def members(topology: Topology) -> Iterator[str]:
             yield f"{c_type(tensor.quantization.dtype)} {member(tensor)}{sizes};"
 
 
-def _reading(topology: Topology, part: Part, is_shared: bool) -> Iterator[str]:
+def _value(part: Part, is_leb128: bool) -> Iterator[str]:
+    yield f"{c_type(part.file_type)} value;"
+    if not is_leb128:
+        yield "NNUE_READ(value);"
+        return
+    is_float = part.file_type == "float32"
+    yield from ("int64_t whole;", f"if (!(at = nnue_leb128(at, end, {int(not is_float)}, &whole))) return 0;")
+    yield "memcpy(&value, &whole, sizeof(value));"
+
+
+def _reading(layout: Layout, topology: Topology, part: Part, is_shared: bool) -> Iterator[str]:
     (output_buckets, runs, outputs, run), field, quantization = part.shape, part.field, part.tensor.quantization
     counts = {"b": output_buckets if is_shared else 1, "i": runs, "o": outputs, "k": run}
     order = [name for name in ("ibok" if field.output_buckets_inside else "biok") if counts[name] > 1]
@@ -53,21 +64,20 @@ def _reading(topology: Topology, part: Part, is_shared: bool) -> Iterator[str]:
     value = f"nnue_whole(value, {c_float(quantization.scale)})" if part.is_rounded_on_loading else "value"
     unless_padding = f"if ({row} < {part.tensor.shape[1]}) " if field.input_multiple > 1 else ""
     loops = " ".join([*(loop(name, counts[name]) for name in order), "{"])
-    if field.is_compressed:
-        yield from (loops, "    int64_t value;", "    if (!(at = nnue_leb128(at, end, &value))) return 0;")
-    else:
-        yield from (loops, f"    {c_type(part.file_type)} value;", "    NNUE_READ(value);")
+    yield from (loops, *indented(_value(part, field.is_compressed or layout.compression == LEB128)))
     yield from (f"    {unless_padding}{targets} = ({c_type(quantization.dtype)}){value};", "}")
 
 
-def _lot(topology: Topology, before: bytes, parts: list[Part], is_shared: bool, is_last: bool) -> Iterator[str]:
+def _lot(
+    layout: Layout, topology: Topology, before: bytes, parts: list[Part], is_shared: bool, is_last: bool
+) -> Iterator[str]:
     if before:
         yield c_expectation(before)
     for block in blocks_of(parts):
         if block[0].field.is_compressed:
             yield from (f'NNUE_EXPECT("{LEB128_MAGIC.decode()}");', "NNUE_SKIP(4); /* the block's size */")
         for part in block:
-            yield from _reading(topology, part, is_shared)
+            yield from _reading(layout, topology, part, is_shared)
     if padding := parts[-1].padding:
         yield f"NNUE_SKIP({f'NNUE_MIN({padding}, end - at)' if is_last else padding});"
 
@@ -76,14 +86,14 @@ def loader(layout: Layout, topology: Topology) -> Iterator[str]:
     """A file may lack its last padding."""
     shared, *by_bucket = itertools.islice(layout.lots(topology), 2)
     yield from layout.container.c_header_reader(topology)
-    yield from _lot(topology, *shared, is_shared=True, is_last=not by_bucket)
+    yield from _lot(layout, topology, *shared, is_shared=True, is_last=not by_bucket)
     for first in by_bucket:
         yield loop("b", topology.output_buckets) + " {"
-        yield from indented(_lot(topology, *first, is_shared=False, is_last=True))
+        yield from indented(_lot(layout, topology, *first, is_shared=False, is_last=True))
         yield "}"
 
 
 def loader_functions(layout: Layout) -> Iterator[str]:
-    if layout.is_compressed:
+    if layout.has_blocks or layout.compression == LEB128:
         yield LEB128_READER
     yield from (ROW_ORDERS[name].c_text for name in {field.row_order for field in layout.fields} if name)

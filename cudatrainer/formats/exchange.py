@@ -3,7 +3,6 @@
 These functions go by the file alone. `runs/loading.py` also asks the files beside it.
 """
 
-import os
 from pathlib import Path
 
 from cudatrainer.errors import TrainerError, file_errors
@@ -13,7 +12,6 @@ from cudatrainer.formats.checkpoint import Checkpoint
 from cudatrainer.formats.circle_model import read_circle_model, write_circle_model
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.containers import NET_SUFFIXES
-from cudatrainer.nets.containers.sizes import is_headerless_net
 from cudatrainer.nets.model import Model, PackedNet, check_fits, pack, unpack
 from cudatrainer.nets.presets import PRESETS, differing_keys, with_added_factorizer
 
@@ -26,14 +24,14 @@ NET_LAYOUTS = tuple(
 def layout_of(path: Path, asked: Architecture | None = None) -> str:
     """A key of MAGICS, or `pnn` for any packed net. One without a header counts only if `asked` has none."""
     with file_errors(path, "read"), open(path, "rb") as file:
-        head, size = file.read(4), os.fstat(file.fileno()).st_size
+        head = file.read(4)
     found = [layout for layout, magic in MAGICS.items() if head.startswith(magic)]
     if net_files.container_of(head, asked):
         return "pnn"
-    if asked and not asked.layout.container.has_header:
-        fits = is_headerless_net(asked, size)
-        if not found or (found == ["circle"] and fits):  # its first weight may look like circle's short magic
-            return "pnn"
+    if not found and asked and not asked.layout.container.tells_kind:
+        return "pnn"
+    if found == ["circle"] and net_files.may_be_plain_net(path, asked):  # a weight may look like that short magic
+        return "pnn"
     if found:
         return found[0]
     if len(head) < 4:

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -11,8 +12,9 @@ import numpy as np
 
 from cudatrainer.errors import OverflowingValue, TrainerError, file_errors
 from cudatrainer.formats.bullet_state import read_raw
+from cudatrainer.formats.compression import compressed, uncompressed
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.containers.sizes import size_of
+from cudatrainer.nets.containers.sizes import has_size_of_a_net, size_of
 from cudatrainer.nets.layout import LEB128_MAGIC, Container, Found, Part
 from cudatrainer.nets.model import PackedNet, check_fits, pack
 from cudatrainer.nets.presets import ADDED_FACTORIZER, PRESETS
@@ -32,7 +34,7 @@ def container_of(head: bytes, asked: Architecture | None = None) -> Container | 
 
 def is_told_by_header(architecture: Architecture) -> bool:
     """Whether its nets are read rightly with no word from outside."""
-    return architecture.layout.container.has_header and architecture.name.removesuffix(ADDED_FACTORIZER) in PRESETS
+    return architecture.layout.container.tells_kind and architecture.name.removesuffix(ADDED_FACTORIZER) in PRESETS
 
 
 def blocks_of(parts: Sequence[Part]) -> Iterator[list[Part]]:
@@ -75,28 +77,44 @@ def _pieces(path: Path, net: PackedNet, container: Container) -> Iterator[bytes 
 
 def write_net(path: Path, net: PackedNet, container: Container | None = None) -> int:
     """Returns the file's CRC-32. The net must have passed `runs.probes.check_sums`."""
-    checksum = 0
+    checksum, layout = 0, net.architecture.layout
     with atomic_write(path) as file:
-        for piece in _pieces(path, net, container or net.architecture.layout.container):
+        for piece in compressed(path, _pieces(path, net, container or layout.container), layout.compression):
             file.write(piece)
             checksum = zlib.crc32(piece, checksum)
     return checksum
 
 
-def _identify(path: Path, file: BinaryIO, asked: Architecture | None) -> Found:
-    head = file.read(MAGIC_BYTES)
-    file.seek(0)
-    headerless = asked.layout.container if asked and not asked.layout.container.has_header else None
-    if container := container_of(head, asked) or headerless:
-        return container.identify(path, file, asked, list(PRESETS.values()))
-    if len(head) < MAGIC_BYTES:
-        raise TrainerError(f"{path}: the net is truncated ({len(head)} bytes)")
-    raise TrainerError(f"{path}: not a packed net (.pnn or .nnue) of a known version; {HEADERLESS_HINT}")
+@contextmanager
+def _opened(path: Path, asked: Architecture | None) -> Iterator[tuple[BinaryIO, Found]]:
+    """Gives the file's plain bytes, from the end of its header on."""
+    file: BinaryIO
+    with file_errors(path, "read the net"), open(path, "rb") as file:
+        container = container_of(head := file.read(MAGIC_BYTES), asked)
+        file.seek(0)
+        if not container and asked and not asked.layout.container.tells_kind:
+            container, file = asked.layout.container, uncompressed(path, file, asked)
+        if not container and len(head) < MAGIC_BYTES:
+            raise TrainerError(f"{path}: the net is truncated ({len(head)} bytes)")
+        if not container:
+            raise TrainerError(f"{path}: not a packed net (.pnn or .nnue) of a known version; {HEADERLESS_HINT}")
+        yield file, container.identify(path, file, asked, list(PRESETS.values()))
 
 
 def identify(path: Path, asked: Architecture | None = None) -> Found:
-    with file_errors(path, "read the net"), open(path, "rb") as file:
-        return _identify(path, file, asked)
+    with _opened(path, asked) as (_, found):
+        return found
+
+
+def may_be_plain_net(path: Path, architecture: Architecture | None) -> bool:
+    """Whether the file fits, at some width, an architecture whose files do not tell their kind."""
+    if not architecture or architecture.layout.container.tells_kind:
+        return False
+    if not architecture.layout.compression:
+        return has_size_of_a_net(architecture, path.stat().st_size)
+    with suppress(TrainerError):
+        return identify(path, architecture).container == architecture.layout.container
+    return False
 
 
 def _as_the_engine_loads(path: Path, part: Part, values: np.ndarray) -> np.ndarray:
@@ -139,11 +157,10 @@ def _read_block(path: Path, file: BinaryIO, block: list[Part]) -> list[np.ndarra
 
 
 def read_net(path: Path, asked: Architecture | None = None) -> PackedNet:
-    if asked and not asked.layout.container.has_header and (raw := read_raw(path, asked)):
+    if asked and not asked.layout.container.tells_kind and (raw := read_raw(path, asked)):
         check_fits(raw.architecture.topology, raw.weights, path)
         return pack(raw)
-    with file_errors(path, "read the net"), open(path, "rb") as file:
-        architecture, container, description = _identify(path, file, asked)
+    with _opened(path, asked) as (file, (architecture, container, description)):
         net, layout = replace(PackedNet.zeros(architecture), description=description), architecture.layout
         for before, parts in layout.lots(architecture.topology):
             if _take(path, file, len(before), parts[0]) != before:
@@ -153,6 +170,6 @@ def read_net(path: Path, asked: Architecture | None = None) -> PackedNet:
                     part.put_into(net[part.tensor.name], _as_the_engine_loads(path, part, values))
             if any(file.read(parts[-1].padding)) and container.checks_padding and not any(layout.padding):
                 raise TrainerError(f"{path}: the net is truncated or damaged: its padding is not zero")
-        if container.has_header and (excess := size_of(file) - file.tell()):
+        if container.tells_kind and (excess := size_of(file) - file.tell()):
             raise TrainerError(f"{path}: the net is too long: it has {excess:,} byte(s) after its last tensor")
     return net

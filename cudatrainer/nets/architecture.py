@@ -16,6 +16,7 @@ from kernels.links import Link
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, Dense, Quantization, Table, Topology
 
 FEWEST_PIECES = 2
+SCALE_STEPS = 1 << 14  # a float32 eval scale in the hundreds has no finer ones
 
 OutputBucketTable: TypeAlias = tuple[tuple[int, int], ...]  # [pieces][whether there is a queen]
 
@@ -29,6 +30,7 @@ def by_material(output_bucket_of: Callable[[int, bool], int]) -> OutputBucketTab
 class EvalRule(Enum):
     CAISSA = "caissa"  # rounded, and 19999 once the game looks decided
     TRUNCATE = "truncate"
+    FRACTIONAL = "fractional"  # the same, but the engine's eval scale need not be a whole number
 
 
 class Limits(NamedTuple):
@@ -73,6 +75,12 @@ class Architecture:
     def ten_to_one(self) -> float:
         """The score at which the odds of a win are ten to one. Caissa's is exactly 400."""
         return round(self.eval_scale * math.log(10), 9)
+
+    @property
+    def eval_ratio(self) -> tuple[int, int]:
+        """The engine multiplies its raw output by the first, and divides by the second."""
+        steps = SCALE_STEPS if self.eval_rule is EvalRule.FRACTIONAL else 1
+        return round(self.eval_scale * steps), round(self.topology.output_scale) * steps
 
     @property
     def wiring(self) -> tuple[object, ...]:

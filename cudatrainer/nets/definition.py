@@ -13,9 +13,10 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.nets import wiring
 from cudatrainer.nets.architecture import FEWEST_PIECES, Architecture, EvalRule, Limits, OutputBucketTable, by_material
 from cudatrainer.nets.containers import CONTAINERS
+from cudatrainer.nets.containers.literal_header import spelled_entries
 from cudatrainer.nets.containers.stockfish import STOCKFISH
 from cudatrainer.nets.inputs import PieceSquares
-from cudatrainer.nets.layout import Container, Field, Layout
+from cudatrainer.nets.layout import LEB128, ZSTD, Container, Field, Layout
 from cudatrainer.nets.rules import broken_rules
 from cudatrainer.support import values
 from cudatrainer.support.text import printable
@@ -35,7 +36,6 @@ KEYS = (
 DENSE_KEYS = "outputs", "activation", "reads", "ceiling", "weights", "biases", "factorizer"
 FILE_KEYS = "header", "tensors", "perBucket", "alignment", "padding"
 LIMIT_KEYS = "accumulator", "skip", "fourProducts"
-COMPRESSED = "leb128"
 TYPES = "int8", "int16", "int32", "float32"
 TABLE_TYPES = {"FT": "int16"} | dict.fromkeys(INPUT_SETS, "int8")  # the widest in which an engine holds them
 USUAL_TABLE_SCALE = 255.0
@@ -77,11 +77,13 @@ def _names(value: object) -> list[str]:
     return [" ".join(name.replace("+", " + ").split()) for name in value]
 
 
-def _header(value: object) -> str | int | None:
+def _header(value: object) -> list[str] | str | int | None:
+    if isinstance(value, list):
+        return spelled_entries(value)
     try:
         return STOCKFISH if str(value).lower() == STOCKFISH else values.or_none(values.integer(1, 2**32 - 1))(value)
     except ValueError as error:
-        raise ValueError(f"{STOCKFISH} or {error}") from None
+        raise ValueError(f"a list of entries, {STOCKFISH} or {error}") from None
 
 
 def _output_buckets(value: object) -> int | list[int]:
@@ -126,7 +128,7 @@ class _Layers:
 
     def _tensor(self, layer_name: str, layer: Section, part: str, more_keys: Sequence[str] = ()) -> Quantization:
         """A file may hold a tensor in floats with a scale, or a table in a wider type. The engine converts those."""
-        tensor, name = layer.section(part, ("type", "scale", "clip", *more_keys)), f"{layer_name} {part}"
+        tensor, name = layer.section(part, ("type", "scale", "clip", "storedAs", *more_keys)), f"{layer_name} {part}"
         dtype = file_type = tensor.value("type", values.word_of(TYPES))
         usual_scale = USUAL_TABLE_SCALE if layer_name in TABLE_TYPES else 1.0
         scale = tensor.value("scale", SCALE, usual_scale) if dtype == "float32" else tensor.value("scale", SCALE)
@@ -135,6 +137,10 @@ class _Layers:
             dtype = min(dtype, TABLE_TYPES[layer_name], key=TYPES.index)
         elif dtype == "float32" and scale != 1:
             dtype = "int8" if part == "weights" and round(clip * scale) <= 127 else "int32"
+        if tensor.has("storedAs"):
+            if not (wider := TYPES[TYPES.index(file_type) + 1 : -1]):
+                raise tensor.error("storedAs", f"no integer is wider than {file_type}; leave it out")
+            file_type = tensor.value("storedAs", values.word_of(wider))
         if "init" in more_keys:
             self.deviations.append(tensor.value("init", DEVIATION, None))
         order = ORDERS[tensor.value("order", values.word_of(ORDERS), next(iter(ORDERS)))]
@@ -227,7 +233,7 @@ def _container(file: Section) -> Container:
 def _entries(entries: Sequence[str]) -> Iterator[tuple[str, bool, bool]]:
     """Each tensor's name, whether it is compressed, and whether it joins a block, as B does in `leb128 A + B`."""
     for entry in entries:
-        block = re.fullmatch(f"(?i:{COMPRESSED}) (.*)", entry)
+        block = re.fullmatch(f"(?i:{LEB128}) (.*)", entry)
         names = block[1].split(" + ") if block else [entry]
         yield from ((name, bool(block), place > 0) for place, name in enumerate(names))
 
@@ -249,6 +255,7 @@ def _layout(root: Section, fields: dict[str, Field]) -> Layout:
         per_output_bucket,
         alignment=file.value("alignment", values.integer(1, 4096), 64),
         padding=PADDINGS[file.value("padding", values.word_of(PADDINGS), "zeros")],
+        compression=file.value("compression", values.or_none(values.word_of((LEB128, ZSTD))), None),
     )
 
 

@@ -10,7 +10,8 @@ MAX_EVAL = 19999
 
 def score_of(raw: NDArray[np.int32], architecture: Architecture) -> NDArray[np.float64]:
     """The expected result, from 0 to 1."""
-    unit = round(architecture.eval_scale) / architecture.topology.output_scale / architecture.ten_to_one
+    scale, one = architecture.eval_ratio
+    unit = scale / one / architecture.ten_to_one
     with np.errstate(over="ignore"):
         return 1 / (1 + 10.0 ** (raw * -unit))
 
@@ -21,9 +22,9 @@ def is_certain(raw: NDArray[np.int32], architecture: Architecture) -> NDArray[np
 
 def eval_of(raw: NDArray[np.int32], architecture: Architecture) -> NDArray[np.int64]:
     """The evaluation, in the engine's internal units."""
-    output_scale = round(architecture.topology.output_scale)
-    scaled = np.abs(raw.astype(np.int64)) * round(architecture.eval_scale)
-    if architecture.eval_rule is EvalRule.TRUNCATE:
-        return np.sign(raw) * (scaled // output_scale)
-    size = (scaled + output_scale // 2) // output_scale
+    scale, one = architecture.eval_ratio
+    scaled = np.abs(raw.astype(np.int64)) * scale
+    if architecture.eval_rule is not EvalRule.CAISSA:
+        return np.sign(raw) * (scaled // one)
+    size = (scaled + one // 2) // one
     return np.sign(raw) * np.where(is_certain(raw, architecture), MAX_EVAL, size)

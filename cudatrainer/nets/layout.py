@@ -18,7 +18,8 @@ from kernels.spec import Tensor, Topology
 if TYPE_CHECKING:
     from cudatrainer.nets.architecture import Architecture
 
-LEB128_MAGIC = b"COMPRESSED_LEB128"
+LEB128, ZSTD = "leb128", "zstd"
+LEB128_MAGIC = b"COMPRESSED_LEB128"  # of a block
 
 
 class Found(NamedTuple):
@@ -34,12 +35,12 @@ class Container(ABC):
 
     suffix: ClassVar[str]
     keys: ClassVar[tuple[str, ...]] = ()  # under `file`, besides `header`
-    has_header: ClassVar = True
-    tells_width: ClassVar = False  # otherwise the file's size must, so nothing in it can be compressed
+    tells_kind: ClassVar = True  # by its first bytes, to a reader that has no architecture
+    tells_width: ClassVar = False  # otherwise the file's size must, so it can have no compressed blocks
 
     @classmethod
     @abstractmethod
-    def described(cls, header: str | int | None, file: Section) -> Self | None:
+    def described(cls, header: object, file: Section) -> Self | None:
         """The container of an architecture file that has this `header`, if it is of this kind."""
 
     @property
@@ -158,6 +159,7 @@ class Layout:
     per_output_bucket: tuple[Field, ...] = ()
     alignment: int = 64
     padding: bytes = b"\0"  # repeated
+    compression: str | None = None  # of the whole file
 
     @property
     def suffix(self) -> str:
@@ -168,7 +170,7 @@ class Layout:
         return *self.shared, *self.per_output_bucket
 
     @property
-    def is_compressed(self) -> bool:
+    def has_blocks(self) -> bool:
         return any(field.is_compressed for field in self.fields)
 
     def lots(self, topology: Topology) -> Iterator[tuple[bytes, list[Part]]]:

@@ -25,7 +25,7 @@ def _place_of(part: Part) -> tuple[object, ...]:
 def _reading_of(architecture: Architecture) -> tuple[object, ...]:
     topology = architecture.with_width(TILE).topology
     tensors, (*parts, last) = topology.packed_tensors, architecture.layout.parts(topology)
-    if not architecture.layout.container.has_header:  # such a file may end in any padding
+    if not architecture.layout.container.tells_kind:  # such a file may end in any padding
         last = last._replace(padding=0)
     return (
         [(tensor.name, tensor.shape, tensor.quantization.dtype, tensor.quantization.scale) for tensor in tensors],
@@ -37,7 +37,7 @@ def _reading_of(architecture: Architecture) -> tuple[object, ...]:
             architecture.eval_rule,
         ),
         [_place_of(part) for part in (*parts, last)],
-        architecture.layout.container,
+        (architecture.layout.container, architecture.layout.compression),
     )
 
 

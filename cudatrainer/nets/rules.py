@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from cudatrainer.nets.layout import Layout
+from cudatrainer.nets.layout import LEB128, Layout
 from kernels.activations import ACCUMULATOR_ACTIVATIONS
 from kernels.inputs import ROW_ORDERS
 from kernels.limits import (
@@ -61,11 +61,13 @@ def _of_the_file(topology: Topology, layout: Layout) -> BrokenRules:
         if field.row_order and (obstacle := ROW_ORDERS[field.row_order].obstacle(topology.ft)):
             yield "FT.rows", obstacle
         if field.is_compressed and (field.file_type or tensor.quantization.dtype) == "float32":
-            yield "file.tensors", f"LEB128 holds integers, and the {field.tensor} are floats; leave them uncompressed"
-    if layout.is_compressed and not layout.container.tells_width:
-        yield "file.header", "the size of a compressed file does not tell its width; `stockfish` would work"
-    if layout.is_compressed and layout.alignment != 1:
-        yield "file.alignment", "a compressed file has no padding, so only 1 would work"
+            yield "file.tensors", f"a block holds integers, and the {field.tensor} are floats; leave them uncompressed"
+    if layout.has_blocks and not layout.container.tells_width:
+        yield "file.header", "only `stockfish` has blocks in LEB128; for a whole file, give `compression: leb128`"
+    if layout.compression == LEB128 and layout.container.header(topology):
+        yield "file.header", "every byte of such a file is LEB128, so only `none` would work"
+    if (layout.has_blocks or layout.compression == LEB128) and layout.alignment != 1:
+        yield "file.alignment", "LEB128 has no padding, so only 1 would work"
 
 
 def _of_the_tables(topology: Topology) -> BrokenRules:

@@ -18,7 +18,6 @@ from cudatrainer.formats.circle_model import is_circle_side_file, side_file
 from cudatrainer.formats.exchange import MAGICS, NET_LAYOUTS, exported, read_any, require_kind_of_net, write_any
 from cudatrainer.formats.net_side_file import has_net_side_file, remove_net_side_file, write_net_and_side_file
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.containers.sizes import is_headerless_net
 from cudatrainer.nets.layout import Container
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.nets.presets import PRESETS, files_of
@@ -39,7 +38,7 @@ def _is_net(path: Path, architecture: Architecture) -> bool:
     if net_files.container_of(head_of(path), architecture):
         return True
     known = filter(None, (architecture, architecture_beside(path), *PRESETS.values()))
-    fits = any(is_headerless_net(each, path.stat().st_size) for each in known)
+    fits = any(net_files.may_be_plain_net(path, each) for each in known)
     return (fits or has_net_side_file(path)) and not holds_records(path) and title_of(path) == "a file"
 
 

@@ -15,7 +15,6 @@ from cudatrainer.formats.circle_model import read_circle_model, side_file
 from cudatrainer.formats.exchange import exported, layout_of, require_architecture
 from cudatrainer.formats.net_side_file import architecture_in_side_file
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.containers.sizes import is_headerless_net
 from cudatrainer.nets.likeness import read_alike
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.nets.presets import differing_keys
@@ -48,7 +47,7 @@ def layout_at(path: Path, asked: Architecture | None = None) -> str:
         if (layout := layout_of(path, asked)) != "circle":
             return layout
     for claim in _claims(path) if path.is_file() else ():
-        if is_headerless_net(claim, path.stat().st_size):
+        if net_files.may_be_plain_net(path, claim):
             return "pnn"
     return layout_of(path, asked)
 

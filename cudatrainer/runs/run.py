@@ -99,7 +99,7 @@ class Run:
         preset = PRESETS.get(self.architecture.name.removesuffix(ADDED_FACTORIZER), self.architecture)
         width, engine_width = self.architecture.width, preset.width
         if (
-            width != engine_width and self.architecture.layout.container.has_header
+            width != engine_width and self.architecture.layout.container.tells_kind
         ):  # bullet's presets have no engine of their own
             log.warning(
                 f"the accumulator is {width} wide; the engine loads this net only if it is compiled for that "

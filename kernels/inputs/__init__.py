@@ -4,10 +4,10 @@ An input set is one file, which serves both devices and the C header. It is name
 independently, in diagnostics/reference_inputs.py.
 """
 
-from kernels.inputs.halfka import HalfKAv2Hm
+from kernels.inputs.merged_kings import MergedKings
 from kernels.inputs.pawn_pairs import PawnPairs
 from kernels.inputs.threats import Threats
 
 # By the name of their table in an architecture file. A device keeps the tables end to end, in this order.
 INPUT_SETS = {"TI": Threats, "PP": PawnPairs}
-ROW_ORDERS = {"HalfKAv2_hm": HalfKAv2Hm()}
+ROW_ORDERS = {"merged-kings": MergedKings("PNBRQKpnbrq"), "HalfKAv2_hm": MergedKings("PpNnBbRrQqK", flip=7)}

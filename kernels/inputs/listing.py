@@ -17,6 +17,7 @@ from kernels.spec import BUCKET_ROWS, MAX_PIECES, InputSet
 i64 = cast(type[int], np.int64)
 
 PAWN, KNIGHT, BISHOP, ROOK, QUEEN, KING = range(TYPES := 6)
+LETTERS = "PNBRQK"
 
 
 class Board(NamedTuple):

@@ -12,6 +12,7 @@ from cudatrainer.dataset.importers.source import PIECE_BYTES, Source
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.log import log
 from cudatrainer.support.text import printable
+from cudatrainer.support.zipping import zipped
 
 STANDARD_INPUT = Path("-")
 PACKED_SUFFIXES = ".gz", ".zst", ".bz2", ".xz", ".tar", ".tgz"
@@ -38,20 +39,16 @@ def compression_of(head: bytes) -> str | None:
 
 
 def _decompressed(path: Path, file: BufferedReader, compression: str) -> Iterator[bytes]:
+    content, given = zipped(path, file, "rb", compression), 0
     try:
-        from xopen import xopen
-    except ImportError:
-        raise TrainerError(f"{path}: reading compressed data needs a package: pip install xopen") from None
-    content, given = xopen(file, "rb", threads=0, format=compression), 0
-    try:
-        while piece := content.read1(PIECE_BYTES):  # type: ignore[attr-defined]
+        while piece := content.read1(PIECE_BYTES):
             given += len(piece)
             yield piece
     except EOFError:
         with suppress(OSError, AttributeError):  # a pipe cannot go back for the piece that gzip's reader dropped
             if (lost := content.tell() - given) > 0:
                 content.seek(given)
-                yield content.read1(lost)  # type: ignore[attr-defined]
+                yield content.read1(lost)
         raise
     except Exception as error:  # each format's library has its own
         raise TrainerError(f"{path}: cannot decompress: {error}") from None

@@ -25,7 +25,7 @@ class Caissa(Container):
     version: int
 
     @classmethod
-    def described(cls, header: str | int | None, file: Section) -> Self | None:
+    def described(cls, header: object, file: Section) -> Self | None:
         return cls(header) if isinstance(header, int) else None
 
     @property

@@ -13,7 +13,9 @@ WIDTHS = range(WIDTH_MULTIPLE, MAX_WIDTH + 1, WIDTH_MULTIPLE)
 
 
 def size_of(file: BinaryIO) -> int:
-    return os.fstat(file.fileno()).st_size
+    place, size = file.tell(), file.seek(0, os.SEEK_END)
+    file.seek(place)
+    return size
 
 
 def file_size(architecture: Architecture) -> int:
@@ -31,17 +33,15 @@ def _nearest_widths(architecture: Architecture, size: int) -> list[Architecture]
 
 
 def fits_size(architecture: Architecture, size: int) -> bool:
-    """A file without a header may lack its last padding, or have up to 64 bytes of it, as bullet's versions differ."""
-    if architecture.layout.container.has_header:
+    """A plain file may lack its last padding, or have up to 64 bytes of it, as bullet's versions differ."""
+    if architecture.layout.container.tells_kind:
         return size == file_size(architecture)
     unpadded = unpadded_size(architecture)
     return size in (file_size(architecture), unpadded, unpadded + -unpadded % 64)
 
 
-def is_headerless_net(architecture: Architecture | None, size: int) -> bool:
-    """Whether a file of this size may be a net of the architecture, at some width."""
-    if not architecture or architecture.layout.container.has_header:
-        return False
+def has_size_of_a_net(architecture: Architecture, size: int) -> bool:
+    """At some width."""
     return any(fits_size(each, size) for each in _nearest_widths(architecture, size))
 
 

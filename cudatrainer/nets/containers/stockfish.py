@@ -42,7 +42,7 @@ class Stockfish(Container):
     feature_hash: int
 
     @classmethod
-    def described(cls, header: str | int | None, file: Section) -> Self | None:
+    def described(cls, header: object, file: Section) -> Self | None:
         return cls(*(file.value(key, _word) for key in cls.keys)) if header == STOCKFISH else None
 
     @property

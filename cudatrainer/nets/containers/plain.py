@@ -1,4 +1,4 @@
-"""The `.bin` of bullet and of most engines, which holds nothing but the tensors."""
+"""The `.bin` of bullet and of most engines, which only its architecture tells from any other file."""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,10 @@ from typing import BinaryIO, Self
 
 from cudatrainer.errors import TrainerError
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.containers.sizes import at_the_files_width, is_headerless_net, size_of, unpadded_size
-from cudatrainer.nets.layout import Container, Found
+from cudatrainer.nets.containers.literal_header import stretches
+from cudatrainer.nets.containers.sizes import at_the_files_width, has_size_of_a_net, size_of, unpadded_size
+from cudatrainer.nets.layout import Container, Found, c_expectation
+from cudatrainer.support.text import printable
 from cudatrainer.support.yaml_text import Section
 from kernels.limits import MAX_WIDTH, WIDTH_MULTIPLE
 from kernels.spec import Topology
@@ -36,30 +38,46 @@ def _explain_size(architecture: Architecture, size: int) -> str | None:
 
 
 @dataclass(frozen=True)
-class Headerless(Container):
-    suffix, has_header = ".bin", False
+class Plain(Container):
+    suffix, keys, tells_kind = ".bin", ("compression",), False
+    entries: tuple[str, ...] = ()  # of a header that the architecture file spells out
 
     @classmethod
-    def described(cls, header: str | int | None, file: Section) -> Self | None:
-        return cls() if header is None else None
+    def described(cls, header: object, file: Section) -> Self | None:
+        return cls(tuple(header or ())) if isinstance(header, list | None) else None
 
     @property
     def title(self) -> str:
-        return "packed net, no header"
+        return f"packed net, {'with its own' if self.entries else 'no'} header"
 
     def begins(self, head: bytes) -> bool:
         return False
+
+    def _name_in(self, path: Path, file: BinaryIO, width: int) -> bytes | None:
+        name = None
+        for entry, expected, is_name in stretches(self.entries, width):
+            place, found = file.tell(), file.read(len(expected))
+            if is_name:
+                name = found[1 : 1 + found[0]]
+            elif found != expected:
+                raise TrainerError(
+                    f"{path}: it is damaged, or another network: at byte {place} its header has {found.hex(' ')}, "
+                    f"where `{printable(entry)}` gives {expected.hex(' ')}"
+                )
+        return name
 
     def identify(
         self, path: Path, file: BinaryIO, asked: Architecture | None, presets: Sequence[Architecture]
     ) -> Found:
         assert asked
-        if not is_headerless_net(asked, size := size_of(file)) and (explanation := _explain_size(asked, size)):
+        if not has_size_of_a_net(asked, size := size_of(file)) and (explanation := _explain_size(asked, size)):
             raise TrainerError(f"{path}: {explanation}")
-        return Found(at_the_files_width(path, asked, size), self)
+        found = at_the_files_width(path, asked, size)
+        return Found(found, self, self._name_in(path, file, found.width))
 
     def header(self, topology: Topology, description: bytes | None = None) -> bytes:
-        return b""
+        return b"".join(each.content for each in stretches(self.entries, topology.width, description))
 
     def c_header_reader(self, topology: Topology) -> Iterator[str]:
-        yield from ()
+        for _, content, is_name in stretches(self.entries, topology.width):
+            yield f"NNUE_SKIP({len(content)}); /* the net's name */" if is_name else c_expectation(content)
