@@ -1,6 +1,6 @@
 """A trainer for the NNUE networks of chess engines.
 
-The names below are the public API. Everything else may change between versions.
+The names below, and those of `bitboards`, are the public API. Everything else may change between versions.
 """
 
 import importlib

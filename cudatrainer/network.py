@@ -21,6 +21,7 @@ from cudatrainer.device.base import Device, Event, Pinned, PinnedBatch, Stream, 
 from cudatrainer.device.timing import StepTimer
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.model import AVERAGE, FloatTensors, Model, pack
+from cudatrainer.nets.own_inputs.input_set import own_sets, require_no_faults
 from cudatrainer.optimizers import OptimizerSettings, as_trained
 from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, PackedWeights, WeightsStorage
 from kernels.buffers import MAX_STEPS_SINCE_SYNC, Buffer, FtStep, PassWeights, PlannedBatch, ScratchSizes, Workspace
@@ -28,6 +29,7 @@ from kernels.dense_update import DenseUpdate
 from kernels.formulas import LayerStep
 from kernels.launchers import Pass, TableLaunchers, nothing
 from kernels.limits import MAX_BUCKETS
+from kernels.spec import Topology
 
 # Where a network holds only a slice of the neurons, this adds the other slices' shares to L1's sums.
 CompleteSums = Callable[[Stream, Buffer], None]
@@ -35,6 +37,12 @@ CompleteSums = Callable[[Stream, Buffer], None]
 
 def already_complete(stream: Stream, sums: Buffer) -> None:
     pass
+
+
+def check_lists(stream: Stream, topology: Topology, way: Pass) -> None:
+    """Raises any fault that a user's function has had on that pass."""
+    if own_sets(topology):
+        require_no_faults(topology, download(stream, way.listings[0]))
 
 
 def _trained_ranges(output_buckets: int, frozen: Collection[int]) -> list[range]:
@@ -88,7 +96,7 @@ class Network:
         self._forward_weights = self.quantized if topology.is_rounded else forward_weights
 
         sizes = launchers.scratch_sizes(topology, batch_size) if optimizer.trains_ft else ScratchSizes()
-        self.work = Workspace(topology, batch_size, sizes, device.allocate)
+        self.work = Workspace(topology, batch_size, sizes, device.allocate, optimizer.input_cost)
         self._l1_weights = self._forward_weights.of_l1(self.work.l1.form)
         self._main, self._aux, self._copy = device.stream(), device.stream(), device.stream()
         self._pass = Pass(
@@ -264,6 +272,10 @@ class Network:
             table.update(stream, batch, storage.parameters, self._l1_weights, self.work, step)
         for name, update in self._dense_updates:
             self.device.launchers.update_dense(stream, batch, update, of_dense[name])
+
+    def check_lists(self) -> None:
+        """After `finish`."""
+        check_lists(self._main, self.architecture.topology, self._pass)
 
     def finish(self) -> StepTotals:
         """Takes the last step, in which every row catches up. Waits for the steps, and sums them up."""

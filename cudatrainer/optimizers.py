@@ -65,6 +65,7 @@ class OptimizerSettings:
 
     rule: Rule = RULES["adamw"]
     loss: Loss = Loss()
+    input_cost: float = 0  # the sparsity penalty: what each of L1's inputs adds to the loss, of either perspective
     betas: tuple[float, float] = (0.9, 0.999)
     ft_decay: float = 0.0025
     rates: Mapping[str, float] = field(default_factory=dict)  # factors of the learning rate; 0 freezes

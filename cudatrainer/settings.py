@@ -66,7 +66,7 @@ STAGE_KEYS = {"name": values.matching(r"\w[\w.-]{0,63}", "a folder's name, of le
 STAGE_KEYS["startFrom"] = values.word_of(["checkpoint", "net"])
 UNIFORM = "uniform"
 RANDOM_START = "init", "ft_init", "factorizer_init", "threat_init"
-FIRST_STAGE_ONLY = "net", "resume", "restart_schedule", *RANDOM_START, "arch", "accumulator_size"
+FIRST_STAGE_ONLY = "net", "net_arch", "resume", "restart_schedule", *RANDOM_START
 # A value of each of these goes with the values that those others had when it was given.
 GOVERNORS = {
     "stop_at": ("training_length",),
@@ -74,6 +74,7 @@ GOVERNORS = {
     **dict.fromkeys(RANDOM_START, ("net", "arch")),
     "win_curve": ("loss", "recipe"),
     "lambda_fade": ("start_lambda", "end_lambda", "recipe"),
+    "sparsity_penalty": ("freeze_feature_transformer", "frozen_tensors"),
     "ft_decay": ("tensor_decays", "recipe"),
 }
 
@@ -109,7 +110,9 @@ class Settings:
         "multiplies scores: one for all, or one for each path of --data and then of --validationData. auto is fitted "
         "to the results, and stockfish too, unless the data is Stockfish's")
     net: str | Path | None = start(
-        "net", None, values.path, "FILE", "start from a packed net, not from random weights")
+        "net", None, values.path, "FILE", "start from a packed net, which may grow to --arch, not from random weights")
+    net_arch: str | Path | None = start(
+        "netArch", None, spelling, "NAME|FILE.yaml", "that of --net, if it is not --arch and no file tells it")
     resume: str | Path | None = start(
         "resume", None, values.path, "FILE|auto|best", "continue from a checkpoint")
     restart_schedule: bool = start(
@@ -130,7 +133,7 @@ class Settings:
         f"{', '.join(PRESETS)} or a file; else the loaded net's, or {DEFAULT_PRESET.name}")
     accumulator_size: int | None = of_the_recipe(
         "accumulatorSize", None, integer(WIDTH_MULTIPLE, MAX_WIDTH, WIDTH_MULTIPLE), "N",
-        "FT width; else the loaded net's, or the architecture's")
+        "FT width, to which a loaded net grows; else that net's, or the architecture's")
     lr: float = of_the_recipe(
         "LR", 1e-4, FRACTION, "RATE", "learning rate at the start of the schedule")
     end_lr: float = of_the_recipe(
@@ -161,6 +164,9 @@ class Settings:
     win_curve: str | Sequence[float] = of_the_recipe(
         "winCurve", (270.0, 340.0, 380.0), values.several(number(0, 1e4)), "OFFSET,EVAL,SCORE",
         "of nnue-pytorch's loss, in the scores' units: its offset, and its spreads for evals and for scores")
+    sparsity_penalty: float | None = of_the_recipe(
+        "sparsityPenalty", None, FRACTION, "X",
+        "adds X times the mean of L1's inputs to the loss, so that more of them are 0; bullet's example has 0.005")
     seed: int = of_the_recipe(
         "seed", 12345, SEED, "N", "decides every random choice")
     validation_seed: int | None = of_the_recipe(
@@ -424,7 +430,9 @@ def asked_architecture(settings: Settings) -> Architecture | None:
 
 
 def with_architecture(settings: Settings, architecture: Architecture) -> Settings:
-    return settings.changed(arch=spelling_of(architecture), accumulator_size=architecture.width)
+    """The width of the settings' own file stays on record, so that a later run can tell whether it has been edited."""
+    as_in_the_file = architecture.with_width((asked_architecture(settings) or architecture).width)
+    return settings.changed(arch=spelling_of(as_in_the_file), accumulator_size=architecture.width)
 
 
 def for_random_weights(settings: Settings) -> Settings:

@@ -84,6 +84,7 @@ def _l1_gradient_kernel(form: L1Form) -> Kernel:
         slot_units: F32s,
         input_unit: F32,
         slope_unit: F32,
+        penalty: F32,
         rows: U32,
         slot_count: U32,
     ) -> None:
@@ -107,7 +108,9 @@ def _l1_gradient_kernel(form: L1Form) -> Kernel:
         if row < L1_SPAN and first_output == 0:  # a group's first block has two more jobs
             if thread < count:
                 own = load2(slots, 2 * (first + thread))
-                round_for_slots(deltas, thread * outputs, own, slot_count, slot_shorts, slot_units, slope_unit)
+                round_for_slots(
+                    deltas, thread * outputs, own, slot_count, slot_shorts, slot_units, (slope_unit, penalty)
+                )
             if thread < outputs:
                 bias_gradient = ZERO
                 for position in range(count):
@@ -142,7 +145,7 @@ def sum_l1_gradient(stream: LaunchStream, batch: Batch, l1_weights: Buffer, work
     inputs = batch.groups, batch.slots, work.accumulators.view(u32), work.l1_deltas
     outputs = work.l1_parts, work.slot_deltas.view(u32), work.slot_units
     blocks = batch.counts.groups * ceil_div(rows, L1_SPAN) * l1.form.outputs // PLANE_OUTPUTS
-    constants = l1.input_unit, l1.slope_unit, rows, 2 * batch.counts.positions
+    constants = l1.input_unit, l1.slope_unit, l1.penalty, rows, 2 * batch.counts.positions
     stream.launch(_l1_gradient_kernel(l1.form), blocks, *inputs, *outputs, *constants)
 
 
@@ -251,6 +254,7 @@ def _ft_gradient_kernel(form: L1Form | None) -> Kernel:
         width: U32,
         slot_count: U32,
         slot_bytes: U32,  # 4 * DELTA_STRIDE. From sm_90 on, ptxas would reload a constant in the innermost loop
+        penalty: F32,
     ) -> None:
         """Sums FT's gradient: a row's is the sum of the accumulator deltas of all the slots that have its feature.
 
@@ -283,7 +287,9 @@ def _ft_gradient_kernel(form: L1Form | None) -> Kernel:
         float16_unit = segment_unit(largest_unit(slot_units, current[0], u32(last[0] + last[1]), plan, thread))
         lane_at = u32(slab_number * BUCKET_ROWS * width + column + thread % TEAM * 4)
         slab = LaneColumns(slabs, lane_at, width, float16_unit, has_back)
-        by_slot = SlotInputs(perspectives, accumulators, l1_halves, slot_shorts, slot_units, slot_count, float16_unit)
+        by_slot = SlotInputs(
+            perspectives, accumulators, l1_halves, slot_shorts, slot_units, slot_count, float16_unit, penalty
+        )
         # A thread computes one of two parts of an early and of a late slot, so that two lanes read one whole sector.
         part, early, late = u32(thread % 2), u32(thread // 2), u32((thread + GRADIENT_THREADS) // 2)
         source = ChunkDeltas(deltas, slot_bytes, thread % TEAM)
@@ -334,7 +340,7 @@ def sum_ft_gradient(stream: LaunchStream, batch: PlannedBatch, l1_weights: Buffe
     lists = batch.segments, batch.chunks, batch.perspectives, batch.l1_halves, batch.rankings, batch.plans
     chosen, blocks = _ft_gradient_kernel(work.l1.form.if_bytes), counts.segments * ceil_div(width, SPAN)
     sizes = width, 2 * counts.positions, 4 * DELTA_STRIDE
-    stream.launch(chosen, blocks, *lists, *slot_inputs(work, l1_weights), work.slabs, *sizes)
+    stream.launch(chosen, blocks, *lists, *slot_inputs(work, l1_weights), work.slabs, *sizes, work.l1.penalty_slope)
 
 
 def scratch_sizes(topology: Topology, positions: int) -> ScratchSizes:

@@ -33,7 +33,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from kernels.formulas import LayerStep
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, TILE, Topology, ceil_div
-from kernels.units import L1Form, in_training
+from kernels.units import L1Form, in_training, penalised
 
 GROUP = 128
 TILE_PAIRS = TILE // 2
@@ -296,8 +296,10 @@ class ListedWork:
 class Workspace:
     """What a training step passes from launch to launch. Each device orders the large buffers its own way."""
 
-    def __init__(self, topology: Topology, positions: int, sizes: ScratchSizes, allocate: Allocate) -> None:
-        self.l1, groups = in_training(topology), max_groups(topology, positions)
+    def __init__(
+        self, topology: Topology, positions: int, sizes: ScratchSizes, allocate: Allocate, input_cost: float = 0
+    ) -> None:
+        self.l1, groups = penalised(topology, input_cost), max_groups(topology, positions)
         sums, columns = positions * self.l1.form.outputs, 2 * positions * topology.padded_width
         self.accumulators = allocate(columns, self.l1.form.accumulator_type)  # clamped
         self.l1_sums = allocate(sums, np.float32)  # unscaled, and without the bias

@@ -62,15 +62,21 @@ class Factorizer:
     is_on: bool = True  # when it is off, its rows stay in the checkpoint, and nothing reads or trains them
 
 
+class Toolkit(NamedTuple):
+    """All that an input set needs of a device."""
+
+    jit: Callable[[Any], Any]
+    popcount: Callable[[int], int]
+    fetch_and_add: Callable[[Any, int, int], int]
+
+
 class InputSet(Protocol):
     """The features of a listed table: a frozen dataclass, whose fields are further keys of an architecture file."""
 
     @property
     def title(self) -> str: ...
     @property
-    def rows(self) -> int:
-        """A multiple of 16."""
-
+    def rows(self) -> int: ...
     @property
     def max_active(self) -> int:
         """On any board, legal or not."""
@@ -78,7 +84,7 @@ class InputSet(Protocol):
     @property
     def index_tables(self) -> NDArray[np.int64]: ...
 
-    def lister(self, jit: Callable[[Any], Any], popcount: Callable[[int], int], at: int, first_row: int) -> Any:
+    def lister(self, device: Toolkit, at: int, first_row: int) -> Any:
         """Gives `append(board, tables, rows, end)`, which returns the list's new end.
 
         Its index tables begin in `tables` at `at`. Each row that it writes has `first_row` added.

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from kernels.activations import ACCUMULATOR_ACTIVATIONS
-from kernels.formulas import SHORT_ONE, f32
+from kernels.formulas import SHORT_ONE, ZERO, f32
 from kernels.spec import BYTE_TOP, FIXED_POINT, SHORT_TOP, Topology
 
 MAX_SHORT = f32(32767)
@@ -64,6 +64,11 @@ class L1Pass(NamedTuple):
     input_unit: float
     sum_unit: float
     slope_unit: float  # of a weight times the activation's factor
+    penalty: float = ZERO  # what the sparsity penalty adds to each input's sum of weights times deltas
+
+    @property
+    def penalty_slope(self) -> float:
+        return self.penalty * self.slope_unit
 
 
 def _with_units(topology: Topology, form: L1Form, float_top: float | None) -> L1Pass:
@@ -101,6 +106,12 @@ def on_floats(topology: Topology) -> L1Pass:
 def in_training(topology: Topology) -> L1Pass:
     top = min(round(topology.ft.weights.scale * _training_top(topology)), SHORT_TOP)
     return _on_integers(topology, top, topology.shift, False) if topology.is_rounded else on_floats(topology)
+
+
+def penalised(topology: Topology, input_cost: float) -> L1Pass:
+    """The training pass of a loss that has `input_cost` times each of L1's inputs added."""
+    l1 = in_training(topology)
+    return l1._replace(penalty=f32(input_cost * (1 if l1.form.has_float_weights else topology.dense[0].weights.scale)))
 
 
 @functools.cache

@@ -3,13 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.analysis.net_values import L1_GROUP, transform
+from cudatrainer.analysis.net_values import transform
 from cudatrainer.analysis.output import Section, shown
 from cudatrainer.dataset.features import Examples
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.evals import score_of
 from cudatrainer.nets.initialization import dead_neurons
 from cudatrainer.nets.model import PackedNet, Stored
+from cudatrainer.nets.sparsity import L1_GROUP
 from cudatrainer.nets.sums import SUM, Reach, Walk
 from kernels.activations import ACTIVATIONS
 from kernels.links import Reading

@@ -11,8 +11,6 @@ from cudatrainer.nets.accumulators import accumulate
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.nets.sums import CHUNK, l1_inputs
 
-L1_GROUP = 4  # the engine skips this many aligned inputs at once if all are zero
-
 
 class Transformed(NamedTuple):
     """What FT makes of some positions."""

@@ -9,9 +9,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from cudatrainer.analysis.net_values import L1_GROUP, transform
+from cudatrainer.analysis.net_values import transform
 from cudatrainer.dataset.features import Examples
 from cudatrainer.nets.model import PackedNet
+from cudatrainer.nets.sparsity import L1_GROUP
 from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.simd import popcount
 from kernels.spec import ceil_div

@@ -37,6 +37,7 @@ UNUSUAL = OptimizerSettings(
     clips={"FT weights": 0.2, "L3 weights": 0.3, "PP weights": 0.05},
     averages=True,
 )
+UNUSUAL_INPUT_COST = 0.01  # it moves FT about as much as the loss does
 
 
 class Check(NamedTuple):
@@ -95,7 +96,7 @@ def _check_passes(harness: Harness, model: Model, examples: Examples, gradients:
     """Also hands back the device's own gradients."""
     topology = model.architecture.topology
     expected = reference.forward(model, examples, step=_steps(topology)[0])
-    backward = reference.backward(expected, examples, harness.optimizer.loss)
+    backward = reference.backward(expected, examples, harness.optimizer.loss, harness.optimizer.input_cost)
     loss, stream, work = harness.train(1, RATE).squared_error, harness.network.fork(), harness.network.work
     gradients |= harness.first_gradients()
 
@@ -169,10 +170,11 @@ def check_kernels(harness: Harness, model: Model, examples: Examples) -> Iterato
 def check_unusual_recipe(device: Device, architecture: Architecture, positions: int) -> Iterator[Check]:
     """The kernels again, with another loss and another rule, and then the average of a few iterations."""
     model, examples = as_trained(lively_model(architecture), UNUSUAL), random_examples(architecture, positions)
-    harness = Harness(device, model, [examples], UNUSUAL)
+    input_cost = UNUSUAL_INPUT_COST * (len(architecture.dense) > 1)
+    harness = Harness(device, model, [examples], replace(UNUSUAL, input_cost=input_cost))
     for check in check_kernels(harness, model, examples):
-        if check.kernel.startswith(("backpropagate", "update")):
-            yield check._replace(subject=f"{check.subject}, with Ranger and a power loss")
+        if check.kernel.startswith(("backpropagate", "update", "sum_ft_gradient")):
+            yield check._replace(subject=f"{check.subject}, with Ranger, a power loss and a penalty")
     harness.network.load(model)
     ends = []
     for _ in range(WHOLE_STEPS):

@@ -65,9 +65,10 @@ def activated(topology: Topology, accumulators: Array, top: float) -> Array:
     return outputs[topology.activation].reshape(len(clamped), -1)
 
 
-def _at_accumulators(topology: Topology, accumulators: Array, top: float, at_inputs: Array) -> Array:
-    at_sides = np.zeros((len(accumulators), 2, topology.neurons))
-    at_sides[:, : topology.perspectives] = at_inputs.reshape(len(accumulators), -1, topology.neurons)
+def _at_accumulators(topology: Topology, accumulators: Array, top: float, at_inputs: Array, input_cost: float) -> Array:
+    at_sides = np.full((len(accumulators), 2, topology.neurons), float(input_cost))
+    at_sides[:, : topology.perspectives] += at_inputs.reshape(len(accumulators), -1, topology.neurons)
+    at_sides *= topology.l1_scales.gain
     if topology.activation != "pairwise":
         return at_sides * within(accumulators, top) * (1 if topology.activation == "CReLU" else 2 * accumulators)
     first, second = np.split(accumulators.clip(0, top), 2, axis=2)
@@ -220,7 +221,7 @@ class Backward(NamedTuple):
     l1_deltas: Array
 
 
-def backward(passed: Forward, examples: Examples, kind: Loss = USUAL.loss) -> Backward:
+def backward(passed: Forward, examples: Examples, kind: Loss = USUAL.loss, input_cost: float = 0) -> Backward:
     topology, power, (errors, slopes) = passed.topology, float(kind[0]), misses(passed, examples, kind)
     gradients = {tensor.name: np.zeros(tensor.shape) for tensor in topology.tensors}
     at_inputs = at_output = (power * np.sign(errors) * np.abs(errors) ** (power - 1) * slopes)[:, None]
@@ -245,16 +246,16 @@ def backward(passed: Forward, examples: Examples, kind: Loss = USUAL.loss) -> Ba
         by_row = gradients[layer.weights.name].reshape(-1, topology.output_buckets)
         for perspective, rows in enumerate(lists):
             position, is_other = divmod(perspective, 2)
-            by_row[rows, examples.output_buckets[position]] += at_output[position, 0] * (0.5 - is_other)
+            np.add.at(by_row[:, examples.output_buckets[position]], rows, at_output[position, 0] * (0.5 - is_other))
     for name in _small_factorizers(topology):
         gradients[name][0] = gradients[name.replace(" factorizer", "")].sum(0)
 
-    at_columns = _at_accumulators(topology, passed.accumulators, passed.top, at_inputs * topology.l1_scales.gain)
+    at_columns = _at_accumulators(topology, passed.accumulators, passed.top, at_inputs, input_cost)
     ft = topology.table_layers[0]
     weight_gradient, bias_gradient = _of_layer(gradients, ft)
     for table, lists in zip(topology.table_layers, _lists(topology, examples), strict=True):
         for rows, columns in zip(lists, np.concatenate(at_columns), strict=True):
-            gradients[table.weights.name][0, rows] += columns
+            np.add.at(gradients[table.weights.name][0], rows, columns)  # a user's function may list a row twice
     bias_gradient[:] = at_columns.sum((0, 1))
     if ft.factorizer and topology.ft.is_factorized:
         gradients[ft.factorizer.name][0] = weight_gradient.reshape(topology.ft.buckets, -1, topology.width).sum(0)

@@ -76,13 +76,22 @@ def _pawn_pairs(board: Board, inputs: Any) -> list[int]:
     return [j * (j - 1) // 2 + i for i, j in itertools.combinations(sorted(pawns), 2) if abs(i % 8 - j % 8) < 2]
 
 
+def _own(board: Board, inputs: Any) -> list[int]:
+    """The user's function as Python runs it."""
+    own, enemy = (
+        tuple(sum(1 << square for square, piece in board.items() if piece == (side, letter)) for letter in LETTERS)
+        for side in range(2)
+    )
+    return list(inputs.program.in_python(own, enemy))
+
+
 LISTERS: dict[str, Callable[[Board, Any], list[int]]] = {"TI": _threats, "PP": _pawn_pairs}
 
 
 @functools.lru_cache(1 << 14)
 def _rows(table: Table, pieces: tuple[int, ...]) -> np.ndarray:
     board = {piece % 64: (piece // 384, LETTERS[piece // 64 % 6]) for piece in pieces}
-    return np.array(LISTERS[table.name](board, table.inputs), int)
+    return np.array(LISTERS.get(table.name, _own)(board, table.inputs), int)
 
 
 def listed_rows(table: Table, features: np.ndarray) -> np.ndarray:

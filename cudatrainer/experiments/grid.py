@@ -15,7 +15,7 @@ from cudatrainer.runs.identity import digest
 from cudatrainer.runs.mistakes import idle_settings
 from cudatrainer.runs.recognition import is_released
 from cudatrainer.runs.settling import Origin
-from cudatrainer.runs.stages import check_beginning, stages_of
+from cudatrainer.runs.stages import check_beginning, check_later_stage, stages_of
 from cudatrainer.settings import (
     CAISSA,
     DEVICE,
@@ -194,10 +194,11 @@ def _completed(settings: Settings, is_released: bool) -> Settings:
     if settings.stop_at is None and not settings.stages and settings.recipe in (None, CAISSA):
         settings = settings.changed(stop_at=schedule_positions(settings))
     if not (settings.net or settings.resume):  # or that file decides the architecture
-        origin = Origin(architecture_of(settings))
-        for stage in stages_of(settings):
-            check_beginning(stage.settings, origin, LONGEST_DATA, bool(settings.stages), is_released)
-            origin = Origin(architecture_of(for_random_weights(settings)), is_trained=True)
+        (first, *_), *later = stages_of(settings)
+        check_beginning(first, Origin(architecture_of(first)), LONGEST_DATA, bool(settings.stages), is_released)
+        architecture = architecture_of(for_random_weights(first))
+        for stage in later:
+            architecture = check_later_stage(stage, architecture, LONGEST_DATA, is_released)
     return settings if is_released else _as_one_config(settings)
 
 

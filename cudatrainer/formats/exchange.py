@@ -54,13 +54,18 @@ def exported(model: Model, path: Path) -> PackedNet:
     return pack(model)
 
 
-def require_architecture(asked: Architecture | None, found: Architecture, path: Path) -> None:
+def is_as_asked(asked: Architecture, found: Architecture) -> bool:
+    """At any width, and whether or not a recipe has given it a factorizer."""
+    return found.name in (asked.name, with_added_factorizer(asked).name)
+
+
+def require_architecture(asked: Architecture | None, found: Architecture, path: Path, flag: str = "--arch") -> None:
     """A file decides its architecture. --arch may only agree."""
-    if asked and found.name not in (asked.name, with_added_factorizer(asked).name):
+    if asked and not is_as_asked(asked, found):
         is_own = not {asked.name, found.name} <= PRESETS.keys()
         keys = f", which differs in {', '.join(differing_keys(asked, found))}" if is_own else ""
         raise TrainerError(
-            f"--arch {asked.name}: {path} is {found.name}{keys}. Leave --arch out, or see convertCheckpoint --arch"
+            f"{flag} {asked.name}: {path} is {found.name}{keys}. Leave {flag} out, or see convertCheckpoint --arch"
         )
 
 

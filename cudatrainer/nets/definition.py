@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import yaml
 
@@ -17,6 +18,7 @@ from cudatrainer.nets.containers.literal_header import spelled_entries
 from cudatrainer.nets.containers.stockfish import STOCKFISH
 from cudatrainer.nets.inputs import PieceSquares
 from cudatrainer.nets.layout import LEB128, ZSTD, Container, Field, Layout
+from cudatrainer.nets.own_inputs.keys import described_sets
 from cudatrainer.nets.rules import broken_rules
 from cudatrainer.support import values
 from cudatrainer.support.text import printable
@@ -25,21 +27,20 @@ from kernels.activations import ACCUMULATOR_ACTIVATIONS, NONE
 from kernels.inputs import INPUT_SETS, ROW_ORDERS
 from kernels.limits import MAX_DENSE_LAYERS, MAX_OUTPUT_BUCKETS, MAX_WIDTH, WIDTH_MULTIPLE
 from kernels.links import Link
-from kernels.spec import MAX_PIECES, Dense, Factorizer, Quantization, Table, ceil_div
+from kernels.spec import MAX_PIECES, Dense, Factorizer, InputSet, Quantization, Table, ceil_div
 
 DENSE_NAMES = tuple(f"L{number + 1}" for number in range(MAX_DENSE_LAYERS))
 KEYS = (
     *("kingMap", "width", "activation", "ceiling", "perspectives", "shift", "outputBuckets", "splitByQueen"),
-    *("bucketsStartEqual", "rounded", "evalScale", "evalRule", "FT", *INPUT_SETS, "psqt", *DENSE_NAMES),
+    *("bucketsStartEqual", "rounded", "evalScale", "evalRule", "FT", *INPUT_SETS, "inputs", "psqt", *DENSE_NAMES),
     *("output", "limits", "file"),
 )
 DENSE_KEYS = "outputs", "activation", "reads", "ceiling", "weights", "biases", "factorizer"
 FILE_KEYS = "header", "tensors", "perBucket", "alignment", "padding"
 LIMIT_KEYS = "accumulator", "skip", "fourProducts"
 TYPES = "int8", "int16", "int32", "float32"
-TABLE_TYPES = {"FT": "int16"} | dict.fromkeys(INPUT_SETS, "int8")  # the widest in which an engine holds them
 USUAL_TABLE_SCALE = 255.0
-DEEPEST_KEY = 3  # as in L1.weights.scale
+DEEPEST_KEY = 4  # as in inputs.passed.weights.scale
 # A field's run, and whether its output buckets lie inside.
 ORDERS = {
     "bucket-input-output": (1, False),
@@ -116,8 +117,9 @@ def _factorizer(layer: Section) -> Factorizer | None:
 class _Layers:
     """Reads the layers in order, and gathers what their tensors say about the start and the file."""
 
-    def __init__(self, root: Section) -> None:
-        self._root = root
+    def __init__(self, root: Section, folder: Path | None) -> None:
+        self._root, self._folder = root, folder
+        self.tables = list[str]()
         self._names = DENSE_NAMES[
             : 1 + max(number for number, name in enumerate(DENSE_NAMES) if root.has(name) or not number)
         ]
@@ -130,11 +132,11 @@ class _Layers:
         """A file may hold a tensor in floats with a scale, or a table in a wider type. The engine converts those."""
         tensor, name = layer.section(part, ("type", "scale", "clip", "storedAs", *more_keys)), f"{layer_name} {part}"
         dtype = file_type = tensor.value("type", values.word_of(TYPES))
-        usual_scale = USUAL_TABLE_SCALE if layer_name in TABLE_TYPES else 1.0
+        usual_scale = USUAL_TABLE_SCALE if layer_name in self.tables else 1.0
         scale = tensor.value("scale", SCALE, usual_scale) if dtype == "float32" else tensor.value("scale", SCALE)
         clip = tensor.value("clip", CLIP)
-        if layer_name in TABLE_TYPES:
-            dtype = min(dtype, TABLE_TYPES[layer_name], key=TYPES.index)
+        if layer_name in self.tables:
+            dtype = min(dtype, "int16" if layer_name == "FT" else "int8", key=TYPES.index)
         elif dtype == "float32" and scale != 1:
             dtype = "int8" if part == "weights" and round(clip * scale) <= 127 else "int32"
         if tensor.has("storedAs"):
@@ -149,22 +151,27 @@ class _Layers:
         return Quantization(dtype, scale, clip)
 
     def _tensors(self, name: str, layer: Section) -> tuple[Quantization, Quantization]:
-        of_weights = "init", "order", *(() if name in TABLE_TYPES else ("padInputs",))
+        of_weights = "init", "order", *(() if name in self.tables else ("padInputs",))
         return self._tensor(name, layer, "weights", of_weights), self._tensor(name, layer, "biases")
 
     def pieces(self) -> PieceSquares:
         king_map = self._root.value("kingMap", values.or_none(_king_map), None) or [0] * 64
         ft = self._root.section("FT", ("rows", "weights", "biases", "factorizer"))
+        self.tables.append("FT")
         pieces = PieceSquares("FT", tuple(king_map), *self._tensors("FT", ft), _factorizer(ft))
         row_order = ft.value("rows", values.or_none(values.word_of(ROW_ORDERS)), None)
         self.fields["FT weights"] = replace(self.fields["FT weights"], row_order=row_order)
         return pieces
 
-    def listed(self) -> Iterator[Table]:
+    def _built_in_sets(self) -> Iterator[tuple[str, Section, InputSet]]:
         for name, kind in ((name, kind) for name, kind in INPUT_SETS.items() if self._root.has(name)):
             keys = dataclasses.fields(kind)
             table = self._root.section(name, (*(key.name for key in keys), "weights"))
-            inputs = kind(*(table.value(key.name, key.metadata["parse"], key.default) for key in keys))
+            yield name, table, kind(*(table.value(key.name, key.metadata["parse"], key.default) for key in keys))
+
+    def listed(self) -> Iterator[Table]:
+        for name, table, inputs in (*self._built_in_sets(), *described_sets(self._root, KEYS, self._folder)):
+            self.tables.append(name)
             weights = self._tensor(name, table, "weights", ("init",))
             yield Table(name, inputs.rows, inputs.max_active, weights, inputs=inputs)
 
@@ -172,7 +179,7 @@ class _Layers:
         """Each table has one, with its rows in the same order."""
         if not self._root.has("psqt"):
             return None
-        for table in (name for name in TABLE_TYPES if self._root.has(name)):
+        for table in self.tables:
             self.fields[f"{table} psqt"] = Field(f"{table} psqt", row_order=self.fields[f"{table} weights"].row_order)
         tensor = self._root.section("psqt", ("type", "scale", "clip"))
         dtype = tensor.value("type", values.word_of(TYPES[:-1]))
@@ -238,12 +245,12 @@ def _entries(entries: Sequence[str]) -> Iterator[tuple[str, bool, bool]]:
         yield from ((name, bool(block), place > 0) for place, name in enumerate(names))
 
 
-def _layout(root: Section, fields: dict[str, Field]) -> Layout:
+def _layout(root: Section, fields: dict[str, Field], tables: Sequence[str]) -> Layout:
     file = root.section("file", (*FILE_KEYS, *(key for kind in CONTAINERS for key in kind.keys)))
     lots = list(_entries(file.value("tensors", _names))), list(_entries(file.value("perBucket", _names, [])))
     if not lots[0] or sorted(name for lot in lots for name, *_ in lot) != sorted(fields):
         raise file.error("tensors", f"it and perBucket must name each of these once: {', '.join(fields)}")
-    for name in (name for name, *_ in lots[1] if name.split()[0] in TABLE_TYPES):
+    for name in (name for name, *_ in lots[1] if name.split()[0] in tables):
         raise file.error("perBucket", f"the buckets share the {name}, so list those under tensors")
     shared, per_output_bucket = (
         tuple(replace(fields[name], is_compressed=is_packed, joins_block=joins) for name, is_packed, joins in lot)
@@ -266,12 +273,15 @@ def _limits(root: Section) -> Limits:
     return Limits(*(section.value(key, values.or_none(values.integer(1, 2**31 - 1)), None) for key in LIMIT_KEYS))
 
 
-def parse_definition(text: str, source: object) -> Architecture:
-    """It is named by a hash of all that it says but the width, so comments, order and spelling do not count."""
+def parse_definition(text: str, source: object, folder: Path | None = None) -> Architecture:
+    """It is named by a hash of all that it says but the width, so comments, order and spelling do not count.
+
+    Only a file that the user has named has a `folder`, and only then is any Python file run.
+    """
     document = parse_yaml(text, source)
     root = Section(document, KEYS, source)
     _refuse_blanks(document, source)
-    layers = _Layers(root)
+    layers = _Layers(root, folder)
     unnamed = Architecture(
         name="",
         pieces=layers.pieces(),
@@ -290,7 +300,7 @@ def parse_definition(text: str, source: object) -> Architecture:
         eval_rule=EvalRule(root.value("evalRule", values.word_of([rule.value for rule in EvalRule]), "truncate")),
         initial_deviations=tuple(layers.deviations),
         output_buckets_start_equal=root.value("bucketsStartEqual", values.switch, False),
-        layout=_layout(root, layers.fields),
+        layout=_layout(root, layers.fields, layers.tables),
         limits=_limits(root),
     )
     for key, remedy in broken_rules(unnamed.topology, unnamed.layout):

@@ -51,7 +51,9 @@ class Model:
 
     def changed(self, architecture: Architecture, change: TensorChange) -> Self:
         """A model of another architecture, made by changing each tensor and its moments alike. A new one is zeros."""
-        tensors, steps = self.architecture.topology.tensors, {layer.name: 0 for layer in architecture.topology.layers}
+        names = {tensor.name for tensor in architecture.topology.tensors}
+        tensors = [tensor for tensor in self.architecture.topology.tensors if tensor.name in names]
+        steps = {layer.name: self.steps.get(layer.name, 0) for layer in architecture.topology.layers}
 
         def each_changed(arrays: FloatTensors) -> FloatTensors:
             changed = {tensor.name: change(tensor, arrays[tensor.name]) for tensor in tensors}
@@ -59,7 +61,7 @@ class Model:
 
         weights, firsts, seconds = map(each_changed, self.floats)
         extras = {name: each_changed(arrays) for name, arrays in self.extras.items()}
-        return type(self)(architecture, weights, firsts, seconds, steps | self.steps, extras, self.averaged)
+        return type(self)(architecture, weights, firsts, seconds, steps, extras, self.averaged)
 
     def without(self, *extras: str) -> Self:
         kept = {name: arrays for name, arrays in self.extras.items() if name not in extras}

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.nets.architecture import Architecture
+from cudatrainer.nets.growth import Growth, output_bucket_sources, table_factor
 from cudatrainer.nets.model import Model, PackedNet
-from kernels.activations import ACCUMULATOR_ACTIVATIONS
 from kernels.spec import Tensor
 
 Net = TypeVar("Net", Model, PackedNet)
@@ -43,19 +43,6 @@ def join_neurons(tensor: Tensor, arrays: Sequence[np.ndarray], neurons: int) -> 
     return _flattened(np.concatenate([_by_neuron(array, axis, neurons) for array in arrays], axis + 1), axis)
 
 
-def output_bucket_sources(old: Architecture, new: Architecture) -> list[int]:
-    """For each new output bucket, the old one that all its positions had. ValueError if there is no such one."""
-    sources = []
-    for output_bucket in range(new.topology.output_buckets):
-        source, *others = sorted(
-            {old.output_bucket_table[pieces][queen] for pieces, queen in new.material_of(output_bucket)}
-        )
-        if others:
-            raise ValueError(f"its variants {source} and {others[0]} would have to become one")
-        sources.append(source)
-    return sources
-
-
 def _function_of(architecture: Architecture) -> tuple[object, ...]:
     """What decides the evals of given floats, but for the output buckets and the listed tables."""
     shapes = [
@@ -66,13 +53,6 @@ def _function_of(architecture: Architecture) -> tuple[object, ...]:
 
 def have_same_layers(first: Architecture, second: Architecture) -> bool:
     return _function_of(first) == _function_of(second.with_width(first.width))
-
-
-def table_factor(old: Architecture, new: Architecture) -> int:
-    """What the tables' integers are multiplied by, if the new shift takes just that out again, as in Stockfish 18."""
-    factor = round(new.pieces.weights.scale / old.pieces.weights.scale)
-    is_taken_out = factor ** ACCUMULATOR_ACTIVATIONS[old.activation].degree == 2.0 ** (new.shift - old.shift)
-    return factor if is_taken_out and not old.listed else 1
 
 
 def _packing_of(architecture: Architecture, with_ft: bool) -> list[tuple[str, float]]:
@@ -86,23 +66,9 @@ def upgraded(net: Net, preset: Architecture) -> Net:
     new = preset.with_width(old.width).with_factorizer(old.topology.ft.is_factorized)
     if not have_same_layers(old, new):
         raise ValueError("their layers differ")
-    for lost in (each for each in old.topology.input_sets if each not in new.topology.input_sets):
-        raise ValueError(f"it would lose its {lost.title}")
-    factor, sources = table_factor(old, new), output_bucket_sources(old, new)
-    if isinstance(net, PackedNet) and _packing_of(old, factor == 1) != _packing_of(new, factor == 1):
+    growth, keeps_scale = Growth(old, new), table_factor(old, new) == 1
+    for sources in (sorted(each) for each in output_bucket_sources(old, new) if len(each) > 1):
+        raise ValueError(f"its variants {sources[0]} and {sources[1]} would have to become one")
+    if isinstance(net, PackedNet) and _packing_of(old, keeps_scale) != _packing_of(new, keeps_scale):
         raise ValueError("their types or scales differ, which takes the checkpoint and not the packed net")
-
-    def change(tensor: Tensor, array: np.ndarray) -> np.ndarray:
-        if any(tensor in layer.tensors for layer in old.topology.dense_layers):
-            return array[sources]
-        if tensor.name.endswith(" psqt"):
-            return array.take(sources, axis=2)
-        if factor == 1 or tensor not in old.topology.layers[0].tensors:
-            return array
-        if array.dtype.kind == "f":
-            return array * np.float32(factor * old.pieces.weights.scale / new.pieces.weights.scale)
-        if factor * max(-int(array.min()), int(array.max())) > np.iinfo(array.dtype).max:
-            raise ValueError(f"at the new scale, its {tensor.name} do not fit {array.dtype}")
-        return array * factor
-
-    return net.changed(new, change)
+    return net.changed(new, growth.placed)

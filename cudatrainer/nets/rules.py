@@ -5,12 +5,13 @@ from typing import TypeAlias
 
 from cudatrainer.nets.layout import LEB128, Layout
 from kernels.activations import ACCUMULATOR_ACTIVATIONS
-from kernels.inputs import ROW_ORDERS
+from kernels.inputs import INPUT_SETS, ROW_ORDERS
 from kernels.limits import (
     MAX_BUCKETS,
     MAX_INPUT_SCALE,
     MAX_INPUTS,
     MAX_L1_OUTPUTS,
+    MAX_LISTED_ROWS,
     MAX_OUTPUT_BUCKETS,
     MAX_OUTPUTS,
     MAX_WIDTH,
@@ -20,6 +21,11 @@ from kernels.links import Rescale, is_whole
 from kernels.spec import SHORT_TOP, Topology
 
 BrokenRules: TypeAlias = Iterator[tuple[str, str]]
+
+
+def key_of(table: str) -> str:
+    """That of a listed table."""
+    return table if table in INPUT_SETS else f"inputs.{table}"
 
 
 def _of_the_shape(topology: Topology) -> BrokenRules:
@@ -32,6 +38,11 @@ def _of_the_shape(topology: Topology) -> BrokenRules:
         yield "FT.factorizer", "one king bucket has nothing to share; leave it out, or give a kingMap with more buckets"
     if topology.width % WIDTH_MULTIPLE or not 0 < topology.width <= MAX_WIDTH:
         yield "width", f"a multiple of {WIDTH_MULTIPLE} up to {MAX_WIDTH} would work"
+    if topology.listed_starts[-1] >= MAX_LISTED_ROWS:
+        yield (
+            "inputs",
+            f"that makes {topology.listed_starts[-1]} rows beside FT's; up to {MAX_LISTED_ROWS - 1} would work",
+        )
     if topology.output_buckets > MAX_OUTPUT_BUCKETS:
         yield "outputBuckets", f"that makes {topology.output_buckets} buckets; up to {MAX_OUTPUT_BUCKETS} would work"
 
@@ -77,7 +88,7 @@ def _of_the_tables(topology: Topology) -> BrokenRules:
         yield "FT.weights.scale", f"a whole number from 2 to {SHORT_TOP} would work"
     if ft.biases.scale != ft.weights.scale:
         yield "FT.biases.scale", f"they are added to the weights, so only their scale would work: {ft.weights.scale:g}"
-    for name, weights in ((table.name, table.weights) for table in topology.tables[1:]):
+    for name, weights in ((key_of(table.name), table.weights) for table in topology.tables[1:]):
         if weights.scale != ft.weights.scale:
             yield (
                 f"{name}.weights.scale",

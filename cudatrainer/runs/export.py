@@ -138,7 +138,7 @@ def _inputs_of(run: Run, stages: Sequence[Settings]) -> Iterator[Path]:
         for place in (*paths(settings.data), *paths(settings.validation_data)):
             yield from _data_files(Path(place))
     first = stages[0]
-    yield from files_of(first.arch)
+    yield from (path for stage in stages for path in (*files_of(stage.arch), *files_of(stage.net_arch)))
     if first.config:
         yield first.config
     if first.net:

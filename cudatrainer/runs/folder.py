@@ -19,7 +19,7 @@ MILESTONE = r"-([0-9]+(?:\.[0-9]+)?)B"
 CHECKPOINTS = rf"({MILESTONE}|-best)?\.ckpt"
 SETTINGS_FILES = r"-settings(-resume-.*)?\.txt"
 NET_SUFFIX = "|".join(map(re.escape, NET_SUFFIXES))
-TABLES = r"-(progress|weights|test-positions|results)\.tsv"
+TABLES = r"-(progress|weights|test-positions|results|sparsity)\.tsv"
 OUTPUTS = rf"{CHECKPOINTS}|({MILESTONE}|-best|-average)?({NET_SUFFIX})|{SETTINGS_FILES}|{TABLES}"
 
 

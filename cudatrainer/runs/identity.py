@@ -9,8 +9,8 @@ import json
 import os
 from typing import Any, TypeAlias, TypeVar
 
-from cudatrainer.nets.presets import CAISSA_15
-from cudatrainer.settings import CAISSA, OPTIONS, Kind, Settings, asked_architecture
+from cudatrainer.nets.presets import CAISSA_15, architecture_spelled
+from cudatrainer.settings import CAISSA, OPTIONS, Kind, Settings
 from cudatrainer.support.config import STAGES
 
 RESUME_KEYWORDS = ("auto", "best")
@@ -43,10 +43,9 @@ def as_text(value: object) -> str:
     return "" if value is None else str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
-def architecture_name(settings: Settings) -> str:
+def architecture_name(settings: Settings, option: str = "arch") -> str:
     """A name stands for the whole definition of a user's own architecture, since it is a hash of that."""
-    asked = asked_architecture(settings)
-    return asked.name if asked else ""
+    return architecture_spelled(spelled).name if (spelled := getattr(settings, option)) else ""
 
 
 def anchored(settings: Settings) -> Settings:
@@ -82,7 +81,7 @@ def identity(settings: Settings, fingerprints: list[str]) -> Identity:
     settings = anchored(settings).changed(positions_per_iteration=settings.iteration_size)
     found = {o.flag: as_text(getattr(settings, name)) for name, o in OPTIONS.items() if o.kind != Kind.PROCESS}
     del found["data"], found["validationData"]
-    found["arch"] = architecture_name(settings)
+    found["arch"], found["netArch"] = architecture_name(settings), architecture_name(settings, "net_arch")
     for flag in ("arch", "accumulatorSize"):
         if not found[flag]:  # the loaded net decides it
             del found[flag]

@@ -76,6 +76,11 @@ class Iterations:
         errors = run.validation.result()  # while the device works through the last steps
         totals = run.network.finish()
         run.network.sit_out(settings.batches_per_iteration - steps)
+        try:
+            run.network.check_lists()
+            run.validation.check_lists()
+        except TrainerError as error:
+            failure = failure or str(error)
 
         train_rmse = math.sqrt(totals.squared_error / settings.iteration_size)
         if not failure and not math.isfinite(train_rmse + errors.float_subset):

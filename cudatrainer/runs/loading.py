@@ -19,9 +19,7 @@ from cudatrainer.nets.likeness import read_alike
 from cudatrainer.nets.model import PackedNet
 from cudatrainer.nets.presets import differing_keys
 from cudatrainer.runs.neighbours import Relation, architecture_beside, checkpoint_beside, is_packed_from, relation_of
-from cudatrainer.runs.probes import LEAST_AGREEMENT, material_agreement
 from cudatrainer.runs.succession import is_unpacked_net
-from cudatrainer.runs.upgrade import with_further_inputs
 from cudatrainer.support.log import log
 
 
@@ -87,14 +85,14 @@ def find_net(path: Path, asked: Architecture | None = None) -> FoundNet:
     return _by_checkpoint(path, asked) or FoundNet(net_files.read_net(path, asked), None)
 
 
-def _require_agreement(path: Path, found: FoundNet, asked: Architecture | None) -> None:
+def require_agreement(path: Path, found: FoundNet, asked: Architecture | None, flag: str = "--arch") -> None:
     told = found.net.architecture
     if asked and found.witness and not read_alike(asked, told):
         raise TrainerError(
-            f"--arch {asked.name}: {path} is {told.name}, as {found.witness.name} beside it shows, which differs in "
-            f"{', '.join(differing_keys(asked, told))}. Leave --arch out, or see convertCheckpoint --arch"
+            f"{flag} {asked.name}: {path} is {told.name}, as {found.witness.name} beside it shows, which differs in "
+            f"{', '.join(differing_keys(asked, told))}. Leave {flag} out, or see convertCheckpoint --arch"
         )
-    require_architecture(asked, told, path)
+    require_architecture(asked, told, path, flag)
 
 
 def _lone_circle(path: Path, asked: Architecture | None) -> Checkpoint:
@@ -134,26 +132,5 @@ def load_packed(path: Path, asked: Architecture | None = None) -> PackedNet:
         found = find_net(path, asked)
     else:
         found = FoundNet(exported(load_checkpoint(path, asked).model, path), None)
-    _require_agreement(path, found, asked)
+    require_agreement(path, found, asked)
     return found.net
-
-
-def load_start_net(path: Path, asked: Architecture | None) -> PackedNet:
-    """The net of --net, with any inputs that `asked` adds."""
-    if path.is_dir():
-        raise TrainerError(f"--net {path}: it is a folder; convertCheckpoint imports bullet's optimiser_state")
-    if layout_at(path, asked) != "pnn":
-        raise TrainerError(
-            f"--net {path}: it is a checkpoint, not a packed net. Continue its run with --resume, "
-            "or begin a new one from it with --resume and --restartSchedule"
-        )
-    net, witness = find_net(path, asked)
-    is_guessed = not witness and not net_files.is_told_by_header(net.architecture)
-    net = with_further_inputs(net, asked, path)
-    _require_agreement(path, FoundNet(net, witness), asked)
-    if is_guessed and (agreement := material_agreement(net)) < LEAST_AGREEMENT:
-        log.warning(
-            f"{path} does not value material: it favours the side that is a piece ahead in {agreement:.0%} of such "
-            "positions. Unless it is untrained, its --arch may be wrong, for example in L1's order"
-        )
-    return net

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from cudatrainer.errors import TrainerError
 from cudatrainer.settings import OPTIONS, RANDOM_START, Settings, architecture_of, schedule_positions
 from cudatrainer.support.values import abbreviated
+from cudatrainer.training.objective import optimizer_of
 
 MOST_BILLIONS = 10_000
 FEWEST_POSITIONS = 1000  # a count below this and below a batch is meant in billions; but 1 is a way to say "at once"
@@ -28,6 +29,8 @@ def idle_settings(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "threat_init", "in a net without threats"
     if any(entry.partition("=")[0] in DECAYED_BY_FT_DECAY for entry in settings.tensor_decays):
         yield "ft_decay", "since --tensorDecays, or the recipe's, gives FT its decay"
+    if settings.sparsity_penalty and not optimizer_of(settings).trains_ft:
+        yield "sparsity_penalty", "while the tables are frozen"
     if len(settings.data_weights) == 1:
         yield "data_weights", "with one path of --data; give each file or folder that has a weight as a path"
 

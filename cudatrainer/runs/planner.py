@@ -16,13 +16,14 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, read_summary
 from cudatrainer.formats.exchange import read_any
 from cudatrainer.nets.initialization import revive_dead_neurons
-from cudatrainer.nets.model import AVERAGE, SLOW, Model, unpack
+from cudatrainer.nets.model import AVERAGE, SLOW, Model
 from cudatrainer.runs.changes import recipe_changes
 from cudatrainer.runs.commands import Command
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
+from cudatrainer.runs.growing import as_asked, larger_of, start_model, stated_width
 from cudatrainer.runs.identity import Identity, anchored, as_stored, as_text, data_marks, differences, digest, identity
-from cudatrainer.runs.loading import layout_at, load_checkpoint, load_start_net
+from cudatrainer.runs.loading import layout_at, load_checkpoint
 from cudatrainer.runs.mistakes import refuse_mistakes
 from cudatrainer.runs.recipe import check_recipe, fit_together, new_model
 from cudatrainer.runs.replacing import RunIdRule, going_back, is_of_this_run, other_runs_files
@@ -73,6 +74,8 @@ class Planner:
     def plan(self, asked: Settings) -> tuple[Start, Model]:
         if asked.restart_schedule and not asked.resume:
             raise TrainerError("--restartSchedule needs --resume")
+        if asked.net_arch and not asked.net:
+            raise TrainerError("--netArch needs --net, whose architecture it is")
         if asked.resume and not asked.restart_schedule:
             return self._plan_resume(asked)
         if asked.net and asked.resume:
@@ -189,16 +192,16 @@ class Planner:
     def _first_weights(self, asked: Settings) -> tuple[Path | None, Model | None, Origin]:
         """Random ones must wait for the recipe."""
         if asked.net:
-            source = Path(asked.net)
-            net = load_start_net(source, asked_architecture(asked))
-            model = unpack(replace(net, architecture=net.architecture.with_factorizer(asked.factorizer)))
+            source, model = Path(asked.net), start_model(asked, self._console)
             return source, model, Origin(model.architecture, True, state_beside(source))
         if not asked.resume:
             return None, None, Origin(architecture_of(asked))
         source, checkpoint = self._read_source(asked)
         state = self._state_of(source, checkpoint)
         recipe = {} if self._place.stage > 1 else own_recipe(state) if state else recipe_beside(source)
-        return source, checkpoint.model.without(AVERAGE), Origin(checkpoint.model.architecture, True, state, recipe)
+        model = checkpoint.model.without(AVERAGE)
+        model = as_asked(model, asked, stated_width(state, model.architecture), source, self._console)
+        return source, model, Origin(model.architecture, True, state, recipe)
 
     def _terms_to_begin(self, asked: Settings, origin: Origin) -> Terms | None:
         """A run that died before its first checkpoint has left its terms in its settings file."""
@@ -272,7 +275,12 @@ class Planner:
         given = given | repeated if repeated else with_another_recipe(asked, recorded) | given
         settings = recorded.changed(**given, revive_dead_neurons=revives or recorded.revive_dead_neurons)
         settings, model = fit_together(settings.changed(recipe=settings.recipe or recorded.recipe), model, source)
-        terms = state.terms if state else None
+        terms, own = state.terms if state else None, model.architecture
+        if terms and (width := larger_of(asked, own, stated_width(state, own)).width) != own.width:
+            raise TrainerError(
+                f"--arch now has the width {width}, and {source} is {own.width} wide. To widen that, begin a run "
+                "with another --name, --resume and --restartSchedule"
+            )
         if not (state and (state.terms or state.is_of_a_run)):
             terms = settle_midway(settings, self._opener)
             settings = settings.changed(**Settings.from_flags(terms.chosen).without(asked.said()).given())

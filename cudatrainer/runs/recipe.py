@@ -7,6 +7,7 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.formats.exchange import require_architecture
 from cudatrainer.nets.initialization import random_model
 from cudatrainer.nets.model import SLOW, Model
+from cudatrainer.nets.own_inputs.input_set import own_sets
 from cudatrainer.optimizers import RULES
 from cudatrainer.runs.identity import as_text
 from cudatrainer.settings import (
@@ -26,7 +27,9 @@ def fit_together(settings: Settings, model: Model, source: Path) -> tuple[Settin
     found = model.architecture
     require_architecture(asked_architecture(settings), found, source)
     if settings.accumulator_size not in (None, found.width):
-        raise TrainerError(f"--accumulatorSize {settings.accumulator_size}: {source} is {found.width} wide")
+        raise TrainerError(
+            f"--accumulatorSize {settings.accumulator_size}: {source} is {found.width} wide; --restartSchedule can widen it"
+        )
     factorizer = found.topology.table_layers[0].factorizer
     if settings.factorizer != found.topology.ft.is_factorized and factorizer and model.weights[factorizer.name].any():
         log.warning(
@@ -55,6 +58,10 @@ def check_recipe(settings: Settings, revives: bool) -> None:
     architecture, frozen = architecture_of(settings), frozen_variants_of(settings)
     if revives and len(architecture.dense) == 1:
         raise TrainerError(f"--reviveDeadNeurons: {architecture.name} has no hidden layer after FT")
+    if settings.sparsity_penalty is not None and len(architecture.dense) == 1:
+        raise TrainerError(f"--sparsityPenalty: {architecture.name} has one dense layer, and no sparse L1 to speed up")
+    for inputs in own_sets(architecture.topology):
+        inputs.require_function()
     if settings.lr_schedule == "step" and not settings.lr_step:
         raise TrainerError("--lrSchedule step needs --lrStep, the positions between its drops")
     if settings.lr_schedule == "exponential" and not settings.lr * settings.end_lr:

@@ -44,7 +44,7 @@ def _resume_names(folder: RunFolder, positions: int) -> Iterator[Path]:
 def entries_of(settings: Settings) -> dict[str, object]:
     """The settings under the file's keys, which are the flags but for two of Caissa's."""
     entries = {option.flag: getattr(settings, name) for name, option in OPTIONS.items()}
-    entries["arch"] = architecture_name(settings)
+    entries["arch"], entries["netArch"] = architecture_name(settings), architecture_name(settings, "net_arch")
     entries["evalScale"] = f"{architecture_of(settings).eval_scale:.6g}"
     entries["dataPath"] = entries.pop("data")
     entries["frozenVariantsMask"] = sum(1 << output_bucket for output_bucket in entries.pop("frozenVariants"))

@@ -24,6 +24,7 @@ PROGRESS_COLUMNS = [name.removesuffix("_") for name in Record._fields if name !=
 CELL_FORMATS = {"_rmse": ".8f", "_s": ".3f", "_ms": ".3f", "learning_rate": ".9g", "lambda": ".9g", "": "d"}
 PROGRESS_FORMATS = [next(spec for end, spec in CELL_FORMATS.items() if name.endswith(end)) for name in PROGRESS_COLUMNS]
 RESULTS_COLUMNS = ["positions", "val_rmse", "average_val_rmse"]
+SPARSITY_COLUMNS = ["positions", "zero_inputs", "zero_groups", "mean_input"]
 WEIGHTS_COLUMNS = ["positions", "layer", *(f"{p}_{s}" for p in "wb" for s in ("min", "max", "avg", "std"))]
 TEST_COLUMNS = ["positions", "index", "eval", "fen"]
 
@@ -77,14 +78,17 @@ class Tables(NamedTuple):
     weights: TsvFile
     test_positions: TsvFile
     results: TsvFile
+    sparsity: TsvFile | None
 
     @classmethod
-    def open(cls, folder: RunFolder, keep_until: int) -> "Tables":
+    def open(cls, folder: RunFolder, keep_until: int, with_sparsity: bool) -> "Tables":
+        sparsity = folder.file("-sparsity.tsv")
         return cls(
             TsvFile(folder.file("-progress.tsv"), PROGRESS_COLUMNS, keep_until),
             TsvFile(folder.file("-weights.tsv"), WEIGHTS_COLUMNS, keep_until),
             TsvFile(folder.file("-test-positions.tsv"), TEST_COLUMNS, keep_until),
             TsvFile(folder.file("-results.tsv"), RESULTS_COLUMNS, keep_until),
+            TsvFile(sparsity, SPARSITY_COLUMNS, keep_until) if with_sparsity or sparsity.exists() else None,
         )
 
 

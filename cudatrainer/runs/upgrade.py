@@ -8,9 +8,10 @@ import numpy as np
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, is_told_by_shapes
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.model import Model, PackedNet
+from cudatrainer.nets.growth import output_bucket_sources, table_factor
+from cudatrainer.nets.model import Model
 from cudatrainer.nets.presets import spelling_of
-from cudatrainer.nets.reshaping import Net, output_bucket_sources, table_factor, upgraded
+from cudatrainer.nets.reshaping import Net, upgraded
 from cudatrainer.runs.identity import digest
 from cudatrainer.runs.state import RunState
 from cudatrainer.settings import Settings, frozen_variants_of, with_architecture
@@ -32,12 +33,6 @@ def upgrade_net(net: Net, preset: Architecture, source: Path) -> Net:
     return result
 
 
-def with_further_inputs(net: PackedNet, asked: Architecture | None, source: Path) -> PackedNet:
-    """A net that is to learn threats or pawn pairs gets tables of zeros, and so keeps its evals."""
-    lacks_some = asked and len(asked.listed) > len(net.architecture.listed)
-    return upgrade_net(net, asked, source) if asked and lacks_some else net
-
-
 def adopted(model: Model, positions: int, **recipe: object) -> Checkpoint:
     """A model that no run of ours has trained. It gets a trailer only for what its shapes cannot tell."""
     if is_told_by_shapes(model.architecture) and not recipe:
@@ -57,7 +52,9 @@ def upgrade_checkpoint(checkpoint: Checkpoint, preset: Architecture, source: Pat
         return adopted(model, checkpoint.positions)
     state = RunState.from_trailer(source, checkpoint.run)
     settings = state.recorded_settings()
-    frozen = [new for new, was in enumerate(output_bucket_sources(old, preset)) if was in frozen_variants_of(settings)]
+    frozen = [
+        new for new, (was,) in enumerate(output_bucket_sources(old, preset)) if was in frozen_variants_of(settings)
+    ]
     state.record(with_architecture(settings, model.architecture).changed(frozen_variants=frozen), state.fingerprints)
     state.run_id, state.commands, state.is_best = digest(state.run_id, checkpoint.positions, preset.name), [], False
     return Checkpoint(model, checkpoint.positions, state.as_trailer())

@@ -22,6 +22,7 @@ from cudatrainer.formats.exchange import exported
 from cudatrainer.formats.net_files import read_net, write_net
 from cudatrainer.nets.likeness import have_one_file
 from cudatrainer.nets.model import AVERAGE, Model, PackedNet, can_overflow, check_fits
+from cudatrainer.nets.sparsity import Sparsity
 from cudatrainer.nets.summaries import LayerSummary, summarise
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
@@ -76,7 +77,8 @@ class Writer:
 
     def __enter__(self) -> Self:
         """Opens the tables. The settings file, which says whose folder this is, must be there by now."""
-        self.tables = Tables.open(self._folder, self._start.tables_hold_until)
+        has_penalty = self._start.settings.sparsity_penalty is not None
+        self.tables = Tables.open(self._folder, self._start.tables_hold_until, has_penalty)
         with only_reporting():
             self._space.warn_if_short(self._start.positions)
         return self
@@ -184,6 +186,11 @@ class Writer:
                 written.append(name)
         return written
 
+    def _report_sparsity(self, positions: int, sparsity: Sparsity) -> None:
+        self._console.say(str(sparsity))
+        if self.tables.sparsity:
+            self.tables.sparsity.append(positions, [[positions, *(f"{share:.6f}" for share in sparsity)]])
+
     def _write_details(self, positions: int, details: Details, summaries: list[LayerSummary]) -> None:
         errors = ("" if error is None else f"{error:.8f}" for error in details.errors)
         self.tables.results.append(positions, [[positions, *errors]])
@@ -219,7 +226,7 @@ class Writer:
                 os.utime(file.fileno())  # a net that is newer than its checkpoint counts as a later one
 
         with self.attempt():
-            for table in self.tables:
+            for table in filter(None, self.tables):
                 table.sync()
         if save.milestone:
             with self.attempt():
@@ -239,6 +246,8 @@ class Writer:
         with self.attempt():
             if save.details or save.milestone:
                 summaries = summarise(copy.architecture.topology, copy.weights())
+            if save.details and len(copy.architecture.dense) > 1:
+                self._report_sparsity(save.positions, Sparsity.of(copy.packed(), self._probes.features))
             if save.details:
                 self._write_details(save.positions, save.details, summaries)
         with self.attempt():

@@ -27,10 +27,11 @@ import kernels
 KERNELS = Path(kernels.__file__).parent
 PACKAGE = Path(__file__).parent.parent
 ALL_KERNELS = set(KERNELS.rglob("*.py"))
+OWN_INPUTS = set(PACKAGE.glob("nets/own_inputs/*.py"))  # a user's function itself is in its kernel's name
 CPU_KERNELS = ALL_KERNELS - set(KERNELS.glob("cuda/*"))
 SOURCES = {
-    "cuda": ALL_KERNELS - set(KERNELS.glob("cpu/*")) | {PACKAGE / "device" / "cuda_compiler.py"},
-    "cpu": CPU_KERNELS,
+    "cuda": ALL_KERNELS - set(KERNELS.glob("cpu/*")) | {PACKAGE / "device" / "cuda_compiler.py", *OWN_INPUTS},
+    "cpu": CPU_KERNELS | OWN_INPUTS,
     "dataset": CPU_KERNELS | {*PACKAGE.glob("board/*.py"), *PACKAGE.glob("dataset/**/*.py")},
 }
 

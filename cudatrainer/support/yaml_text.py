@@ -95,6 +95,12 @@ class Section:
         node = self._entries.get(key)
         return node is not None and not (isinstance(node, yaml.ScalarNode) and value_of(node) in (None, "none"))
 
+    def names_in(self, key: str) -> list[str]:
+        """For a section whose keys are the user's own."""
+        node = self._entries[key]
+        pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+        return [name.value for name, _ in pairs if isinstance(name, yaml.ScalarNode)]
+
     def section(self, key: str, keys: Sequence[str]) -> "Section":
         if not self.has(key):
             raise self.error(key, "it is missing")

@@ -58,6 +58,7 @@ def optimizer_of(settings: Settings) -> OptimizerSettings:
     return OptimizerSettings(
         rule=RULES[settings.optimizer],
         loss=loss_of(settings),
+        input_cost=(settings.sparsity_penalty or 0) / (2 * topology.neurons),
         betas=(settings.beta1, settings.beta2),
         ft_decay=settings.ft_decay,
         rates=rates,

@@ -13,8 +13,9 @@ from cudatrainer.dataset.features import Examples, make_examples
 from cudatrainer.device.base import Device, Stream, constant, download, upload
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.evals import eval_of
+from cudatrainer.nets.listed_rows import check_own_functions
 from cudatrainer.nets.model import PackedNet
-from cudatrainer.network import CompleteSums, Network, already_complete
+from cudatrainer.network import CompleteSums, Network, already_complete, check_lists
 from cudatrainer.weights_storage import PackedWeights
 from kernels.buffers import Batch, Buffer, Lists, PassWeights
 from kernels.launchers import Pass
@@ -36,7 +37,8 @@ class ResidentPositions:
         complete_sums: CompleteSums = already_complete,
     ) -> None:
         self._score, self._complete_sums = device.launchers.score, complete_sums
-        topology = architecture.topology
+        self._topology = topology = architecture.topology
+        check_own_functions(examples.features, topology)
         self.count = len(examples.targets)
         self.order = np.empty(self.count, np.int64)  # the place of each example's output
         self._batches: list[Batch] = []
@@ -84,9 +86,13 @@ class ResidentPositions:
         """Scores as many examples as `logits` has room for; that must be a cut."""
         self._score_into(logits, stream, self._floats, weights)
 
+    def check_lists(self, stream: Stream) -> None:
+        check_lists(stream, self._topology, self._engine)
+
     def evaluate(self, stream: Stream, quantized: PassWeights) -> NDArray[np.int32]:
         """The raw outputs, in the examples' order. Waits for them."""
         self.score_packed(stream, quantized)
+        self.check_lists(stream)
         return download(stream, self.raw)[self.order]
 
 

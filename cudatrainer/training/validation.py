@@ -79,9 +79,13 @@ class Validation:
             self._ended.milliseconds_since(self._began),
         )
 
+    def check_lists(self) -> None:
+        self._positions.check_lists(self._network.fork())
+
     def error_of(self, quantized: PassWeights) -> float:
         """Scores a packed net between iterations, and waits for the result."""
         stream = self._network.fork()
         self._positions.score_packed(stream, quantized)
         scores = score_of(download(stream, self._positions.raw), self._network.architecture)
+        self.check_lists()
         return _rmse(scores, self._targets, self._counts)

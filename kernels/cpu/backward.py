@@ -21,8 +21,9 @@ CHUNK_DELTAS = (CHUNK + 1) * TILE
 SLAB = BUCKET_ROWS * TILE
 
 ChunkLists: TypeAlias = tuple[Memory, Memory, Memory]  # segments, chunks and plans
-# By slot: its L1 half, L1's deltas, and any unit of those. Then the accumulators' top, and the unit of float weights.
-SlotInputs: TypeAlias = tuple[Memory, Memory, Memory, int, float]
+# By slot: its L1 half, L1's deltas, and any unit of those. Then the accumulators' top, the unit of float weights,
+# and what the sparsity penalty adds to the delta of each of L1's inputs.
+SlotInputs: TypeAlias = tuple[Memory, Memory, Memory, int, float, float]
 
 
 class DeltaSource(NamedTuple):
@@ -61,16 +62,16 @@ def delta_source(form: L1Form) -> DeltaSource:
                     weights[first + word * STRIP] = staged(l1, at, word, by_slot[4])
 
     @inline
-    def from_shorts(weights: Memory, deltas: Memory, units: Memory, slot: int) -> Vec:
+    def from_shorts(weights: Memory, deltas: Memory, units: Memory, slot: int, penalty: Vec) -> Vec:
         sums = zeros(np.int32, STRIP)
         for word in range(words):
             sums += simd.dot_pairs(load(weights, word * STRIP, STRIP), deltas[word])
-        return convert(sums, np.float32) * peek(units, slot)
+        return simd.fma(convert(sums, np.float32), peek(units, slot), penalty)
 
     @inline
-    def from_floats(weights: Memory, deltas: Memory, units: Memory, slot: int) -> Vec:
-        sums = load(weights, 0, STRIP) * peek(deltas, 0)
-        for word in range(1, words):
+    def from_floats(weights: Memory, deltas: Memory, units: Memory, slot: int, penalty: Vec) -> Vec:
+        sums = penalty
+        for word in range(words):
             sums = simd.fma(load(weights, word * STRIP, STRIP), peek(deltas, word), sums)
         return sums
 
@@ -85,14 +86,16 @@ def delta_source(form: L1Form) -> DeltaSource:
     def write_deltas(
         deltas: Memory, first: int, count: int, weights: Memory, columns: Memory, by_slot: SlotInputs
     ) -> None:
-        l1_halves, slot_deltas, units, top, _ = by_slot
+        l1_halves, slot_deltas, units, top, _, _ = by_slot
+        penalty = simd.spread(by_slot[5], STRIP)
         for k in range(count):
             slot = first + k
             prefetch(columns, (slot + CHUNK) * TILE)
             own_weights = advance(weights, peek(l1_halves, slot) * pair_inputs * strip_words)
             own_deltas = advance(slot_deltas, slot * words)
-            front = at_inputs(own_weights, own_deltas, units, slot)
-            back = front if pair_inputs == 1 else at_inputs(advance(own_weights, strip_words), own_deltas, units, slot)
+            front = at_inputs(own_weights, own_deltas, units, slot, penalty)
+            back_weights = advance(own_weights, strip_words)
+            back = front if pair_inputs == 1 else at_inputs(back_weights, own_deltas, units, slot, penalty)
             firsts, seconds = load(columns, slot * TILE, STRIP), load(columns, slot * TILE + STRIP, STRIP)
             store(deltas, k * TILE, front * slope(firsts, seconds, top))
             store(deltas, k * TILE + STRIP, back * slope(seconds, firsts, top))
@@ -143,5 +146,5 @@ def gradient_sources(
     """What a kernel needs to sum a table's gradient."""
     lists, l1 = (batch.segments[: 4 * batch.counts.segments], batch.chunks, batch.plans), work.l1
     slot_deltas = work.slot_deltas.view(l1_weights.dtype)
-    by_slot = batch.l1_halves, slot_deltas, work.slot_units, l1.form.top, l1.slope_unit
+    by_slot = batch.l1_halves, slot_deltas, work.slot_units, l1.form.top, l1.slope_unit, l1.penalty_slope
     return lists, by_slot, work.accumulators, l1_weights

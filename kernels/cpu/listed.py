@@ -8,7 +8,7 @@ from numba.core.dispatcher import Dispatcher
 from kernels.buffers import CHUNK, SCHEDULE_FLOATS, Batch, Buffer, FtStep, Lists, Parameters, PlannedBatch, Workspace
 from kernels.cpu import simd
 from kernels.cpu.backward import CHUNK_DELTAS, SlotInputs, delta_source, deltas_form, gradient_sources
-from kernels.cpu.blocks import fill_with_zeros, quantize
+from kernels.cpu.blocks import quantize
 from kernels.cpu.inlining import inline
 from kernels.cpu.lists import AHEAD, ListInputs, list_inputs, list_of
 from kernels.cpu.optimizer import (
@@ -27,7 +27,7 @@ from kernels.cpu.tasks import claimed, count_arrival, fetch_and_add, kernel, ker
 from kernels.formulas import CHANGING, STEP_FLOATS, AdamStep
 from kernels.inputs.listing import lister
 from kernels.launchers import LaunchStream
-from kernels.spec import MAX_PIECES, TILE, InputSet, Topology, ceil_div
+from kernels.spec import MAX_PIECES, TILE, InputSet, Toolkit, Topology, ceil_div
 from kernels.units import L1Form
 
 RUN = 128  # slots
@@ -37,7 +37,7 @@ HAS_GRADIENT, ROW_SHIFT = 1 << 7, 8  # in a due row's word, above its steps
 
 @kernel_factory
 def _list_kernel(sets: tuple[InputSet, ...], room: int) -> Dispatcher:
-    write_list, run_room = lister(sets, inline, simd.popcount), RUN * room
+    write_list, run_room = lister(sets, Toolkit(inline, simd.popcount, fetch_and_add)), RUN * room
 
     @kernel
     def _list_threats(
@@ -76,7 +76,8 @@ def list_threats(stream: LaunchStream, batch: Batch, index_tables: Buffer) -> No
 def _count_threats(tasks: Memory, lists: ListInputs, counts: Memory, slots: int) -> None:
     """There is one task."""
     for _ in claimed(tasks):
-        fill_with_zeros(counts, 0, counts.size)
+        for row in range(counts.size):
+            counts[row] = 0
         for slot in range(slots):
             entries, length = list_of(lists, slot)
             for entry in range(length):

@@ -109,9 +109,10 @@ def _is_used(spills: Memory, row_entries: Memory, bucket: int, row: int) -> bool
 def begin_schedule(schedule: Memory, changing: Memory, steps_since_sync: int) -> None:
     """Notes this step for the rows of a table that wait."""
     store(schedule.steps, 4 * steps_since_sync, load(changing, 0, 4))
-    fill_with_zeros(schedule.due, 0, schedule.due.size)
-    if steps_since_sync == 0:
-        fill_with_zeros(schedule.steps_applied, 0, schedule.due.size)
+    for row in range(schedule.due.size):
+        schedule.due[row] = 0
+    for row in range(0 if steps_since_sync else schedule.due.size):
+        schedule.steps_applied[row] = 0
 
 
 @inline

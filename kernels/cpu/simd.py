@@ -58,7 +58,7 @@ def _as_vector(
     return _shuffle(builder, first, empty, [0] * vector.lanes)
 
 
-def _address(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
+def address_of(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
     """The element that the first two arguments, a Memory and an index, refer to."""
     memory, base = signature.args[0], arguments[0]
     if isinstance(memory, types.Array):
@@ -189,7 +189,7 @@ def load(_: object, memory: types.Type, index: types.Type, lanes: types.Type) ->
     vector = Vector(memory.dtype, lanes.literal_value)
 
     def generate(context: BaseContext, builder: ir.IRBuilder, *call: Signature | Values) -> ir.Value:
-        address = builder.bitcast(_address(context, builder, *call), context.get_value_type(vector).as_pointer())
+        address = builder.bitcast(address_of(context, builder, *call), context.get_value_type(vector).as_pointer())
         return builder.load(address, align=1)
 
     return vector(memory, index, lanes), generate
@@ -198,7 +198,7 @@ def load(_: object, memory: types.Type, index: types.Type, lanes: types.Type) ->
 @primitive
 def store(_: object, memory: types.Type, index: types.Type, vector: Vector) -> Generated | None:
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
-        address = _address(context, builder, signature, arguments)
+        address = address_of(context, builder, signature, arguments)
         builder.store(arguments[2], builder.bitcast(address, arguments[2].type.as_pointer()), align=1)
 
     return (types.void(memory, index, vector), generate) if vector.dtype == memory.dtype else None
@@ -209,7 +209,7 @@ def store_past_cache(_: object, memory: types.Type, index: types.Type, vector: V
     """Spares the read of a line that is overwritten whole and not needed soon. It is aligned to its size."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> None:
-        address = _address(context, builder, signature, arguments)
+        address = address_of(context, builder, signature, arguments)
         # Without the fence, LLVM merges a narrowing into the store, and drops the hint.
         floats = ir.VectorType(ir.FloatType(), vector.lanes * vector.dtype.bitwidth // 32)
         fenced = _call(builder, "llvm.arithmetic.fence", builder.bitcast(arguments[2], floats))
@@ -225,7 +225,7 @@ def peek(_: object, memory: types.Type, index: types.Type) -> Generated:
     result = types.int64 if isinstance(memory.dtype, types.Integer) else memory.dtype
 
     def generate(context: BaseContext, builder: ir.IRBuilder, *call: Signature | Values) -> ir.Value:
-        return context.cast(builder, builder.load(_address(context, builder, *call)), memory.dtype, result)
+        return context.cast(builder, builder.load(address_of(context, builder, *call)), memory.dtype, result)
 
     return result(memory, index), generate
 
@@ -233,7 +233,7 @@ def peek(_: object, memory: types.Type, index: types.Type) -> Generated:
 @primitive
 def advance(_: object, memory: types.Type, index: types.Type) -> Generated:
     """A pointer to memory[index]."""
-    return types.CPointer(memory.dtype)(memory, index), _address
+    return types.CPointer(memory.dtype)(memory, index), address_of
 
 
 @primitive
@@ -247,7 +247,7 @@ def prefetch(_: object, memory: types.Type, index: types.Type) -> Generated:
     """Asks for a cache line. The index may lie outside the memory."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, *call: Signature | Values) -> None:
-        address = builder.bitcast(_address(context, builder, *call), cgutils.voidptr_t)
+        address = builder.bitcast(address_of(context, builder, *call), cgutils.voidptr_t)
         prototype = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
         builder.call(function, [address, I32(0), I32(2), I32(1)])  # read, keep in L2, data
@@ -336,7 +336,7 @@ def broadcast_each(
     piece = Vector(memory.dtype, lanes.literal_value)
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
-        address = _address(context, builder, signature, arguments)
+        address = address_of(context, builder, signature, arguments)
         pieces = []
         for _ in range(count.literal_value):
             pieces.append(_as_vector(context, builder, builder.load(address), memory.dtype, piece))

@@ -19,7 +19,7 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from kernels.cpu.inlining import inline
-from kernels.cpu.simd import Generated, Memory, Values
+from kernels.cpu.simd import Generated, Memory, Values, address_of
 
 kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
 
@@ -61,13 +61,12 @@ def claimed(_: object, tasks: types.Type) -> Generated:
 
 @intrinsic
 def fetch_and_add(_: object, counters: types.Type, index: types.Type, amount: types.Type) -> Generated:
-    """Raises an int32, and returns what it was. The caller then sees all that earlier callers had written."""
+    """Raises an integer, and returns what it was. The caller then sees all that earlier callers had written."""
 
-    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
-        counter = builder.gep(context.make_array(counters)(context, builder, arguments[0]).data, [arguments[1]])
-        return builder.atomic_rmw("add", counter, arguments[2], "acq_rel")
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values) -> ir.Value:
+        return builder.atomic_rmw("add", address_of(context, builder, signature, arguments), arguments[2], "acq_rel")
 
-    return types.int32(counters, types.intp, types.int32), generate
+    return counters.dtype(counters, types.intp, counters.dtype), generate
 
 
 @inline

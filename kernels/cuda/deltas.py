@@ -41,6 +41,7 @@ PLANE_WORDS = SPAN_PAIRS * 16 // 4
 CHUNK_WEIGHTS = CHUNK_PLANES * PLANE_WORDS
 
 FrontAndBack: TypeAlias = tuple[Four[T], Four[T]]
+Two: TypeAlias = tuple[float, float]
 Chunk: TypeAlias = tuple[int, int]  # its first slot, and how many it has
 
 
@@ -54,6 +55,7 @@ class SlotInputs(NamedTuple):
     units: Floats
     slot_count: int
     float16_unit: float
+    penalty: float  # what the sparsity penalty adds to the delta of each of L1's inputs
 
 
 def slot_inputs(work: Workspace, l1_weights: Buffer) -> tuple[Buffer, ...]:
@@ -65,10 +67,14 @@ def slot_inputs(work: Workspace, l1_weights: Buffer) -> tuple[Buffer, ...]:
 def slot_rounder(outputs: int) -> Callable[..., None]:
     @device_function
     def round_for_slots(
-        deltas: Floats, at: int, slots: tuple[int, int], slot_count: int, shorts: Words, units: Floats, unit: float
+        deltas: Floats, at: int, slots: tuple[int, int], slot_count: int, shorts: Words, units: Floats, scales: Two
     ) -> None:
-        """Writes a position's deltas as int16, [eight outputs][slot], for dp2a. The largest of them keeps 15 bits."""
-        largest = TINY
+        """Writes a position's deltas as int16, [eight outputs][slot], for dp2a. The largest of them keeps 15 bits.
+
+        The unit is so large that the penalty adds no more than one step of every weight would, which float16 holds.
+        """
+        unit, penalty = scales
+        largest = max(TINY, penalty * f32(1 / outputs))
         for k in range(0, outputs, 4):
             a, b, c, d = load4(deltas, at + k)
             largest = max(largest, abs(a), abs(b), abs(c), abs(d))
@@ -158,12 +164,14 @@ def delta_source(form: L1Form | None) -> DeltaSource:
             word = u32(word + GRADIENT_THREADS)
 
     @device_function
-    def at_input(shorts: tuple[FrontAndBack[int], ...], weights: Words, at: int, unit: float) -> float:
+    def at_input(shorts: tuple[FrontAndBack[int], ...], weights: Words, at: int, unit: Two) -> float:
+        """Beside the unit of the products comes the penalty."""
         total = _dot16(shorts[0], load4(weights, at), 0)
-        return f32(_dot16(shorts[1], load4(weights, at + PLANE_WORDS), total) if is_wide else total) * unit
+        total = _dot16(shorts[1], load4(weights, at + PLANE_WORDS), total) if is_wide else total
+        return intrinsics.multiply_add(f32(total), unit[0], unit[1])
 
     @device_function
-    def pair_deltas(shorts: tuple[FrontAndBack[int], ...], weights: Words, at: int, unit: float, a: int, b: int) -> int:
+    def pair_deltas(shorts: tuple[FrontAndBack[int], ...], weights: Words, at: int, unit: Two, a: int, b: int) -> int:
         """Returns the float16 deltas of the neighbouring accumulators `a` and `b`. They are zero at a clamp."""
         first = at_input(shorts, weights, at, unit)
         second = first if pair_inputs == 1 else at_input(shorts, weights, at + input_words, unit)
@@ -171,7 +179,7 @@ def delta_source(form: L1Form | None) -> DeltaSource:
         return intrinsics.pack_float16s(first, second * f32(factor(b, a)) if u32(b - 1) < top - 1 else ZERO)
 
     @device_function
-    def lane_deltas(shorts: tuple[FrontAndBack[int], ...], w: Words, at: int, unit: float, a: int, b: int) -> Four[int]:
+    def lane_deltas(shorts: tuple[FrontAndBack[int], ...], w: Words, at: int, unit: Two, a: int, b: int) -> Four[int]:
         """Returns what one lane will read: the deltas of a word of the front half, and of one of the back half."""
         return (
             pair_deltas(shorts, w, at, unit, byte(a, 0), byte(a, 1)),
@@ -185,12 +193,12 @@ def delta_source(form: L1Form | None) -> DeltaSource:
         deltas: Words, first: int, index: int, part: int, pairs: FrontAndBack[int], by_slot: SlotInputs, weights: Words
     ) -> None:
         """One of the two parts of a slot's deltas: what four lanes will read."""
-        _, _, l1_halves, words, slot_units, slot_count, float16_unit = by_slot
+        _, _, l1_halves, words, slot_units, slot_count, float16_unit, penalty = by_slot
         slot, at, (front, back) = u32(first + index), u32(index * DELTA_STRIDE + 16 * part), pairs
         early = load4(words, 4 * slot), load4(words, 4 * (slot_count + slot))
         later = u32(2 * slot_count + slot)
         late = (load4(words, 4 * later), load4(words, 4 * (slot_count + later))) if is_wide else early
-        shorts, unit = (early, late), slot_units[slot] / float16_unit
+        shorts, unit = (early, late), (slot_units[slot] / float16_unit, penalty / float16_unit)
         weights_at = u32(u32(l1_halves[slot] - l1_halves[first]) * half_words + 4 * part)
         if has_planes:  # unrolled, ptxas would fetch the later lanes' weights early, and run out of registers
             end = u32(at + 16)

@@ -199,7 +199,15 @@ def sum_l1(stream: LaunchStream, batch: Batch, l1: L1Pass, accumulators: Buffer,
 
 @kernel(GROUP, resident=8)
 def _choose_units(
-    groups: U32s, slots: U32s, weights: F32s, l1_deltas: F32s, slot_units: F32s, bound: F32, rows: U32, outputs: U32
+    groups: U32s,
+    slots: U32s,
+    weights: F32s,
+    l1_deltas: F32s,
+    slot_units: F32s,
+    bound: F32,
+    penalty: F32,
+    rows: U32,
+    outputs: U32,
 ) -> None:
     """A block takes a group. It gives each position a unit in which no accumulator delta exceeds a float16 term."""
     largests, thread = cuda.shared.array(GROUP_WARPS, f32), u32(cuda.threadIdx.x)
@@ -215,7 +223,7 @@ def _choose_units(
             total += abs(l1_deltas[u32((first + thread) * outputs + output)])
         largest = max(largests[0], largests[1], largests[2], largests[3], f32(1e-6))
         for slot in load2(slots, 2 * (first + thread)):
-            slot_units[slot] = total * largest * bound
+            slot_units[slot] = (total * largest + penalty) * bound
 
 
 def _block_quads(form: L1Form) -> int:
@@ -279,6 +287,7 @@ def _backward_kernel(form: L1Form, writes_deltas: bool) -> Kernel:
         accumulator_deltas: U32s,
         input_unit: F32,
         slope_unit: F32,
+        penalty: F32,
         quads: U32,
     ) -> None:
         """Sums a group's part of L1's gradient, and takes the deltas back to the accumulators on the same read.
@@ -320,7 +329,7 @@ def _backward_kernel(form: L1Form, writes_deltas: bool) -> Kernel:
             ahead = min(u32(position + phases), u32(count - 1))
             following = read_quad(accumulators, u32((first + ahead) * quads + quad))
             for k in range(inputs):
-                x[k], at_inputs[k] = activate(columns, k) * input_unit, ZERO
+                x[k], at_inputs[k] = activate(columns, k) * input_unit, penalty
             for output in range(outputs):
                 delta = deltas[position * outputs + output]
                 for k in range(inputs):
@@ -341,13 +350,14 @@ def _backward_kernel(form: L1Form, writes_deltas: bool) -> Kernel:
 
 
 def sum_l1_gradient(stream: LaunchStream, batch: Batch, l1_weights: Buffer, work: Workspace) -> None:
-    (form, _, input_unit, _, slope_unit), topology, deltas = work.l1, batch.topology, work.accumulator_deltas
+    (form, _, input_unit, _, slope_unit, penalty), topology, deltas = work.l1, batch.topology, work.accumulator_deltas
     if deltas is not None:
         buffers = batch.groups, batch.slots, l1_weights, work.l1_deltas, work.slot_units
         bound = slope_unit * form.largest_factor / MAX_FLOAT16_TERM
-        stream.launch(_choose_units, batch.counts.groups, *buffers, bound, 2 * topology.padded_neurons, form.outputs)
+        sizes = 2 * topology.padded_neurons, form.outputs
+        stream.launch(_choose_units, batch.counts.groups, *buffers, bound, penalty, *sizes)
     inputs = batch.groups, batch.slots, work.accumulators.view(u32), l1_weights, work.l1_deltas, work.slot_units
     outputs = work.l1_parts, batch.slots if deltas is None else deltas  # the stand-in is never written
     quads, chosen = topology.padded_width // 2 * _splits(form), _backward_kernel(form, deltas is not None)
     blocks = batch.counts.groups * ceil_div(quads, _block_quads(form))
-    stream.launch(chosen, blocks, *inputs, *outputs, input_unit, slope_unit, quads)
+    stream.launch(chosen, blocks, *inputs, *outputs, input_unit, slope_unit, penalty, quads)

@@ -53,7 +53,7 @@ from kernels.formulas import ZERO, AdamStep, f32
 from kernels.inputs.listing import i64, lister
 from kernels.launchers import LaunchStream
 from kernels.optimizer import Arrays, State, catch_up, load_state, step4, store_state
-from kernels.spec import MAX_PIECES, InputSet, ceil_div
+from kernels.spec import MAX_PIECES, InputSet, Toolkit, ceil_div
 from kernels.units import TINY, L1Form
 
 SLOT_THREADS = 128
@@ -72,7 +72,8 @@ PLACES, CROWDED_ROWS = range(2)  # the counters in `taken`
 
 @kernel_factory
 def _list_kernel(sets: tuple[InputSet, ...]) -> Kernel:
-    write_list = lister(sets, device_function, device_function(lambda word: cuda.popc(word)))
+    popcount = device_function(lambda word: cuda.popc(word))
+    write_list = lister(sets, Toolkit(device_function, popcount, intrinsics.fetch_and_add))
 
     @kernel(SLOT_THREADS, resident=4)
     def _list_threats(
@@ -188,6 +189,7 @@ def _keep_deltas_kernel(form: L1Form | None) -> Kernel:
         scales: F32s,
         width: U32,
         slot_count: U32,
+        penalty: F32,
     ) -> None:
         """A block computes one span of a chunk's deltas. Then a team writes each slot's line, and finds its largest.
 
@@ -202,7 +204,7 @@ def _keep_deltas_kernel(form: L1Form | None) -> Kernel:
         if has_byte_l1:
             stage_weights(weights, l1, l1_halves, chunk, column >> 1, width, thread)
         unit = chunk_unit(largest_unit(slot_units, first, u32(first + count), room, thread))
-        by_slot = SlotInputs(perspectives, accumulators, l1_halves, slot_shorts, slot_units, slot_count, unit)
+        by_slot = SlotInputs(perspectives, accumulators, l1_halves, slot_shorts, slot_units, slot_count, unit, penalty)
         write_chunk(deltas, chunk, by_slot, weights, column, width, thread)
         cuda.syncthreads()
 
@@ -228,7 +230,7 @@ def keep_deltas(stream: LaunchStream, batch: PlannedBatch, l1_weights: Buffer, w
     width, lists = batch.topology.padded_width, (batch.chunks, batch.perspectives, batch.l1_halves)
     buffers = *lists, *slot_inputs(work, l1_weights), work.listed.deltas, work.listed.scales
     chosen, blocks = _keep_deltas_kernel(work.l1.form.if_bytes), batch.counts.chunks * ceil_div(width, SPAN)
-    stream.launch(chosen, blocks, *buffers, width, 2 * batch.counts.positions)
+    stream.launch(chosen, blocks, *buffers, width, 2 * batch.counts.positions, work.l1.penalty_slope)
 
 
 class Row(NamedTuple):
@@ -334,6 +336,7 @@ def _update_threats(
     steps_since_sync: U32,
     scale: F32,
     width: U32,
+    rows: U32,
     slots: U32,
     span_blocks: U32,
 ) -> None:
@@ -355,6 +358,8 @@ def _update_threats(
 
     if number >= CROWDED_BLOCKS:
         own = u32((number - CROWDED_BLOCKS) * WARPS + warp)
+        if own >= rows:
+            return
         row, steps_due = Row(sorted_slots, row_ends[own], entries[own], deltas, scales, first_place), due[own]
         if steps_due and row.entries <= CROWD:
             state = load_state(layer, own * width + column)  # asked for now, so that the gathering hides the wait
@@ -396,7 +401,8 @@ def update_threats(
     topology, lists = batch.topology, (batch.listed_entries, own.row_ends, own.sorted_slots, own.crowded, own.taken)
     values = own.deltas, own.scales, *parameters.stepped, parameters.quantized.view(u32)
     timing = own.schedule.due, own.schedule.steps, step.constants.weights, step.steps_since_sync
-    span_blocks = CROWDED_BLOCKS + topology.listed_starts[-1] // WARPS
+    rows = topology.listed_starts[-1]
+    span_blocks = CROWDED_BLOCKS + ceil_div(rows, WARPS)
     blocks = ceil_div(topology.padded_width, SPAN) * span_blocks
-    sizes = topology.ft.weights.scale, topology.padded_width, 2 * batch.counts.positions, span_blocks
+    sizes = topology.ft.weights.scale, topology.padded_width, rows, 2 * batch.counts.positions, span_blocks
     stream.launch(_update_threats, blocks, *lists, *values, *timing, *sizes)

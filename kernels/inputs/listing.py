@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from kernels.spec import BUCKET_ROWS, MAX_PIECES, InputSet
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, InputSet, Toolkit
 
 i64 = cast(type[int], np.int64)
 
@@ -39,8 +39,8 @@ def index_tables(sets: Sequence[InputSet]) -> NDArray[np.int64]:
     return np.concatenate([each.index_tables for each in sets])
 
 
-def lister(sets: Sequence[InputSet], jit: Callable[[Any], Any], popcount: Callable[[int], int]) -> Callable[..., int]:
-    """Gives the function for a device that compiles with `jit`."""
+def lister(sets: Sequence[InputSet], device: Toolkit) -> Callable[..., int]:
+    jit = device.jit
     table_starts = itertools.accumulate((len(each.index_tables) for each in sets), initial=0)
     *first_rows, filling = itertools.accumulate((each.rows for each in sets), initial=0)
 
@@ -48,7 +48,7 @@ def lister(sets: Sequence[InputSet], jit: Callable[[Any], Any], popcount: Callab
         return jit(lambda board, tables, rows, end: later(board, tables, rows, earlier(board, tables, rows, end)))
 
     places = zip(sets, table_starts, first_rows, strict=False)
-    append_rows = functools.reduce(then, [each.lister(jit, popcount, *place) for each, *place in places])
+    append_rows = functools.reduce(then, [each.lister(device, *place) for each, *place in places])
 
     @jit
     def write_list(features: Any, first: int, pad: int, tables: Any, rows: Any, start: int) -> int:

@@ -3,7 +3,6 @@
 A pawn's number is its square less 8, plus 48 if it is the opponent's. The pawns i < j have the row j (j - 1) / 2 + i.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernels.inputs.listing import Board, i64
+from kernels.spec import Toolkit
 
 SQUARES = 48  # on which a pawn can stand
 A_FILE = sum(1 << square for square in range(0, SQUARES, 8))
@@ -37,7 +37,9 @@ class PawnPairs:
         """For each file, the squares on it and beside it."""
         return np.array([sum(A_FILE << near for near in range(8) if abs(near - file) <= 1) for file in range(8)])
 
-    def lister(self, jit: Callable[[Any], Any], popcount: Callable[[int], int], at: int, first_row: int) -> Any:
+    def lister(self, device: Toolkit, at: int, first_row: int) -> Any:
+        jit, popcount, _ = device
+
         @jit
         def append_partners(partners: int, first_pair: int, rows: Any, end: int) -> int:
             while partners:

@@ -9,7 +9,7 @@ by-square   the attacker's type, its side, its square, the victim's type, its si
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernels.inputs.listing import BISHOP, KING, KNIGHT, LETTERS, PAWN, QUEEN, ROOK, TYPES, Board, c_array, i64
-from kernels.spec import BUCKET_ROWS, MAX_PIECES
+from kernels.spec import BUCKET_ROWS, MAX_PIECES, Toolkit
 
 NO_VICTIMS = "none"
 BY_VICTIM, BY_SQUARE, ONCE, TWICE = "by-victim", "by-square", "once", "twice"
@@ -149,7 +149,8 @@ class Threats:
                 row += SQUARE_PAIRS[attacker]
         return added
 
-    def lister(self, jit: Callable[[Any], Any], popcount: Callable[[int], int], at: int, first_row: int) -> Any:
+    def lister(self, device: Toolkit, at: int, first_row: int) -> Any:
+        jit, popcount, _ = device
         is_by_square = self.order == BY_SQUARE
 
         @jit

@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,9 +46,9 @@ def with_added_factorizer(architecture: Architecture) -> Architecture:
     return replace(added, name=architecture.name + ADDED_FACTORIZER) if architecture.name in PRESETS else added
 
 
-def _parsed(text: str, source: object) -> Architecture:
+def _parsed(text: str, source: object, folder: Path | None = None) -> Architecture:
     """A copy of a preset is that preset, at whatever width. Some presets differ in nothing but their widths."""
-    found = parse_definition(text, source)
+    found = parse_definition(text, source, folder)
     known = itertools.chain(PRESETS.values(), map(with_added_factorizer, PRESETS.values()))
     alike = (each for each in known if each.definition == found.definition)
     return min(alike, key=lambda each: each.width != found.width, default=found).with_width(found.width)
@@ -89,12 +90,19 @@ def spelling(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not ("." in str(value) or os.path.exists(value)):
         raise ValueError(f"{', '.join(PRESETS)} or a YAML file")
     path = Path(values.path(value))
-    found = _parsed(read_text(path, MAX_DEFINITION_BYTES), path)
+    found = _parsed(read_text(path, MAX_DEFINITION_BYTES), path, path.parent)
     spelled = SpelledFile(found.name if found == PRESETS.get(found.name) else _with_width(found))
     spelled.path = path.absolute()
     return spelled
 
 
+def _differing(one: dict[str, object], other: dict[str, object], prefix: str) -> Iterator[str]:
+    for key in one | other:
+        if isinstance(own := one.get(key), dict) and isinstance(others := other.get(key), dict):
+            yield from _differing(own, others, f"{prefix}{key}.")
+        elif own != other.get(key):
+            yield f"{prefix}function (its code)" if key == "hash" else prefix + key
+
+
 def differing_keys(first: Architecture, second: Architecture) -> list[str]:
-    one, other = json.loads(first.definition), json.loads(second.definition)
-    return [key for key in one | other if one.get(key) != other.get(key)]
+    return list(_differing(json.loads(first.definition), json.loads(second.definition), ""))
