@@ -8,8 +8,12 @@ from kernels.units import in_training
 
 
 def edited(preset, **changes):
-    """A preset's text with other values. A key such as L1__weights__scale leads into sections."""
-    document = yaml.safe_load(preset_text(preset))
+    return with_changes(preset_text(preset), **changes)
+
+
+def with_changes(text, **changes):
+    """A key such as L1__weights__scale leads into sections."""
+    document = yaml.safe_load(text)
     for path, value in changes.items():
         *sections, key = path.split("__")
         section = document

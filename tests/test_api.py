@@ -134,3 +134,30 @@ def test_a_run_stays_in_its_folder_when_the_program_leaves_it(tmp_path, monkeypa
         monkeypatch.chdir(tmp_path)
         assert trainer.run().net == Path("run/run.pnn")
     assert not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_a_net_gives_its_tensors_and_takes_them_back(tmp_path):
+    train(tmp_path / "run", iterations=1)
+    net = load_net(source := tmp_path / "run" / "run.pnn")
+    tensors, evals = net.tensors(), net.evaluate(TEST_FENS)
+    shapes = {name: (str(values.dtype), values.shape) for name, values in tensors.items()}
+    assert shapes["FT weights"] == ("int16", (32 * 768, 32)) and shapes["FT biases"] == ("int16", (32,))
+    assert shapes["L1 weights"] == ("int8", (8, 32, 16)) and shapes["L3 biases"] == ("int32", (8, 1))
+    net.with_tensors(tensors).save(tmp_path / "same.pnn")
+    assert (tmp_path / "same.pnn").read_bytes() == source.read_bytes()
+
+    tensors["L3 weights"] *= -1
+    negated = net.with_tensors({"L3 weights": tensors["L3 weights"], "L3 biases": -1.0 * tensors["L3 biases"]})
+    negated.save(tmp_path / "negated.pnn")
+    assert net.evaluate(TEST_FENS) == evals and any(evals)
+    assert load_net(tmp_path / "negated.pnn").evaluate(TEST_FENS) == [-each for each in evals]
+    for wrong, facts in (
+        ({"L1 weight": 0}, "no tensor 'L1 weight'"),
+        ({"FT biases": [0] * 31}, r"in the shape \(32,\)"),
+        ({"FT biases": [0.5] * 32}, "int16, at the scale .*, which has no 0.5"),
+        ({"L1 weights": tensors["L1 weights"].astype(int) + 300}, "as int8"),
+    ):
+        with pytest.raises(TrainerError, match=facts):
+            net.with_tensors(wrong)
+    with pytest.raises(TrainerError):
+        negated.save(source, overwrite=True)

@@ -26,5 +26,5 @@ class Sparsity(NamedTuple):
         return cls(float(np.mean(inputs == 0)), float(zero_groups.mean()), float(inputs.mean() * unit))
 
     def __str__(self) -> str:
-        shares = f"{self.zero_inputs:.1%} of L1's inputs are zero, and {self.zero_groups:.1%} of their groups of four"
-        return f"Sparsity: {shares}; their mean is {self.mean_input:.4f}"
+        shares = f"{self.zero_inputs:.1%} of L1's inputs are zero, and {self.zero_groups:.1%} of their fours"
+        return f"Sparsity: {shares}; mean {self.mean_input:.4f}"

@@ -1,5 +1,5 @@
 # The network of Halogen (https://github.com/KierenP/Halogen) at commit ceb2e08.
-# Checked against the built engine.
+# Checked against the built engine. That rounds L1's biases once more, so an eval may differ by 1.
 
 # The own king's bucket on the files a to d, from the own first rank up. On e to h the board is mirrored.
 kingMap: [

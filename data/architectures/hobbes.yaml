@@ -1,5 +1,5 @@
 # The network of Hobbes (https://github.com/kelseyde/hobbes-chess-engine) at commit e35ccd8.
-# Checked against the built engine.
+# Only read from the engine's source, and not checked against a build.
 
 # The own king's bucket on the files a to d, from the own first rank up. On e to h the board is mirrored.
 kingMap: [

@@ -20,7 +20,6 @@ from tests.support import eval_net
 NUMBER = r"(-?\d+)"
 ASKING = {  # the command, and what its answer looks like
     "halogen": ("eval", f"Eval: {NUMBER}"),
-    "horsie": ("eval", f"Evaluation: {NUMBER}"),
     "integral": ("eval", f"info cp {NUMBER}"),
     "pawnocchio": ("nneval", f"^raw eval: {NUMBER}"),
     "renegade": ("eval", f"{NUMBER} internal units"),

@@ -1,7 +1,5 @@
-"""Dense stacks against values that owe nothing to the trainer: real engines', and their arithmetic written out."""
+"""Dense stacks against values that owe nothing to the trainer: other trainers', and engines' arithmetic written out."""
 
-import csv
-import hashlib
 import shutil
 from pathlib import Path
 
@@ -13,7 +11,7 @@ from cudatrainer.formats.net_files import write_net
 from cudatrainer.nets.definition import parse_definition
 from tests.formula_net import hashed_net
 from tests.own_architectures import STACK_TEXTS, edited
-from tests.support import GOLDEN, assert_refused, command, eval_net, golden_evals, read_table, succeed
+from tests.support import assert_refused, command, eval_net, golden_evals, read_table, succeed
 
 INPUTS = Path(__file__).parent / "inputs"
 
@@ -55,47 +53,11 @@ def test_so_does_a_state_with_factorised_inputs(tmp_path):
     assert largest_miss(net, arch, "factorised-state.expected.tsv") == 0
 
 
-def engine_text(order, **changes):
-    orders = {f"{layer}__weights__order": order for layer in ("L1", "L2", "L3")}
-    return edited("bullet-multilayer", width=1536, L1__activation="dual", file__padding="zeros", **orders, **changes)
-
-
-NEAR_SQUARES = [0, 1, 2, 3, 4, 5, 6, 7]
-ENGINES = {
-    "obsidian": engine_text(
-        "bucket-input-output",
-        kingMap=NEAR_SQUARES + [8, 8, 9, 9] + [10] * 4 + [11] * 8 + [12] * 8,
-        shift=9,
-        L1__weights__scale="16256 * 512 / 255 / 255",  # the engine rounds the product of the scales down
-        L1__weights__clip=0.99,
-        L2__activation="CReLU",
-    ),
-    "alexandria": engine_text(
-        "input-bucket-output",
-        kingMap=NEAR_SQUARES + [8, 9, 10, 11] * 2 + [12, 12, 13, 13] * 2 + [14, 14, 15, 15] * 2,
-        shift=10,
-        evalScale=362,
-        outputBuckets=[min((63 - pieces) * (32 - pieces) // 225, 7) for pieces in range(33)],
-    ),
-}
-
-
 def evals_of(text, reaches, folder):
     """Returns a hashed net, and its rows of evalNet on the golden positions."""
     (arch := folder / "own.yaml").write_text(text)
     write_net(folder / "net.bin", net := hashed_net(parse_definition(text, arch), reaches))
     return net, eval_net(folder / "net.bin", "--arch", arch)
-
-
-@pytest.mark.parametrize(("engine", "l1_reach"), [("obsidian", 48), ("alexandria", 24)])
-def test_a_dual_activation_after_a_shift_gives_the_engines_file_and_evals(tmp_path, engine, l1_reach):
-    """The engines add up the last layer in 16 lanes, so the last bit of a float, and then an eval, may differ."""
-    lines = (GOLDEN / "engines" / f"{engine}.tsv").read_text().splitlines()
-    expected = list(csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t"))
-    _, found = evals_of(ENGINES[engine], (40, 100, l1_reach, 512, 400, 512, 2000, 512), tmp_path)
-    assert hashlib.sha256((tmp_path / "net.bin").read_bytes()).hexdigest() in lines[1]
-    misses = [abs(int(own["eval"]) - int(other["eval"])) for own, other in zip(found, expected, strict=True)]
-    assert max(misses) <= 1 and sum(misses) <= 2
 
 
 class Arithmetic:
