@@ -53,6 +53,9 @@ def _misfits(old: Architecture, new: Architecture) -> Iterator[str]:
     if len(old.dense) != len(new.dense):
         yield f"L{min(len(old.dense), len(new.dense)) + 1}: only one of the two has that layer"
     sizes = {"width": (old.width, new.width), "perspectives": (old.perspectives, new.perspectives)}
+    sizes["outputBuckets"] = old.topology.output_buckets, new.topology.output_buckets
+    if old.pieces.is_mirrored or not new.pieces.is_mirrored:
+        sizes["kingMap's buckets"] = old.topology.ft.buckets, new.topology.ft.buckets
     for layer, wider in zip(old.dense, new.dense, strict=False):
         sizes[f"{layer.name}.outputs"] = layer.outputs, wider.outputs
         if layer.top != wider.top:
@@ -126,12 +129,14 @@ class Growth:
             yield "kingMap puts kings of different buckets into one"
         if any(len(sources) > 1 for sources in self._output_buckets):
             yield "outputBuckets puts positions of different buckets into one"
+        if self._factor > 1 and (top := self._factor * old.topology.whole_top) != new.topology.whole_top:
+            yield f"ceiling clamps the accumulators at {new.topology.whole_top}, where the old one comes to {top}"
         for tensor in old.topology.packed_tensors:
             was, now = tensor.quantization, self._tensors[tensor.name].quantization
-            if was.scale != now.scale:
+            if was.scale != now.scale and not (self._factor > 1 and tensor.neuron_axis == 2):
                 yield f"{tensor.name.replace(' ', '.')}.scale rounds otherwise"
                 break
-        if old.shift != new.shift:
+        if old.shift != new.shift and self._factor == 1:
             yield "shift cuts L1's inputs otherwise"
         if old.eval_rule != new.eval_rule or bool(old.psqt) != bool(new.psqt):
             yield f"{'psqt' if old.eval_rule == new.eval_rule else 'evalRule'} rounds the eval otherwise"

@@ -66,9 +66,9 @@ def upgraded(net: Net, preset: Architecture) -> Net:
     new = preset.with_width(old.width).with_factorizer(old.topology.ft.is_factorized)
     if not have_same_layers(old, new):
         raise ValueError("their layers differ")
-    growth, keeps_scale = Growth(old, new), table_factor(old, new) == 1
     for sources in (sorted(each) for each in output_bucket_sources(old, new) if len(each) > 1):
         raise ValueError(f"its variants {sources[0]} and {sources[1]} would have to become one")
+    growth, keeps_scale = Growth(old, new), table_factor(old, new) == 1
     if isinstance(net, PackedNet) and _packing_of(old, keeps_scale) != _packing_of(new, keeps_scale):
         raise ValueError("their types or scales differ, which takes the checkpoint and not the packed net")
     return net.changed(new, growth.placed)

@@ -21,6 +21,7 @@ from cudatrainer.runs.settling import state_beside
 from cudatrainer.runs.state import RunState
 from cudatrainer.settings import Settings, asked_architecture
 from cudatrainer.support.log import log
+from cudatrainer.support.text import flowed
 
 
 def width_in_file(settings: Settings) -> int | None:
@@ -51,16 +52,17 @@ def growth_of(old: Architecture, new: Architecture, source: object) -> Growth:
         raise TrainerError(f"{source}: {old.name} cannot grow into {new.name}: {misfit}") from None
 
 
-def as_asked(model: Model, asked: Settings, old_file_width: int, source: Path, console: Console) -> Model:
+def as_asked(model: Model, asked: Settings, old_file_width: int, source: object, console: Console) -> Model:
     old, new = model.architecture, larger_of(asked, model.architecture, old_file_width)
     if not asked.accumulator_size and (in_file := width_in_file(asked)) and in_file > new.width:
         console.say(f"The net keeps its width of {new.width}; --accumulatorSize {in_file} would widen it")
     if new == old:
         return model
     growth = growth_of(old, new, source)
-    keys = ", ".join(["width"] * (old.width != new.width) + differing_keys(old, new))
+    keys = ["width"] * (old.width != new.width) + differing_keys(old, new)
     changes = list(growth.changes_of_evals())
-    console.say(f"Growing {source} from {old}{'' if changes else ', with the same evals'}. What differs: {keys}")
+    console.say(f"Growing from {old}{'' if changes else ', with the same evals'}")
+    console.say(flowed("  What differs: ", keys))
     if changes:
         log.warning(f"{source}: its evals cannot be kept, since {', and '.join(changes)}; the run starts near them")
     return grown(model, growth, asked.seed)
@@ -77,7 +79,7 @@ def _found(path: Path, asked: Architecture | None) -> FoundNet:
         raise TrainerError(f"{error}{hint * ('another network' in str(error))}") from None
 
 
-def _packed_start(path: Path, asked: Settings, told: Architecture | None) -> tuple[Model, int]:
+def _packed_start(path: Path, asked: Settings, told: Architecture | None, console: Console) -> Model:
     guess = told or asked_architecture(asked)
     net, witness = found = find_net(path, told) if told else _found(path, guess)
     require_agreement(path, found, told, "--netArch")
@@ -89,9 +91,9 @@ def _packed_start(path: Path, asked: Settings, told: Architecture | None) -> tup
             "L1's order"
         )
     model = unpack(replace(net, architecture=net.architecture.with_factorizer(asked.factorizer)))
-    if guess and (told or is_guessed):
-        return model, guess.width
-    return model, stated_width(state_beside(path) if witness == checkpoint_beside(path) else None, net.architecture)
+    state = state_beside(path) if witness == checkpoint_beside(path) else None
+    old_file_width = guess.width if guess and (told or is_guessed) else stated_width(state, net.architecture)
+    return as_asked(model, asked, old_file_width, f"{path} (as {witness.name} shows it)" if witness else path, console)
 
 
 def start_model(asked: Settings, console: Console) -> Model:
@@ -100,8 +102,7 @@ def start_model(asked: Settings, console: Console) -> Model:
     if path.is_dir():
         raise TrainerError(f"--net {path}: it is a folder; convertCheckpoint imports bullet's optimiser_state")
     if layout_at(path, told or asked_architecture(asked)) == "pnn":
-        model, old_file_width = _packed_start(path, asked, told)
-        return as_asked(model, asked, old_file_width, path, console)
+        return _packed_start(path, asked, told, console)
     checkpoint = load_checkpoint(path, told or asked_architecture(asked))
     old, state = checkpoint.model.architecture, checkpoint.run and RunState.from_trailer(path, checkpoint.run)
     if larger_of(asked, old, old_file_width := stated_width(state or None, old)) == old:

@@ -8,7 +8,7 @@ import numpy as np
 from cudatrainer.errors import TrainerError
 from cudatrainer.formats.checkpoint import Checkpoint, is_told_by_shapes
 from cudatrainer.nets.architecture import Architecture
-from cudatrainer.nets.growth import output_bucket_sources, table_factor
+from cudatrainer.nets.growth import Growth, output_bucket_sources, table_factor
 from cudatrainer.nets.model import Model
 from cudatrainer.nets.presets import spelling_of
 from cudatrainer.nets.reshaping import Net, upgraded
@@ -24,12 +24,8 @@ def upgrade_net(net: Net, preset: Architecture, source: Path) -> Net:
         result = upgraded(net, preset)
     except ValueError as error:
         raise TrainerError(f"{source}: {old.name} cannot become {preset.name}: {error}") from None
-    factor, top = table_factor(old, preset), preset.topology.whole_top
-    if factor > 1 and factor * old.topology.whole_top != top:
-        log.warning(
-            f"{source}: its evals change slightly, since {preset.name} clamps the accumulators at {top}, "
-            f"and its own clamp comes to {factor * old.topology.whole_top} at that scale"
-        )
+    for change in Growth(old, result.architecture).changes_of_evals() if table_factor(old, preset) > 1 else ():
+        log.warning(f"{source}: its evals change slightly, since {change}")
     return result
 
 

@@ -75,7 +75,7 @@ def test_bad_options(refused, flag, value):
 def test_options_that_contradict_each_other(refused, trained):
     refused("--restartSchedule", "--resume", restartSchedule=True)
     refused("--net", "--resume", net=trained / "run.pnn", resume=trained / "run.ckpt")
-    refused("--accumulatorSize 64", "32 wide", net=trained / "run.pnn", accumulatorSize=64)
+    refused("--accumulatorSize 64", "32 wide", resume=trained / "run.ckpt", accumulatorSize=64)
     refused("--net", resume=trained / "run.pnn")
     refused("--resume auto", "checkpoint", resume="auto")
     refused("--resume best", resume="best")

@@ -43,7 +43,7 @@ def test_a_state_with_factorised_inputs_needs_a_factorizer():
 
 def test_a_checkpoint_as_net_and_a_net_as_checkpoint():
     train("run", arch="bullet-simple", iterations=0)
-    for arch in (None, "bullet-buckets"):
+    for arch in (None, "bullet-simple"):
         assert_refused(command(*train_arguments("new", net="run/run.ckpt", arch=arch)), "a checkpoint", "--resume")
     assert_refused(command(*train_arguments("new", resume="run/run.bin")), "--net")
 

@@ -145,6 +145,8 @@ def test_what_changes_the_evals_is_named(old, new, key, least_share):
     ("name", "old", "new", "facts"),
     [
         ("integral", {"width": 32}, {}, "width: 32 cannot shrink to 16"),
+        ("integral", {}, {"outputBuckets": 4}, "outputBuckets: 8 cannot shrink to 4"),
+        ("integral", {}, {"kingMap": FOUR_BUCKETS}, "kingMap's buckets: 12 cannot shrink to 4"),
         ("integral", {}, {"L2__outputs": 16}, "L2.outputs"),
         ("integral", {}, {"activation": "SCReLU"}, "activation: pairwise cannot become SCReLU"),
         ("integral", {}, {"evalScale": 400}, "evalScale"),

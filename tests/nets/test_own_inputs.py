@@ -12,6 +12,7 @@ from cudatrainer import load_net
 from cudatrainer.diagnostics import reference_inputs
 from cudatrainer.diagnostics.harness import Harness, lively_model, random_examples
 from cudatrainer.errors import TrainerError
+from cudatrainer.formats.exchange import read_any
 from cudatrainer.formats.net_files import write_net
 from cudatrainer.nets.model import pack
 from cudatrainer.nets.own_inputs import input_set
@@ -117,10 +118,13 @@ def test_a_fault_in_training_ends_the_run_with_its_last_whole_iteration(tmp_path
     source = """
     from cudatrainer.bitboards import popcount
     def mine(own, enemy):
-        yield 99 if popcount(own[1]) == 3 or (popcount(own[4]) == 2 and popcount(own[0]) == 3) else 0
+        yield 99 if popcount(own[4]) == 2 and popcount(own[0]) == 3 and popcount(own[3]) == 1 else 0
     """
-    outcome = command(*train_arguments(tmp_path / "run", arch=written(tmp_path, source), validationPositions=1))
-    assert_refused(outcome, "mine yields the row 99", "in the position")
+    flags = {"arch": written(tmp_path, source), "validationPositions": 1, "positionsPerIteration": 256}
+    assert_refused(command(*train_arguments(tmp_path / "run", iterations=900, **flags)), "row 99", "in the position")
+    whole = read_any(tmp_path / "run/run.ckpt").positions // 256
+    train(tmp_path / "before", iterations=whole, **flags)
+    assert_same_state(tmp_path / "run/run.ckpt", tmp_path / "before/before.ckpt")
 
 
 def test_the_example_lists_the_passed_pawns(tmp_path):

@@ -14,6 +14,7 @@ import pytest
 from cudatrainer.diagnostics.reference import relative_error, stacked
 from cudatrainer.formats.checkpoint import read_checkpoint
 from cudatrainer.nets.presets import PRESETS
+from tests.nets.test_own_inputs import written
 from tests.own_architectures import STACKS, arch_flag
 from tests.support import (
     ROOT,
@@ -217,3 +218,14 @@ def test_an_error_on_one_rank_ends_all_with_its_message_and_a_save(tmp_path):
     positions = read_checkpoint(tmp_path / "run/run.ckpt").positions
     train_on(2, tmp_path / "whole/run", **flags, data=data, stopAt=positions)
     assert_same_state(tmp_path / "run/run.ckpt", tmp_path / "whole/run/run.ckpt")
+
+
+@pytest.mark.slow
+def test_ranks_grow_a_net_by_a_users_inputs_under_a_penalty_as_one_process_does(tmp_path):
+    train(tmp_path / "small", iterations=2)
+    flags = {"net": tmp_path / "small/small.pnn", "arch": written(tmp_path), "accumulatorSize": 64, "iterations": 4}
+    flags |= {"recipe": "caissa", "sparsityPenalty": 0.05, "warmupIterations": 0}
+    alone, shared = (tmp_path / name / "run" for name in ("alone", "shared"))
+    train(alone, **RECIPE | flags)
+    assert train_on(2, shared, **flags).out.count("Sparsity:") == 1
+    assert_close(shared, alone)

@@ -54,7 +54,7 @@ def test_it_begins_with_the_same_evals_and_its_command_can_be_repeated(tmp_path,
         "lone net": {"net": shutil.copy(small / "run/run.bin", tmp_path), "netArch": small / "small.yaml"},
     }[start] | {"arch": small / "large.yaml", **AS_IT_SAYS}
     outcome = train(parts := tmp_path / "parts", iterations=0, **flags)
-    assert "with the same evals. What differs: width, kingMap, outputBuckets" in outcome.out
+    assert "with the same evals\n  What differs: width, kingMap, outputBuckets" in outcome.out
     assert shape_of(parts) == (32, 32, 8) and evals_of(parts / "parts.bin") == evals_of(small / "run/run.bin")
     assert any(read_any(parts / "parts.ckpt").model.steps.values()) == (start == "restart")
     for _ in range(2):

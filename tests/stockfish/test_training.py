@@ -169,10 +169,10 @@ def test_a_net_of_pieces_gains_threats_and_pairs_with_the_same_evals(tmp_path, p
 def test_a_net_of_15_1_becomes_one_of_18(tmp_path, pieces_only):
     """The evals are the same unless an accumulator reaches the clamp."""
     outcome = train(run := tmp_path / "run", net=pieces_only, arch="stockfish-18", iterations=0)
-    assert_warned(outcome, "change slightly", 254, 255)
+    assert_warned(outcome, "cannot be kept", 254, 255)
     before, after = (np.array([int(row["eval"]) for row in eval_net(net)]) for net in (pieces_only, run / "run.nnue"))
     assert np.abs(after - before).mean() < 0.02 * before.std() and (after == before).mean() > 0.25
-    assert_refused(command(*train_arguments(tmp_path / "19", net=pieces_only, arch="stockfish-19")), "layers differ")
+    assert_refused(command(*train_arguments(tmp_path / "19", net=pieces_only, arch="stockfish-19")), "ceiling")
 
 
 def test_stages_write_nnue_files(tmp_path):
