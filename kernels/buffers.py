@@ -272,23 +272,22 @@ class ScratchSizes(NamedTuple):
 
     slabs: int = 0  # floats
     accumulator_deltas: int = 0  # words
-    kept_deltas: int = 0  # words
-    listed_gradients: int = 0  # floats
+    kept_deltas: int = 0  # words, for the listed tables
+    kept_scales: int = 0  # floats
 
 
 class ListedWork:
-    """For the listed tables. CUDA gathers each row's gradient from kept deltas, and the CPU scatters to the rows."""
+    """For the listed tables. The batch's entries are sorted by row, and each row gathers from the kept deltas."""
 
     def __init__(self, topology: Topology, positions: int, sizes: ScratchSizes, allocate: Allocate) -> None:
         rows = topology.listed_starts[-1]
         self.schedule = RowSchedule.allocated(rows, len(topology.input_sets), allocate)
-        if sizes.listed_gradients:
-            self.gradients = allocate(sizes.listed_gradients, np.float32)  # [thread][row][column in tile]
-        if sizes.kept_deltas:
-            self.deltas = allocate(sizes.kept_deltas, np.uint32)  # [span][slot][pair in span] two float16
-            self.scales = allocate(sizes.kept_deltas // 16, np.float32)  # [span][slot] (their unit, their largest)
-            self.sorted_slots = allocate(2 * positions * topology.list_room, np.uint32)  # the entries, row by row
-            self.row_ends = allocate(rows, np.uint32)  # [row] among those
+        self.deltas = allocate(sizes.kept_deltas, np.uint32)  # float16, as [CUDA's span or CPU's thread][slot][column]
+        # The entries, row by row. The CPU fills each row's up to a multiple of four.
+        self.sorted_slots = allocate(2 * positions * topology.list_room + 3 * rows, np.uint32)
+        self.row_ends = allocate(rows, np.uint32)  # [row] among those
+        if sizes.kept_scales:
+            self.scales = allocate(sizes.kept_scales, np.float32)  # [span][slot] (their unit, their largest)
             self.crowded = allocate(rows, np.uint32)  # the rows
             self.taken = allocate(2, np.uint32)  # how much of `sorted_slots` and of `crowded`
 
@@ -309,8 +308,7 @@ class Workspace:
         self.accumulator_deltas = allocate(sizes.accumulator_deltas, np.uint32) if sizes.accumulator_deltas else None
         self.losses = allocate(groups, np.float32)  # squared error by group, summed over steps
         self.schedule = RowSchedule.allocated(topology.ft.rows, 1, allocate)
-        is_listed = sizes.kept_deltas or sizes.listed_gradients
-        self.listed = ListedWork(topology, positions, sizes, allocate) if is_listed else None
+        self.listed = ListedWork(topology, positions, sizes, allocate) if sizes.kept_deltas else None
         self.slabs = allocate(max(sizes.slabs, 1), np.float32)
         # The dense layers' gradients come in parts, by group, which the optimizer adds in order.
         self.l1_parts = allocate(groups * math.prod(topology.dense_layers[0].padded), np.float32)

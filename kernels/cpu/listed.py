@@ -10,7 +10,8 @@ from kernels.cpu import simd
 from kernels.cpu.backward import CHUNK_DELTAS, SlotInputs, delta_source, deltas_form, gradient_sources
 from kernels.cpu.blocks import quantize
 from kernels.cpu.inlining import inline
-from kernels.cpu.lists import AHEAD, ListInputs, list_inputs, list_of
+from kernels.cpu.kept import FIRST_SCALE, KEPT, gathered, keep
+from kernels.cpu.lists import ListInputs, list_inputs, list_of
 from kernels.cpu.optimizer import (
     Arrays,
     advance_all,
@@ -104,49 +105,60 @@ def _schedule_threat_rows(
                 end += 1
 
 
+@kernel
+def _sort_threats(
+    tasks: Memory, lists: ListInputs, counts: Memory, row_ends: Memory, sorted_slots: Memory, slots: int
+) -> None:
+    """There is one task. A row's slots ascend, and are filled up with the one after the last, whose deltas are 0."""
+    for _ in claimed(tasks):
+        end, filling = 0, convert(simd.spread(slots, 4), np.uint32)
+        for row in range(counts.size):
+            row_ends[row], count = end, peek(counts, row)
+            store(sorted_slots, end + count, filling)
+            end += (count + 3) & ~3
+        for slot in range(slots):
+            entries, length = list_of(lists, slot)
+            for entry in range(length):
+                cursor = advance(row_ends, peek(entries, entry))
+                advance(sorted_slots, peek(cursor, 0))[0] = slot
+                cursor[0] += 1
+
+
 def schedule_threat_rows(
     stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, work: Workspace, step: FtStep
 ) -> None:
-    assert work.listed
+    own = work.listed
+    assert own
     for table, rows in enumerate(itertools.starmap(slice, itertools.pairwise(batch.topology.listed_starts))):
         usage = batch.listed_entries[rows], (following or batch).listed_entries[rows]
         timing = np.array(step.tables[table].weights[CHANGING], np.float32), step.steps_since_sync, following is None
-        stream.launch(_schedule_threat_rows, 1, usage, work.listed.schedule.of_table(table, rows), *timing)
-
-
-@inline
-def _scatter(gradient: Memory, deltas: Memory, lists: ListInputs, first: int, count: int) -> None:
-    for k in range(count):
-        (entries, length), delta = list_of(lists, first + k), load(deltas, k * TILE, TILE)
-        for entry in range(length):
-            prefetch_row(gradient, peek(entries, entry + AHEAD) * TILE)
-            at = peek(entries, entry) * TILE
-            store(gradient, at, load(gradient, at, TILE) + delta)
+        stream.launch(_schedule_threat_rows, 1, usage, own.schedule.of_table(table, rows), *timing)
+    by_row = batch.listed_entries, own.row_ends, own.sorted_slots
+    stream.launch(_sort_threats, 1, list_inputs(batch), *by_row, 2 * batch.counts.positions)
 
 
 @inline
 def _step_rows(
-    layer: Arrays, copy: tuple[Memory, int, float], gradient: Memory, schedule: tuple[Memory, ...], step: AdamStep
+    layer: Arrays, copy: tuple[Memory, int, float], by_row: tuple[Memory, ...], schedule: tuple[Memory, ...], step: AdamStep
 ) -> None:
-    """Steps one table's due rows in one tile, and leaves `gradient` at zero."""
-    (quantized, width, scale), (due, rows, steps, now) = copy, schedule
+    """Gathers the gradient of one table's due rows in one tile, and steps them."""
+    (quantized, width, scale), (due, rows, steps, now), (kept, unit, sorted_slots, row_ends, counts) = copy, schedule, by_row
     for rank in range(rows):
         entry, later = peek(due, rank), peek(due, min(rank + ROWS_AHEAD, rows - 1)) >> ROW_SHIFT
         if entry == 0:
             break
-        for array in (layer[0], layer[1], layer[2], gradient):
+        for array in layer[:3]:
             prefetch_row(array, later * TILE)
         if step.looks_ahead:
             prefetch_row(layer[3], later * TILE)
         prefetch(quantized, later * width)
-        at, steps_due, own = (entry >> ROW_SHIFT) * TILE, entry & HAS_GRADIENT - 1, zeros(np.float32, TILE)
-        if entry & HAS_GRADIENT:
-            own = load(gradient, at, TILE)
-            store(gradient, at, zeros(np.float32, TILE))
+        row, steps_due = entry >> ROW_SHIFT, entry & HAS_GRADIENT - 1
+        at, end = row * TILE, peek(row_ends, row)
+        gradient = gathered(kept, sorted_slots, end - peek(counts, row), end) * unit
         state = catch_up(load_state(layer, at), steps, now + 1 - steps_due, now, step, layer[3], at)
-        state = take_step(state, own, step, layer[3], at)
+        state = take_step(state, gradient, step, layer[3], at)
         store_state(layer, at, state)
-        store(quantized, (entry >> ROW_SHIFT) * width, convert(quantize(state[0], scale), np.int8))
+        store(quantized, row * width, convert(quantize(state[0], scale), np.int8))
 
 
 @kernel_factory
@@ -156,13 +168,13 @@ def _update_threats_kernel(l1_form: L1Form) -> Dispatcher:
     @kernel
     def _update_threats(
         tasks: Memory,
-        lists: ListInputs,
+        sorting: tuple[Memory, ...],
         by_slot: SlotInputs,
         accumulators: Memory,
         l1: Memory,
         layer: Arrays,
         quantized: Memory,
-        gradients: Memory,
+        all_kept: Memory,
         threads: Memory,
         schedule: Memory,
         starts: Memory,
@@ -176,21 +188,24 @@ def _update_threats_kernel(l1_form: L1Form) -> Dispatcher:
         Each thread sums into one buffer for all its tiles, so the gradient stays in the caches.
         """
         tiles, rows = tasks[1], schedule.due.size
-        gradient = advance(gradients, (count_arrival(threads, 0) - 1) * (rows + 1) * TILE)
+        kept = advance(all_kept, (count_arrival(threads, 0) - 1) * (slots + 1) * TILE)
+        store(kept, slots * TILE, zeros(kept, TILE))
         l1_weights, deltas = scratch(weight_type, weight_room), scratch(np.float32, CHUNK_DELTAS)
         for tile in claimed(tasks):
             in_tile = advance(accumulators, tile * slots * TILE)
             stage_weights(l1_weights, l1, tile, tiles, by_slot)
+            kept_scale = FIRST_SCALE
             for first in range(0, slots, CHUNK):
                 write_deltas(deltas, first, min(CHUNK, slots - first), l1_weights, in_tile, by_slot)
-                _scatter(gradient, deltas, lists, first, min(CHUNK, slots - first))
+                kept_scale = keep(kept, first, min(CHUNK, slots - first), deltas, kept_scale)
             for table in range(starts.size - 1):
                 first, step = peek(starts, table), read_step(advance(stored_steps, table * STEP_FLOATS))
                 own = advance_all(layer, (tile * rows + first) * TILE)
                 steps = advance(schedule.steps, table * SCHEDULE_FLOATS)
                 copy = advance(quantized, (first * tiles + tile) * TILE), tiles * TILE, scale
                 due = advance(schedule.due, first), peek(starts, table + 1) - first, steps, steps_since_sync
-                _step_rows(own, copy, advance(gradient, first * TILE), due, step)
+                by_row = kept, 1 / kept_scale, sorting[0], advance(sorting[1], first), advance(sorting[2], first)
+                _step_rows(own, copy, by_row, due, step)
 
     return _update_threats
 
@@ -200,9 +215,10 @@ def update_threats(
 ) -> None:
     assert work.listed
     topology, (_, *sources) = batch.topology, gradient_sources(batch, l1_weights, work)
-    targets = parameters.stepped, parameters.quantized, work.listed.gradients, np.zeros(1, np.int32)
+    targets = parameters.stepped, parameters.quantized, work.listed.deltas.view(KEPT), np.zeros(1, np.int32)
     steps = np.array([each.weights for each in step.tables], np.float32).ravel()
     timing = work.listed.schedule, np.array(topology.listed_starts), steps, step.steps_since_sync
+    sorting = work.listed.sorted_slots, work.listed.row_ends, batch.listed_entries
     chosen = _update_threats_kernel(deltas_form(work))
     sizes = np.float32(topology.ft.weights.scale), 2 * batch.counts.positions
-    stream.launch(chosen, topology.padded_width // TILE, list_inputs(batch), *sources, *targets, *timing, *sizes)
+    stream.launch(chosen, topology.padded_width // TILE, sorting, *sources, *targets, *timing, *sizes)

@@ -20,6 +20,7 @@ from kernels.cpu.backward import (
 )
 from kernels.cpu.blocks import fill_with_zeros, quantize
 from kernels.cpu.inlining import inline
+from kernels.cpu.kept import KEPT
 from kernels.cpu.operations import vector_formula
 from kernels.cpu.simd import Memory, Vec, advance, convert, load, peek, prefetch, scratch, store, zeros
 from kernels.cpu.tasks import claimed, count_arrival, kernel, kernel_factory
@@ -258,8 +259,8 @@ def update_ft(
 
 def scratch_sizes(topology: Topology, positions: int) -> ScratchSizes:
     """There is room for a thread on each tile of the listed tables. What no thread takes is never touched."""
-    listed = (topology.listed_starts[-1] + 1) * topology.padded_width if topology.has_lists else 0
-    return ScratchSizes(SHARES * BUCKET_ROWS * topology.padded_width, listed_gradients=listed)
+    kept = (2 * positions + 1) * topology.padded_width * KEPT.itemsize // 4 if topology.has_lists else 0
+    return ScratchSizes(SHARES * BUCKET_ROWS * topology.padded_width, kept_deltas=kept)
 
 
 @kernel

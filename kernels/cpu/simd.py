@@ -22,7 +22,9 @@ Values: TypeAlias = Sequence[ir.Value]
 Generated: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]  # a call's types, and what emits its code
 
 I32 = ir.IntType(32)
-HAS_AVX512 = "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
+FEATURES = (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+HAS_AVX512 = "+avx512f" in FEATURES
+HAS_FLOAT16 = "+f16c" in FEATURES or binding.get_process_triple().startswith(("aarch64", "arm64"))
 
 primitive = intrinsic(prefer_literal=True)
 
@@ -298,6 +300,27 @@ def reinterpret(_: object, vector: Vector, dtype: types.Type) -> Generated:
         return builder.bitcast(arguments[0], context.get_value_type(result))
 
     return result(vector, dtype), generate
+
+
+@primitive
+def to_float16(_: object, vector: Vector) -> Generated:
+    """The bits of the nearest float16, as uint16."""
+    result, halves = Vector(types.uint16, vector.lanes), ir.VectorType(ir.HalfType(), vector.lanes)
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
+        return builder.bitcast(builder.fptrunc(arguments[0], halves), context.get_value_type(result))
+
+    return result(vector), generate
+
+
+@primitive
+def from_float16(_: object, bits: Vector) -> Generated:
+    result, halves = Vector(types.float32, bits.lanes), ir.VectorType(ir.HalfType(), bits.lanes)
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
+        return builder.fpext(builder.bitcast(arguments[0], halves), context.get_value_type(result))
+
+    return result(bits), generate
 
 
 @primitive
