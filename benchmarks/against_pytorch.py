@@ -2,26 +2,34 @@
 
 import argparse
 import ctypes
-import json
+import itertools
 import statistics
 import sys
-from typing import Any
+import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
+from benchmarks import nnue_pytorch
 from benchmarks.pytorch_network import TorchBatch, TorchNetwork
+from benchmarks.verdicts import Row, print_rows
 from cudatrainer.cli import benchmark
 from cudatrainer.cli.options import settings_of
 from cudatrainer.device import open_device, usable_cores
 from cudatrainer.device.base import Device
-from cudatrainer.diagnostics.benchmark import Benchmark, median_milliseconds, step_milliseconds
+from cudatrainer.diagnostics.benchmark import Benchmark, step_milliseconds
 from cudatrainer.diagnostics.checks import GRADIENT_LIMIT
 from cudatrainer.diagnostics.harness import Harness, lively_model
 from cudatrainer.diagnostics.profile import profile_step
-from cudatrainer.diagnostics.reference import relative_error
+from cudatrainer.diagnostics.reference import relative_error, worst
+from cudatrainer.settings import Settings
 
 ROUNDS = 3
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+PLENTYCHESS = Path(__file__).parent.parent / "data" / "architectures" / "plentychess.yaml"
+NETS = "caissa-15", "stockfish-17.1", "stockfish-19", PLENTYCHESS
+CPU_TARGET, NNUE_PYTORCH_TARGET = 15, 20
 
 
 def keep_freed_memory() -> None:
@@ -31,76 +39,90 @@ def keep_freed_memory() -> None:
     libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
-def gradient_errors(harness: Harness, peer: TorchNetwork, batch: TorchBatch) -> dict[str, float]:
+def gradient_error(harness: Harness, peer: TorchNetwork, batch: TorchBatch) -> float:
     harness.train(1)
     peer.backward(batch)
     ours = harness.first_gradients()
-    return {name: relative_error(ours[name], gradient) for name, gradient in peer.gradients().items()}
+    return worst(relative_error(ours[name], gradient) for name, gradient in peer.gradients().items())
 
 
-def against_plain_kernels(device: Device, inputs: Benchmark, seconds: float) -> dict[str, list[float]]:
+def against_plain_kernels(device: Device, inputs: Benchmark, seconds: float) -> Iterator[Row]:
     from benchmarks.plain_kernels import PlainKernels
 
-    ours = {time.kernel: time.milliseconds for time in profile_step(device, inputs.model, inputs.batches, 32)}
-    plain = PlainKernels(device, inputs.model, inputs.batches[0]).milliseconds(seconds)
-    return {name: [ours[name], milliseconds] for name, milliseconds in plain.items()}
+    ours = {each.kernel: each.milliseconds for each in profile_step(device, inputs.model, inputs.batches, 32)}
+    for name, plain in PlainKernels(device, inputs.model, inputs.batches[0]).milliseconds(seconds).items():
+        details = f"{ours[name]:.3f} ms against {plain:.3f} ms"
+        yield Row(f"{name} against our stand-in for the C++ design", [plain / ours[name]], None, details=details)
 
 
-def measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    inputs, seconds = Benchmark(settings_of(arguments)), arguments.seconds
-    torch.set_num_threads(arguments.threads or usable_cores())
-    with open_device(arguments.device, arguments.threads)[0] as device:
-        harness, peer = Harness(device, inputs.model, inputs.batches), TorchNetwork(inputs.model, device.label)
+def _compared(subject: str, ours: list[float], theirs: list[float], target: float | None) -> Row:
+    details = f"a step takes {statistics.median(ours):.4g} ms against {statistics.median(theirs):.4g} ms"
+    return Row(subject, [other / own for own, other in zip(ours, theirs, strict=True)], target, "{:.1f}x", details)
+
+
+def _peer_milliseconds(peer: TorchNetwork, batches: Iterator[TorchBatch], steps: int) -> float:
+    began = time.perf_counter()
+    torch.stack([peer.step(batch) for batch in itertools.islice(batches, steps)]).sum().item()
+    return 1000 * (time.perf_counter() - began) / steps
+
+
+def against_nnue_pytorch(settings: Settings, seconds: float, checkout: Path) -> Row:
+    """Its steps cannot take turns with ours, so ours are timed before and after."""
+    inputs, threads = Benchmark(settings), settings.threads or usable_cores()
+    with open_device(settings.device, threads)[0] as device:
+        harness = Harness(device, inputs.model, inputs.batches)
+        before = step_milliseconds(harness, seconds)
+        theirs = nnue_pytorch.step_milliseconds(checkout, settings.batch_size, threads, device.is_host)
+        ours = [(before + step_milliseconds(harness, seconds)) / 2] * len(theirs)
+    return _compared(
+        f"{settings.arch} against nnue-pytorch", ours, theirs, NNUE_PYTORCH_TARGET if device.is_host else None
+    )
+
+
+def against_our_peer(settings: Settings, name: str, seconds: float) -> Iterator[Row]:
+    inputs, threads = Benchmark(settings), settings.threads or usable_cores()
+    torch.set_num_threads(threads)
+    with open_device(settings.device, threads)[0] as device:
+        harness, is_host = Harness(device, inputs.model, inputs.batches), device.is_host
+        if is_host:
+            keep_freed_memory()
         batches = [TorchBatch(examples, inputs.architecture.topology, device.label) for examples in inputs.batches]
         # A new net will not do: Caissa 1.26 starts with output weights that round to zero, and so with no FT gradient.
         lively = lively_model(inputs.architecture)
         harness.network.load(lively)
-        errors = gradient_errors(harness, TorchNetwork(lively, device.label), batches[0])
+        error = gradient_error(harness, TorchNetwork(lively, device.label), batches[0])
+        del lively
         harness.network.load(inputs.model)
+        peer, upcoming, steps = TorchNetwork(inputs.model, device.label), itertools.cycle(batches), 1 if is_host else 16
+        _peer_milliseconds(peer, upcoming, steps)  # the first step makes the moments
+        rounds = [
+            (step_milliseconds(harness, seconds), _peer_milliseconds(peer, upcoming, steps)) for _ in range(ROUNDS)
+        ]
+        ours, theirs = map(list, zip(*rounds, strict=True))
+        yield _compared(f"{name} against PyTorch {torch.__version__}", ours, theirs, CPU_TARGET if is_host else None)
+        yield Row(f"{name}: the worst gradient against autograd's", [error], GRADIENT_LIMIT, "{:.1e}", "", True)
+        if not error <= GRADIENT_LIMIT:
+            sys.exit(f"error: a gradient is further than {GRADIENT_LIMIT} from autograd's")
+        if not is_host and inputs.architecture.name in ("caissa-15", "caissa-17"):  # the C++ design has no other net
+            yield from against_plain_kernels(device, inputs, seconds)
 
-        def peer_burst() -> float:
-            return sum(map(peer.step, batches), torch.zeros((), device=device.label)).item()
 
-        def in_turn() -> list[tuple[float, float]]:
-            return [
-                (step_milliseconds(harness, seconds), median_milliseconds(peer_burst, seconds) / len(batches))
-                for _ in range(ROUNDS)
-            ]
-
-        is_caissas = inputs.architecture.name in ("caissa-15", "caissa-17")  # the C++ design has no other net
-        rounds = {"PyTorch": in_turn()}
-        if device.is_host:
-            keep_freed_memory()
-            rounds["PyTorch with a tuned malloc"] = in_turn()
-        return {
-            "device": f"{device.label}, {device.description}",
-            "torch": torch.__version__,
-            "gradient_errors": errors,
-            "rounds_ms": rounds,
-            "ratios": {name: statistics.median(b / a for a, b in pairs) for name, pairs in rounds.items()},
-            "plain_kernels_ms": {}
-            if device.is_host or not is_caissas
-            else against_plain_kernels(device, inputs, seconds),
-        }
+def _rows(arguments: argparse.Namespace) -> Iterator[Row]:
+    settings = settings_of(arguments)
+    if arguments.nnuePytorch:  # first, since the tuned malloc never gives memory back
+        own = settings.changed(arch="stockfish-19", accumulator_size=None)
+        yield against_nnue_pytorch(own, arguments.seconds, arguments.nnuePytorch)
+    for arch in [arguments.arch] if arguments.arch else NETS:
+        name = Path(getattr(arch, "path", arch)).name
+        yield from against_our_peer(settings.changed(arch=arch), name, arguments.seconds)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    benchmark.configure(parser)
-    arguments = parser.parse_args()
-    results = measure(arguments)
-    if arguments.json:
-        print(json.dumps(results, indent=2))
-    else:
-        print(f"Device: {results['device']}; PyTorch {results['torch']}")
-        print("Gradients against autograd:", ", ".join(f"{k} {v:.1e}" for k, v in results["gradient_errors"].items()))
-        for name, pairs in results["rounds_ms"].items():
-            times = ", ".join(f"{ours:.2f} against {theirs:.2f}" for ours, theirs in pairs)
-            print(f"{results['ratios'][name]:.1f} times as fast as {name} (ms a step: {times})")
-        for name, (ours, plain) in results["plain_kernels_ms"].items():
-            print(f"{name}: {ours:.3f} ms; our stand-in for the C++ design {plain:.3f} ms ({plain / ours:.1f}x)")
-    if not all(error <= GRADIENT_LIMIT for error in results["gradient_errors"].values()):
-        sys.exit(f"error: a gradient is further than {GRADIENT_LIMIT} from autograd's")
+    parser = argparse.ArgumentParser(description=f"{__doc__} Without --arch it takes four nets.")
+    benchmark.add_measuring(parser)
+    parser.set_defaults(arch=None)
+    parser.add_argument("--nnuePytorch", type=Path, metavar="DIR", help="a checkout of it, to time as well")
+    print_rows(_rows(parser.parse_args()))
 
 
 if __name__ == "__main__":

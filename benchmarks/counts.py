@@ -13,7 +13,9 @@ from unittest import mock
 
 from cuda.pathfinder import find_nvidia_binary_utility
 
+from benchmarks.cards import card_rows
 from benchmarks.machine_code import SMS, innermost_loops, resources
+from benchmarks.verdicts import print_table
 from cudatrainer.cli import benchmark
 from cudatrainer.cli.options import settings_of
 from cudatrainer.device import cuda
@@ -21,12 +23,13 @@ from cudatrainer.device.cuda import CudaDevice
 from cudatrainer.diagnostics.benchmark import Benchmark, host_milliseconds
 from cudatrainer.diagnostics.checks import check_catch_up
 from cudatrainer.diagnostics.harness import Harness
-from cudatrainer.diagnostics.profile import least_traffic
+from cudatrainer.diagnostics.profile import due_weights, least_traffic
 from cudatrainer.nets.presets import CAISSA_15
 from kernels import backward
 from kernels.units import in_training
 
 HEAVY_SHARE = 0.05  # of the step's instructions or bytes
+ADAMW_BYTES = 28  # of a weight: it and its two moments are read and written, and its gradient is read
 CARDS = (7, 5), (8, 6), (8, 9), (9, 0), (12, 0)
 
 Counts = dict[str, dict[str, Any]]
@@ -84,7 +87,7 @@ def list_loop_instructions() -> float | None:
 class Target(NamedTuple):
     subject: str
     found: float | None
-    limit: float
+    limit: float | None
 
 
 def flat_targets(harness: Harness, counts: Counts) -> list[Target]:
@@ -114,9 +117,29 @@ def targets(harness: Harness, counts: Counts) -> list[Target]:
     ]
 
 
-def print_table(headings: str, rows: list[list[str]]) -> None:
-    for cells in (headings.split("|"), ["---"] * (headings.count("|") + 1), *rows):
-        print(f"| {' | '.join(cells)} |")
+def rules(harness: Harness, counts: Counts) -> list[Target]:
+    """What holds for any net with king buckets."""
+    heavy, batches = [kernel for kernel in counts.values() if kernel["is_heavy"]], harness.batches[:2]
+    least, needed = least_traffic(batches[0], batches[1], keeps_slabs=True), ADAMW_BYTES * due_weights(*batches)
+    updates = least["update_ft"] + least.get("update_threats", 0)
+    unused = max(1 - kernel["distinct_bytes"] / (32 * kernel["sectors"]) for kernel in heavy)
+    return [
+        Target("least DRAM bytes, calculated from the batches, MB", sum(least.values()) / 1e6, None),
+        Target("the same against dense AdamW on the due rows", sum(least.values()) / needed, 1.15),
+        Target("those of the tables' updates alone against it", updates / needed, None),
+        Target("heavy kernels: the most unused sector bytes, %", 100 * unused, 10),
+        Target(
+            "heavy kernels: the fewest warps an SM, at least",
+            min(k[sm]["resident_warps"] for k in heavy for sm in ("sm_86", "sm_90")),
+            16,
+        ),
+        Target(
+            "heavy kernels: the busiest block, %", 100 * max(k["busiest_block"] / k["instructions"] for k in heavy), 0.5
+        ),
+        Target("spilled bytes", sum(k[sm]["spilled_bytes"] for k in counts.values() for sm in ("sm_86", "sm_90")), 0),
+        Target("bytes uploaded for a position", batches[0].memory.size / batches[0].capacity, None),
+        Target("driver calls", len(driver_calls(harness)), None),
+    ]
 
 
 def print_kernels(counts: Counts) -> None:
@@ -152,22 +175,28 @@ def main() -> None:
             sys.exit(__doc__)
         harness = Harness(device, inputs.model, inputs.batches)
         counts = count_step(device, harness)
-        if inputs.architecture.topology.is_flat:
-            held = flat_targets(harness, counts)
-        else:
-            differing = check_catch_up(device, 200, inputs.architecture).error
-            held = [
-                *targets(harness, counts),
-                Target("values that differ from dense AdamW after 200 steps", differing, 0),
-            ]
+        held = (flat_targets if inputs.architecture.topology.is_flat else rules)(harness, counts)
+        if inputs.architecture == CAISSA_15:
+            differing = Target(
+                "values that differ from dense AdamW after 200 steps", check_catch_up(device, 200).error, 0
+            )
+            held += [*targets(harness, counts), differing]
         with mock.patch.dict(os.environ, EMULATOR_DRY_RUN="1"):
             host = min(host_milliseconds(harness, 64) for _ in range(20))
     if arguments.json:
         print(json.dumps({"kernels": counts, "targets": [each._asdict() for each in held], "host_ms": host}, indent=2))
         return
     print_kernels(counts)
-    rows = [[name, "needs nvdisasm" if found is None else f"{found:.4g}", f"{limit}"] for name, found, limit in held]
-    print_table("in a step|found|target, for caissa-15 or bullet-simple", rows)
+    rows = [
+        [name, "needs nvdisasm" if found is None else f"{found:.4g}", "" if limit is None else f"{limit}"]
+        for name, found, limit in held
+    ]
+    print_table("in a step|found|target", rows)
+    if not inputs.architecture.topology.is_flat:
+        least = least_traffic(harness.batches[0], harness.batches[1], keeps_slabs=True)
+        print()
+        headings = "card, calculated|floor, ms|positions/s at the floor|free L1 products would save"
+        print_table(headings, card_rows(counts, least, arguments.batchSize))
     print(f"\nThe host takes {host:.3f} ms to enqueue a step on the stand-in driver")
 
 

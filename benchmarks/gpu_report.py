@@ -1,4 +1,4 @@
-"""Runs selfTest, the benchmark, the GPU tests, compute-sanitizer and the PyTorch peer, and writes one report.
+"""Checks and times a net of each kind on the GPU, tries the choices that only a card can settle, and writes one report.
 
 It goes on past a failure, and ends within the time limit. Its status is 1 if any step failed or ran out of time.
 """
@@ -20,12 +20,12 @@ from cuda.pathfinder import find_nvidia_binary_utility
 
 from cudatrainer.cli.options import add_setting, checked
 from cudatrainer.device import toolkit  # noqa: F401 (it points NVIDIA's search at the system's toolkit)
-from cudatrainer.nets.presets import DEFAULT_PRESET
 from cudatrainer.settings import Settings
 from cudatrainer.support.values import number
 from cudatrainer.support.version import __version__
 
 ROOT = Path(__file__).parent.parent
+TIMED_NETS = "caissa-15", "stockfish-19", "bullet-simple"
 RESERVE = 0.05  # of the time limit, for starting and for ending a step that overruns
 
 
@@ -46,30 +46,29 @@ def _find_sanitizer() -> str:
     return ""
 
 
-def steps_for(width: int, batch_size: int) -> list[Step]:
+def steps_for(width: int | None, batch_size: int) -> list[Step]:
     """The short and the most telling come first, and pass on the time that they leave."""
-    trainer, on_card = [sys.executable, "-m", "cudatrainer"], ["--device", "cuda"]
-    wide = [*on_card, "--accumulatorSize", str(width)]
-    timed = [*wide, "--batchSize", str(batch_size), "--seconds", "1"]
-    small = [*trainer, "selfTest", *on_card, "--accumulatorSize", "96", "--batchSize", "600"]
+    module, on_card = [sys.executable, "-m"], ["--device", "cuda"]
+    wide = [*on_card, *(["--accumulatorSize", str(width)] if width else [])]
+    sized = [*wide, "--batchSize", str(batch_size)]
+    timed = [*module, "cudatrainer", "benchmark", *sized, "--seconds", "0.5", "--arch"]
+    small = [*module, "cudatrainer", "selfTest", *on_card, "--accumulatorSize", "96", "--batchSize", "600", "--arch"]
     # cuda-python asks the driver for calls that it may not have, and the trainer checks its own.
-    sanitizer, strictly = (
-        _find_sanitizer(),
-        ["--report-api-errors", "no", "--launch-timeout", "0", "--error-exitcode", "1"],
-    )
-    no_sanitizer = "" if sanitizer else "compute-sanitizer is not installed"
-    peer = [sys.executable, "-m", "benchmarks.against_pytorch", *timed]
-    tests = [sys.executable, "-m", "pytest", "-m", "cuda", "-v", "--tb=short", "-p", "no:cacheprovider"]
+    strictly = ["--report-api-errors", "no", "--launch-timeout", "0", "--error-exitcode", "1"]
+    no_sanitizer = "" if (sanitizer := _find_sanitizer()) else "compute-sanitizer is not installed"
+    peer = [*module, "benchmarks.against_pytorch", *sized, "--seconds", "0.5", "--arch", "caissa-15"]
+    tests = [*module, "pytest", "-m", "cuda and quick", "-v", "--tb=short", "-p", "no:cacheprovider"]
     return [
         Step("the card", ["nvidia-smi"], 0.1, "" if shutil.which("nvidia-smi") else "nvidia-smi is not installed"),
-        Step("selfTest", [*trainer, "selfTest", *wide], 3),
-        Step("benchmark", [*trainer, "benchmark", *timed], 2),
-        Step("beside PyTorch", peer, 1.5, _without("torch")),
-        *(
-            Step(tool, [sanitizer, "--tool", tool, *strictly, *small], 1, no_sanitizer)
+        Step("selfTest", [*module, "benchmarks.self_tests", *wide], 6),
+        *(Step(f"benchmark of {arch}", [*timed, arch], 1.5) for arch in TIMED_NETS),
+        Step("the choices", [*module, "benchmarks.choices", *sized], 4),
+        Step("beside PyTorch", peer, 1, _without("torch")),
+        *(  # this net has every kernel of king buckets too
+            Step(tool, [sanitizer, "--tool", tool, *strictly, *small, "stockfish-19"], 1, no_sanitizer)
             for tool in ("memcheck", "racecheck")
         ),
-        Step("GPU tests", tests, 3, _without("pytest")),
+        Step("GPU tests", tests, 1, _without("pytest")),
     ]
 
 
@@ -127,7 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bin/gpu-report", description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR", help="where to leave the report")
     parser.add_argument("--minutes", type=checked(number(0, 600, above=True)), default=10, help="(default: 10)")
-    add_setting(parser, "accumulator_size", DEFAULT_PRESET.width, "FT width")
+    add_setting(parser, "accumulator_size", None, "FT width; else each net's own")
     add_setting(parser, "batch_size", Settings().batch_size, "positions a step")
     arguments = parser.parse_args()
     path = arguments.folder / time.strftime("gpu-report-%Y%m%d-%H%M%S.txt")

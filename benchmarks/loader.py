@@ -8,9 +8,10 @@ import argparse
 import multiprocessing
 import os
 import resource
-import shutil
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from cudatrainer.cli.benchmark import CHECKOUT_SAMPLE
@@ -34,11 +35,21 @@ TIMED_WINDOWS = 256, 4 * 256  # whole pools, so that as much has been decoded ah
 TARGETS = {"binpack": 3e6, "viri": 3e6, "caissa": 4e6}  # on one thread
 
 
-def _own_contents() -> list[tuple[str, bytes]]:
+def own_contents() -> dict[str, bytes]:
+    """By format."""
     games = list(map(with_steady_scores, random_games(0, GAMES, plies=200)))
-    contents = [("the sample", b"".join(path.read_bytes() for path in DataSet([CHECKOUT_SAMPLE]).files))]
-    contents.append(("random games", binpack(games * 8, chains_a_chunk=8 * GAMES)))
-    return contents + [("random games", WRITERS[name](games)) for name in TRAINING_FORMATS[1:-1]]
+    contents = {"caissa": b"".join(path.read_bytes() for path in DataSet([CHECKOUT_SAMPLE]).files)}
+    contents["binpack"] = binpack(games * 8, chains_a_chunk=8 * GAMES)
+    return contents | {name: WRITERS[name](games) for name in TRAINING_FORMATS[1:-1]}
+
+
+@contextmanager
+def linked_files(content: bytes, total_bytes: int) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        size = (first := Path(scratch, "0.bin")).write_bytes(content * (FILE_BYTES // len(content)))
+        for copy in range(1, total_bytes // size):
+            os.link(first, Path(scratch, f"{copy}.bin"))
+        yield Path(scratch)
 
 
 def measure(settings: Settings, folder: Path, threads: int) -> tuple[str, float, float, int]:
@@ -66,23 +77,17 @@ def main() -> None:
     add_setting(parser, "arch", DEFAULT_PRESET.name, "whose batches to make")
     add_setting(parser, "filters", "caissa", "the preset")
     arguments = parser.parse_args()
-    contents = [(path.name, path.read_bytes()[:FILE_BYTES]) for path in arguments.files] or _own_contents()
+    contents = {path.name: path.read_bytes()[:FILE_BYTES] for path in arguments.files} or own_contents()
     print("data", "format", "threads", "first batch, s", "accepted a second", "peak MiB", "target", sep="\t")
-    with tempfile.TemporaryDirectory() as scratch:
-        for label, content in contents:
-            (folder := Path(scratch, "data")).mkdir()
-            size = (folder / "0.bin").write_bytes(content * (FILE_BYTES // len(content)))
-            for copy in range(1, arguments.size // size):
-                os.link(folder / "0.bin", folder / f"{copy}.bin")
+    for label, content in contents.items():
+        with linked_files(content, arguments.size) as folder:
             for threads in sorted({1, usable_cores()}):
                 with multiprocessing.get_context("spawn").Pool(1) as process:  # for a peak of its own
                     name, start, rate, peak = process.apply(measure, [settings_of(arguments), folder, threads])
                 target = TARGETS.get(name, 0) * (threads == 1)
                 verdict = f"{values.abbreviated(target)} {'met' if rate >= target else 'MISSED'}" if target else ""
-                print(
-                    label, name, threads, f"{start:.1f}", values.abbreviated(rate), peak, verdict, sep="\t", flush=True
-                )
-            shutil.rmtree(folder)
+                cells = label, name, threads, f"{start:.1f}", values.abbreviated(rate), peak, verdict
+                print(*cells, sep="\t", flush=True)
 
 
 if __name__ == "__main__":

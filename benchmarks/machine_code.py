@@ -35,7 +35,8 @@ def resources(kernel: Kernel, capability: Capability) -> dict[str, int]:
     by_registers = REGISTERS // (ceil_div(registers * WARP, REGISTER_UNIT) * REGISTER_UNIT) // 4 * 4
     by_shared = limits.shared_bytes // (128 * ceil_div(shared + limits.reserved_bytes, 128))
     blocks = min(limits.blocks, min(limits.warps, by_registers) // warps, by_shared)
-    return {"registers": registers, "shared_bytes": shared, "resident_warps": blocks * warps}
+    spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", report)))
+    return {"registers": registers, "spilled_bytes": spilled, "shared_bytes": shared, "resident_warps": blocks * warps}
 
 
 def innermost_loops(kernel: Kernel, capability: Capability, disassembler: str) -> list[list[str]]:

@@ -1,15 +1,20 @@
 """Times a net's step with the built-in pawn pairs, and with the same rows from a user's function, in turn."""
 
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
 import yaml
 
-from benchmarks.against_commit import ROOT, Timer
+from benchmarks.against_commit import ROOT
+from benchmarks.verdicts import Row, print_rows
+from cudatrainer.cli.benchmark import CHECKOUT_SAMPLE
+from cudatrainer.device import open_device
+from cudatrainer.diagnostics.benchmark import Benchmark
+from cudatrainer.diagnostics.harness import Harness
+from cudatrainer.settings import Settings
 
-ROUNDS, STEPS = 15, 8
+ROUNDS, STEPS = 7, 8
 FUNCTION = """
 from cudatrainer.bitboards import PAWN, squares
 
@@ -29,20 +34,19 @@ def pawn_pairs(own, enemy):
 
 
 def main() -> None:
-    """Any arguments are `benchmark`'s."""
     with tempfile.TemporaryDirectory() as folder:
         built_in, own = ROOT / "data" / "architectures" / "plentychess.yaml", Path(folder, "own.yaml")
         keys = yaml.safe_load(built_in.read_text().replace("PP weights", "pairs weights"))
         table = {"file": "pairs.py", "function": "pawn_pairs", "rows": 4560, "maxActive": 219} | keys.pop("PP")
         own.write_text(yaml.safe_dump(keys | {"inputs": {"pairs": table}}))
         Path(folder, "pairs.py").write_text(FUNCTION)
-        first, second = (Timer(ROOT, ["--arch", str(each), *sys.argv[1:]]) for each in (built_in, own))
-        with first, second:
-            _, *rounds = ([timer.step_milliseconds(STEPS) for timer in (first, second)] for _ in range(ROUNDS + 1))
-    theirs, ours = map(statistics.median, zip(*rounds, strict=True))
-    ratios = [ours / theirs for theirs, ours in rounds]
-    print(f"A step takes {ours:.2f} ms with the function, and {theirs:.2f} ms with the built-in set")
-    print(f"That is {statistics.median(ratios):.2f} times as long (rounds from {min(ratios):.2f} to {max(ratios):.2f})")
+        nets = [Benchmark(Settings(arch=each, data=CHECKOUT_SAMPLE)) for each in (built_in, own)]
+    with open_device("auto", None)[0] as device:
+        harnesses = [Harness(device, net.model, net.batches) for net in nets]
+        _, *rounds = ([each.train(STEPS).train_ms / STEPS for each in harnesses] for _ in range(ROUNDS + 1))
+    details = "{:.4g} ms against {:.4g} ms".format(*map(statistics.median, reversed(list(zip(*rounds, strict=True)))))
+    ratios = [own / built_in for built_in, own in rounds]
+    print_rows([Row("a step with the function against the built-in set", ratios, None, details=details)])
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ class FlatNetwork(Network):
         for batch in pinned.batches[: pinned.steps]:
             ft, l1 = self._layers
             [l1_step] = l1.next_steps(rate)
-            [ft_step] = ft.next_steps(rate) if self._optimizer.trains_ft else [l1_step]  # which nothing reads
+            [ft_step] = ft.next_steps(rate) if ft.trains else [l1_step]  # which nothing reads
             batch.constants[:] = list(itertools.chain(*ft_step, *l1_step))
 
     def _recording(self, burst: Burst[Buffer], steps: int) -> Launches:

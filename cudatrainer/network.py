@@ -24,10 +24,10 @@ from cudatrainer.nets.model import AVERAGE, FloatTensors, Model, pack
 from cudatrainer.nets.own_inputs.input_set import own_sets, require_no_faults
 from cudatrainer.optimizers import OptimizerSettings, as_trained
 from cudatrainer.weights_storage import DownloadedCopy, Extent, HostCopy, PackedWeights, WeightsStorage
-from kernels.buffers import MAX_STEPS_SINCE_SYNC, Buffer, FtStep, PassWeights, PlannedBatch, ScratchSizes, Workspace
+from kernels.buffers import MAX_STEPS_SINCE_SYNC, Buffer, FtStep, PassWeights, PlannedBatch, Workspace
 from kernels.dense_update import DenseUpdate
 from kernels.formulas import LayerStep
-from kernels.launchers import Pass, TableLaunchers, nothing
+from kernels.launchers import Pass, nothing
 from kernels.limits import MAX_BUCKETS
 from kernels.spec import Topology
 
@@ -70,8 +70,10 @@ class Network:
         batch_size: int,
         optimizer: OptimizerSettings,
         complete_sums: CompleteSums = already_complete,
+        is_rounded: bool | None = None,
     ) -> None:
         architecture.require_kernels()
+        self._saved_as, architecture = architecture, architecture.with_rounding(is_rounded)
         topology, launchers = architecture.topology, device.launchers
         self.device, self.architecture, self.complete_sums = device, architecture, complete_sums
         self._optimizer, self._packed = optimizer, PackedWeights(device, topology)
@@ -79,13 +81,11 @@ class Network:
         self._layers = [WeightsStorage(device, layout, copies, optimizer, batch_size) for layout, copies in parts]
         tables = [storage for storage in self._layers if storage.layout.is_table]
         self._small = dict(zip(topology.small_layers, self._layers[len(tables) :], strict=True))
-        self._trained_tables: list[tuple[WeightsStorage, TableLaunchers]] = []
-        if optimizer.trains_ft:
-            self._trained_tables = list(zip(tables, launchers.tables_of(topology), strict=True))
-        self._trained_small = {
-            layer.name: storage for layer, storage in self._small.items() if optimizer.trains(layer, topology)
-        }
-        self._sum_psqt_gradient = launchers.sum_psqt_gradient if topology.psqt and optimizer.trains_ft else nothing
+        kinds = zip(tables, launchers.tables_of(topology), strict=True)
+        self._trained_tables = [(storage, kind) for storage, kind in kinds if storage.trains]
+        self._trained_small = {layer.name: storage for layer, storage in self._small.items() if storage.trains}
+        trains_psqt = any(layer.name in self._trained_small for layer in topology.psqt_layers)
+        self._sum_psqt_gradient = launchers.sum_psqt_gradient if trains_psqt else nothing
 
         self.quantized, unrounded = self._packed.for_the_pass, self._packed.dense.unrounded
         own = tuple(table.parameters.weights for table in tables)
@@ -95,7 +95,9 @@ class Network:
         )
         self._forward_weights = self.quantized if topology.is_rounded else forward_weights
 
-        sizes = launchers.scratch_sizes(topology, batch_size) if optimizer.trains_ft else ScratchSizes()
+        sizes = launchers.scratch_sizes(topology, batch_size).for_training(
+            tables[0].trains, any(each.trains for each in tables[1:])
+        )
         self.work = Workspace(topology, batch_size, sizes, device.allocate, optimizer.input_cost)
         self._l1_weights = self._forward_weights.of_l1(self.work.l1.form)
         self._main, self._aux, self._copy = device.stream(), device.stream(), device.stream()
@@ -164,14 +166,14 @@ class Network:
         return weights
 
     def copy_to_host(self, extent: Extent = Extent.WHOLE_MODEL) -> HostCopy:
-        return DownloadedCopy(self._main, self.architecture, self._layers, extent, self.averaged)
+        return DownloadedCopy(self._main, self._saved_as, self._layers, extent, self.averaged)
 
     def read_model(self) -> Model:
         return self.copy_to_host().take_model()
 
     def back_up(self) -> None:
         """Copies all that training changes, within the device. The weights must be whole."""
-        for storage in self._layers if self._optimizer.trains_ft else self._trained_small.values():
+        for storage in (each for each in self._layers if each.trains):
             storage.back_up(self._main)
 
     def drop_backup(self) -> None:
@@ -181,7 +183,7 @@ class Network:
     def roll_back(self) -> None:
         """Returns to the backup, from any point of a step. The weights can then be read, but not trained on."""
         self._join()
-        for storage in self._layers if self._optimizer.trains_ft else self._trained_small.values():
+        for storage in (each for each in self._layers if each.trains):
             storage.restore(self._main)
         self.load(self.read_model())
 
@@ -246,7 +248,9 @@ class Network:
         if steps_since_sync == MAX_STEPS_SINCE_SYNC - 1:
             following = None  # the table of missed steps is full, so every row catches up
         self._steps_since_sync = steps_since_sync + 1 if following else 0
-        steps = [FtStep(storage.next_steps(rate), steps_since_sync) for storage, _ in self._trained_tables]
+        steps = [
+            FtStep(storage.next_steps(rate), steps_since_sync, storage.frozen) for storage, _ in self._trained_tables
+        ]
         for (_, table), step in zip(self._trained_tables, steps, strict=True):
             table.schedule(self._aux, batch, following, self.work, step)
         self._forward_and_back_to_l1(self._main, batch)
@@ -273,6 +277,11 @@ class Network:
         for name, update in self._dense_updates:
             self.device.launchers.update_dense(stream, batch, update, of_dense[name])
 
+    def has_diverged(self) -> bool:
+        """After `finish`. A moment keeps any NaN for good, and what reaches a table has passed the dense layers."""
+        dense = (self._small[layer].parameters for layer in self.architecture.topology.dense_layers)
+        return not all(np.isfinite(download(self._main, each.second_moments).max()) for each in dense)
+
     def check_lists(self) -> None:
         """After `finish`."""
         check_lists(self._main, self.architecture.topology, self._pass)
@@ -281,7 +290,7 @@ class Network:
         """Takes the last step, in which every row catches up. Waits for the steps, and sums them up."""
         with self._timed(uploaded=None):
             self._take_waiting_step(following=None)
-            if self._trained_tables and not self.architecture.is_rounded:
+            if self.work.feeds_ft and not self.architecture.is_rounded:
                 self._join()  # a validation may still read the quantized copy
                 self.device.launchers.quantize_ft(self._main, self.architecture.topology, self._layers[0].parameters)
         losses = download(self._main, self.work.losses)

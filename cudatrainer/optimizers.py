@@ -76,8 +76,14 @@ class OptimizerSettings:
     averages: bool = False
 
     def trains(self, layer: Layer, topology: Topology) -> bool:
-        """Whether it takes steps at all."""
-        return (self.trains_ft or not topology.is_of_the_tables(layer)) and layer.weights not in topology.idle_tensors
+        """Whether it takes steps at all. A layer's copies include its factorizer, so it steps whenever that does."""
+        if not topology.is_of_the_tables(layer):
+            return True
+        shared = topology.factorizer_of(layer)
+        tensors = (
+            each for each in (*layer.tensors, *(shared.tensors if shared else ())) if each not in topology.idle_tensors
+        )
+        return self.trains_ft and any(self.rates.get(tensor.name, 1) for tensor in tensors)
 
 
 USUAL = OptimizerSettings()

@@ -183,6 +183,9 @@ class Settings:
         "with --freezeFeatureTransformer: leave these variants as they are, and skip their positions")
     factorizer: bool = of_the_recipe(
         "factorizer", True, values.on_or_off, "on|off", "off: its rows are not read, trained or packed")
+    rounded: bool | None = of_the_recipe(
+        "rounded", None, values.on_or_off, "on|off",
+        "whether the passes see the weights as the engine will, which is faster; else as the architecture says")
     filters: str = of_the_recipe(
         "filters", "caissa", values.word_of(FILTER_PRESETS), "NAME",
         f"a preset for the next eleven options: {', '.join(FILTER_PRESETS)}")

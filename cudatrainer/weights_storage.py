@@ -60,6 +60,8 @@ class WeightsStorage:
         self._stepped = self.parameters.stepped if SLOW in self.extras else self.parameters.floats
         self._constants = {each.name: LayerSteps(optimizer, each, layout.is_ft, batch_size) for each in layout.layers}
         self.steps = self._backup_steps = dict.fromkeys(self._constants, 0)
+        self.frozen = [k for k, each in enumerate(layout.layers) if not optimizer.trains(each, layout.topology)]
+        self.trains = len(self.frozen) < len(layout.layers)
         self._device = device
         self._backup: list[Buffer] = []
 
@@ -92,8 +94,8 @@ class WeightsStorage:
 
     def next_steps(self, rate: float) -> list[LayerStep[AdamStep]]:
         """One for each of its layers. A table that a net has gained is younger than the others."""
-        self.steps = {name: steps + 1 for name, steps in self.steps.items()}
-        return [self._constants[name].at(steps, rate) for name, steps in self.steps.items()]
+        self.steps = {name: steps + (k not in self.frozen) for k, (name, steps) in enumerate(self.steps.items())}
+        return [self._constants[name].at(max(steps, 1), rate) for name, steps in self.steps.items()]
 
 
 class Extent(Enum):

@@ -106,7 +106,7 @@ def _l1_gradient_kernel(form: L1Form) -> Kernel:
         cuda.syncthreads()
 
         if row < L1_SPAN and first_output == 0:  # a group's first block has two more jobs
-            if thread < count:
+            if thread < count and slot_count:  # frozen tables need no deltas
                 own = load2(slots, 2 * (first + thread))
                 round_for_slots(
                     deltas, thread * outputs, own, slot_count, slot_shorts, slot_units, (slope_unit, penalty)
@@ -145,7 +145,7 @@ def sum_l1_gradient(stream: LaunchStream, batch: Batch, l1_weights: Buffer, work
     inputs = batch.groups, batch.slots, work.accumulators.view(u32), work.l1_deltas
     outputs = work.l1_parts, work.slot_deltas.view(u32), work.slot_units
     blocks = batch.counts.groups * ceil_div(rows, L1_SPAN) * l1.form.outputs // PLANE_OUTPUTS
-    constants = l1.input_unit, l1.slope_unit, l1.penalty, rows, 2 * batch.counts.positions
+    constants = l1.input_unit, l1.slope_unit, l1.penalty, rows, 2 * batch.counts.positions * work.feeds_tables
     stream.launch(_l1_gradient_kernel(l1.form), blocks, *inputs, *outputs, *constants)
 
 

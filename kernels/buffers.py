@@ -24,7 +24,7 @@ Perspectives are numbered 2 * position + side.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -260,6 +260,7 @@ class RowSchedule(NamedTuple):
 class FtStep(NamedTuple):
     tables: Sequence[LayerStep[Any]]  # of AdamSteps; in a flat net, of the places that hold them
     steps_since_sync: int
+    frozen: Collection[int] = ()  # the listed tables that take no step
 
     @property
     def constants(self) -> LayerStep[Any]:
@@ -275,6 +276,12 @@ class ScratchSizes(NamedTuple):
     kept_deltas: int = 0  # words, for the listed tables
     kept_scales: int = 0  # floats
 
+    def for_training(self, ft: bool, listed: bool) -> "ScratchSizes":
+        """Frozen tables need none, and their gradients are not computed."""
+        return ScratchSizes(
+            self.slabs * ft, self.accumulator_deltas * (ft or listed), *(size * listed for size in self[2:])
+        )
+
 
 class ListedWork:
     """For the listed tables. The batch's entries are sorted by row, and each row gathers from the kept deltas."""
@@ -282,14 +289,14 @@ class ListedWork:
     def __init__(self, topology: Topology, positions: int, sizes: ScratchSizes, allocate: Allocate) -> None:
         rows = topology.listed_starts[-1]
         self.schedule = RowSchedule.allocated(rows, len(topology.input_sets), allocate)
-        self.deltas = allocate(sizes.kept_deltas, np.uint32)  # float16, as [CUDA's span or CPU's thread][slot][column]
+        self.deltas = allocate(sizes.kept_deltas, np.uint32)  # float16, as [CUDA's span or CPU's tile][slot][column]
         # The entries, row by row. The CPU fills each row's up to a multiple of four.
         self.sorted_slots = allocate(2 * positions * topology.list_room + 3 * rows, np.uint32)
         self.row_ends = allocate(rows, np.uint32)  # [row] among those
-        if sizes.kept_scales:
-            self.scales = allocate(sizes.kept_scales, np.float32)  # [span][slot] (their unit, their largest)
-            self.crowded = allocate(rows, np.uint32)  # the rows
-            self.taken = allocate(2, np.uint32)  # how much of `sorted_slots` and of `crowded`
+        # CUDA's are [span][slot] (their unit, their largest). The CPU has one for all.
+        self.scales = allocate(sizes.kept_scales, np.float32)
+        self.crowded = allocate(rows, np.uint32)  # the rows
+        self.taken = allocate(2, np.uint32)  # how much of `sorted_slots` and of `crowded`
 
 
 class Workspace:
@@ -309,6 +316,7 @@ class Workspace:
         self.losses = allocate(groups, np.float32)  # squared error by group, summed over steps
         self.schedule = RowSchedule.allocated(topology.ft.rows, 1, allocate)
         self.listed = ListedWork(topology, positions, sizes, allocate) if sizes.kept_deltas else None
+        self.feeds_ft, self.feeds_tables = sizes.slabs > 0, sizes.slabs + sizes.kept_deltas > 0
         self.slabs = allocate(max(sizes.slabs, 1), np.float32)
         # The dense layers' gradients come in parts, by group, which the optimizer adds in order.
         self.l1_parts = allocate(groups * math.prod(topology.dense_layers[0].padded), np.float32)

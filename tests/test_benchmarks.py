@@ -1,6 +1,7 @@
 """The instruments work. No test judges a time; the emulator's counts are exact, so some are held here."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from cudatrainer.diagnostics import reference
 from cudatrainer.diagnostics.harness import Harness, lively_model
 from cudatrainer.nets.presets import CAISSA_15, PRESETS
-from tests.support import caissa, command, sample_examples
+from tests.support import assert_same_model, caissa, command, sample_examples
 
 
 def test_the_benchmark_times_every_part(device_name):
@@ -64,3 +65,19 @@ def test_a_flat_net_fills_the_card_and_spares_the_host(device):
     harness = Harness(device, lively_model(architecture), [sample_examples(16384, architecture=architecture)])
     blocks, calls, uploaded = flat_targets(harness, count_step(device, harness))
     assert blocks.found >= 512 and calls.found < 1 and uploaded.found < 33
+
+
+@pytest.mark.emulator
+def test_a_choice_changes_the_kernel_and_not_the_step():
+    from benchmarks.choices import CHOICES, Choice, harness_under
+    from benchmarks.counts import count_launches
+    from cudatrainer.device.cuda import CudaDevice
+
+    inputs, blocks, models = SimpleNamespace(model=lively_model(caissa(32)), batches=[sample_examples(600)]), [], []
+    fewer_slots = next(choice for choice in CHOICES["caissa-15"] if "128 slots" in choice.subject)
+    for choice in (fewer_slots, Choice("as it is", lambda *_: None)):
+        with harness_under(choice, CudaDevice(0, 1), inputs) as harness:
+            blocks.append(count_launches(lambda: harness.train(1))["accumulate"]["blocks"])
+            models.append(harness.network.read_model())
+    assert blocks == [10, 3]
+    assert_same_model(*models)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from cudatrainer.board.bits import highest_bit, swap_bytes
 from cudatrainer.board.records import BAD_KINGS, BAD_PIECE, TOO_MANY_PIECES, VALID
 from kernels.cpu.inlining import inline
-from kernels.cpu.simd import lowest_bit, popcount
+from kernels.cpu.simd import lowest_bit, peek, popcount
 from kernels.spec import MAX_PIECES
 
 
@@ -43,21 +43,32 @@ FILES, RANKS, DIAGONALS, ANTIDIAGONALS = (
 )
 
 
-@inline
-def _slide(line: int, square: int, occupied: int) -> int:
-    """The squares of a line from the nearest blocker below `square` to the nearest above."""
-    above, below = line & occupied & -1 << square, line & occupied & ~(-1 << square)
-    return line & (above ^ above - 1) & -1 << highest_bit(below | 1)
+BISHOP_LINES, ROOK_LINES, NOWHERE = DIAGONALS | ANTIDIAGONALS, FILES | RANKS, np.zeros(64, np.int64)
+# By a piece's type and square, where it attacks on an empty board. Pawns are left out.
+STEPS = np.stack([NOWHERE, KNIGHT_ATTACKS, NOWHERE, NOWHERE, NOWHERE, KING_ATTACKS, NOWHERE, NOWHERE])
+SLIDES = np.stack([NOWHERE, NOWHERE, BISHOP_LINES, ROOK_LINES, BISHOP_LINES | ROOK_LINES, *[NOWHERE] * 3])
+LINES = np.stack([FILES, RANKS, DIAGONALS, ANTIDIAGONALS], axis=1)
+
+
+def _between() -> NDArray[np.int64]:
+    """[from][to]: the squares that would block a slider."""
+    squares = np.arange(64)
+    lines = (LINES[:, None] * (LINES[:, None] >> squares[:, None] & 1)).sum(axis=2)
+    return lines & -2 << np.minimum.outer(squares, squares) & ~(-1 << np.maximum.outer(squares, squares))
+
+
+BETWEEN = _between()
 
 
 @inline
-def bishop_attacks(square: int, occupied: int) -> int:
-    return _slide(DIAGONALS[square], square, occupied) | _slide(ANTIDIAGONALS[square], square, occupied)
-
-
-@inline
-def rook_attacks(square: int, occupied: int) -> int:
-    return _slide(FILES[square], square, occupied) | _slide(RANKS[square], square, occupied)
+def queen_attacks(square: int, occupied: int) -> int:
+    """Each line reaches from the nearest blocker below the square to the nearest above."""
+    higher, lower, attacks = occupied & -1 << square, occupied & ~(-1 << square), 0
+    for k in range(4):
+        line = peek(LINES, 4 * square + k)
+        above = line & higher
+        attacks |= line & (above ^ above - 1) & -1 << highest_bit(line & lower | 1)
+    return attacks
 
 
 @inline
@@ -121,8 +132,12 @@ def mirrored(board: Board) -> Board:
 def is_in_check(board: Board, black: int) -> bool:
     """For a board that has this side's king."""
     king, (occupied, ones, twos, fours, _) = king_square(board, black), board
-    queens = fours & ~ones
-    attackers = PAWN_ATTACKS[black, king] & pawns(board) | KNIGHT_ATTACKS[king] & ones & ~(twos | fours)
-    attackers |= KING_ATTACKS[king] & fours & ones | bishop_attacks(king, occupied) & (twos & ~ones | queens)
-    attackers |= rook_attacks(king, occupied) & (twos & ones | queens)
-    return attackers & ~side(board, black) != 0
+    queens, enemies = fours & ~ones, side(board, 1 - black)
+    near = peek(PAWN_ATTACKS, 64 * black + king) & pawns(board) | peek(KNIGHT_ATTACKS, king) & ones & ~(twos | fours)
+    is_attacked = (near | peek(KING_ATTACKS, king) & fours & ones) & enemies != 0
+    aimed = peek(BISHOP_LINES, king) & (twos & ~ones | queens) | peek(ROOK_LINES, king) & (twos & ones | queens)
+    aimed &= enemies
+    while aimed:  # mostly there is none
+        is_attacked |= peek(BETWEEN, 64 * king + lowest_bit(aimed)) & occupied == 0
+        aimed &= aimed - 1
+    return is_attacked

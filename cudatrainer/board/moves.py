@@ -3,23 +3,22 @@
 from typing import NamedTuple
 
 from cudatrainer.board.bitboards import (
-    KING_ATTACKS,
-    KNIGHT_ATTACKS,
+    BETWEEN,
     PAWN_ATTACKS,
+    SLIDES,
+    STEPS,
     Board,
-    bishop_attacks,
-    board_fault,
     code_at,
     is_in_check,
     pawns,
-    rook_attacks,
+    queen_attacks,
     side,
     with_piece,
     without,
 )
-from cudatrainer.board.records import BISHOP, BLACK, KING, KNIGHT, PAWN, QUEEN, ROOK, VALID
+from cudatrainer.board.records import BLACK, KING, PAWN, ROOK
 from kernels.cpu.inlining import inline
-from kernels.cpu.simd import lowest_bit
+from kernels.cpu.simd import lowest_bit, peek, popcount
 
 BACK_RANKS = 0xFF - (1 << 56)
 RANK_THREE = 0xFF << 16
@@ -43,22 +42,31 @@ class Move(NamedTuple):
 
 
 @inline
+def _pawn_moves(state: State, origin: int) -> int:
+    black, occupied, forward = state.black_to_move, state.board.occupied, 8 - 16 * state.black_to_move
+    single = 1 << (origin + forward & 63) & ~occupied
+    double = (1 << (origin + 2 * forward & 63) & ~occupied) * (single & RANK_THREE << 24 * black != 0)
+    return peek(PAWN_ATTACKS, 64 * black + origin) & (occupied | state.en_passant) | single | double
+
+
+@inline
 def destinations(state: State, origin: int) -> int:
     """Where the mover's piece on `origin` can go, apart from castling and whatever the checks and pins."""
-    board, black = state.board, state.black_to_move
-    kind, own, empty = code_at(board, origin) & 7, side(board, black), ~board.occupied
-    forward = 8 - 16 * black
-    single = 1 << (origin + forward & 63) & empty
-    double = (1 << (origin + 2 * forward & 63) & empty) * (single & RANK_THREE << 24 * black != 0)
-    as_pawn = PAWN_ATTACKS[black, origin] & (board.occupied | state.en_passant) | single | double
+    board, kind = state.board, code_at(state.board, origin) & 7
     # Working out every kind's moves takes less time than a branch on the kind, which cannot be predicted.
-    return ~own & (
-        as_pawn * (kind == PAWN)
-        | KNIGHT_ATTACKS[origin] * (kind == KNIGHT)
-        | KING_ATTACKS[origin] * (kind == KING)
-        | bishop_attacks(origin, board.occupied) * ((kind == BISHOP) | (kind == QUEEN))
-        | rook_attacks(origin, board.occupied) * ((kind == ROOK) | (kind == QUEEN))
-    )
+    slides = peek(SLIDES, 64 * kind + origin) & queen_attacks(origin, board.occupied)
+    steps = peek(STEPS, 64 * kind + origin) | _pawn_moves(state, origin) * (kind == PAWN)
+    return (slides | steps) & ~side(board, state.black_to_move)
+
+
+@inline
+def can_reach(state: State, move: Move) -> bool:
+    """Whether the target is among those. That is much less work."""
+    board, kind = state.board, code_at(state.board, move.origin) & 7
+    is_clear = peek(BETWEEN, 64 * move.origin + move.target) & board.occupied == 0
+    slides = peek(SLIDES, 64 * kind + move.origin) * is_clear
+    steps = peek(STEPS, 64 * kind + move.origin) | _pawn_moves(state, move.origin) * (kind == PAWN)
+    return ((slides | steps) & ~side(board, state.black_to_move)) >> move.target & 1 != 0
 
 
 @inline
@@ -79,8 +87,8 @@ def _can_take_en_passant(board: Board, black: int, target: int, takers: int) -> 
 
 
 @inline
-def play(state: State, move: Move, reach: int) -> tuple[State, bool]:
-    """The state after a move, and whether the move is legal. `reach` is the piece's `destinations`.
+def play(state: State, move: Move, is_in_reach: bool) -> tuple[State, bool]:
+    """The state after a move, and whether the move is legal. Its board must be valid, and then stays so.
 
     Castling across a check or a piece is let through.
     """
@@ -98,13 +106,13 @@ def play(state: State, move: Move, reach: int) -> tuple[State, bool]:
         legal &= (code & 7 == KING) & (rooks & own & target != 0) & (after.occupied & (king | rook) == 0)
         after = with_piece(with_piece(after, king, code), rook, BLACK * black + ROOK)
     else:
-        legal &= reach & target != 0
+        legal &= is_in_reach
         after = with_piece(after, target, code | move.promotion)
-    if not legal or board_fault(after) != VALID or is_in_check(after, black):
+    if not legal or popcount(after.fours & after.ones) != 2 or is_in_check(after, black):
         return state, False
     rooks &= ~(lifted | own * (code & 7 == KING))
     passed, is_double_push = (move.origin + move.target) >> 1, is_pawn & (move.origin ^ move.target == 16)
-    takers = (PAWN_ATTACKS[black, passed] & pawns(after) & side(after, 1 - black)) * is_double_push
+    takers = (peek(PAWN_ATTACKS, 64 * black + passed) & pawns(after) & side(after, 1 - black)) * is_double_push
     en_passant = _can_take_en_passant(after, 1 - black, passed, takers) << passed
     clock = (clock + 1) * ((board.occupied & ~own & target == 0) & (not is_pawn))
     return State(after, 1 - black, rooks, en_passant, clock), True

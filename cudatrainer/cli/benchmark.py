@@ -16,18 +16,24 @@ if TYPE_CHECKING:
 CHECKOUT_SAMPLE = Path(__file__).parents[2] / "data" / "trainingData"
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def add_measuring(parser: argparse.ArgumentParser) -> None:
+    """The scripts in benchmarks/ take these too."""
     defaults = Settings()
     add_device(parser, "auto")
     sample = str(CHECKOUT_SAMPLE) if CHECKOUT_SAMPLE.is_dir() else paths(defaults.data)[0]
     add_setting(parser, "data", sample, "training data")
     add_architecture(parser)
+    add_setting(parser, "rounded", None, "whether the passes see rounded weights; else as in a new run")
     add_setting(parser, "batch_size", defaults.batch_size, "positions a step")
     add_setting(parser, "positions_per_iteration", defaults.positions_per_iteration, "positions an iteration")
     add_setting(parser, "validation_positions", defaults.validation_positions, "size of the validation set")
     parser.add_argument(
         "--seconds", type=checked(number(0, 600, above=True)), default=3, help="for each measurement (default: 3)"
     )
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_measuring(parser)
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
@@ -56,8 +62,7 @@ def _report(results: "Results") -> Iterator[str]:
     for loader in results["loader"]:
         name = f"loader, {loader['threads']} thread{'s' if loader['threads'] > 1 else ''}"
         yield f"{name:34}{abbreviated(loader['positions_per_second']):>13}"
-    share = step * results["iteration_size"] / results["batch_size"] / results["iteration_ms"]
-    yield f"\nA whole iteration runs at {share:.0%} of the step's rate"
+    yield f"\nA whole iteration runs at {results['share']:.0%} of the step's rate"
 
 
 def run(arguments: argparse.Namespace) -> None:

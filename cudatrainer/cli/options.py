@@ -53,7 +53,7 @@ def add_as_in_training(parser: argparse._ActionsContainer, name: str) -> None:
         details["action"], details["nargs"], default = "extend", "+", ", ".join(default)
     elif isinstance(default, tuple):
         default = ",".join(f"{each:g}" for each in default)
-    elif option.parse is values.on_or_off:
+    elif option.parse is values.on_or_off and default is not None:
         default = "on" if default else "off"
     if default not in (None, "", ()) and option.parse is not values.switch:
         details["help"] += f" (default: {default})"

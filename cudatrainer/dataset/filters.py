@@ -142,8 +142,8 @@ SKIPPED, KEPT, INVALID = range(3)
 
 
 @inline
-def _verdict(position: Position, rules: SkipRules, chance: float) -> int:
-    if find_fault(position):
+def _verdict(position: Position, rules: SkipRules, chance: float, is_from_a_file: bool) -> int:
+    if is_from_a_file and find_fault(position):
         return INVALID
     p = skip_probabilities(position, rules)
     keep = (1 - p[0]) * (1 - p[1]) * (1 - p[2]) * (1 - p[3]) * ((1 - p[4]) * (1 - p[5]) * (1 - p[6]) * (1 - p[7]))
@@ -152,21 +152,23 @@ def _verdict(position: Position, rules: SkipRules, chance: float) -> int:
 
 
 @compiled
-def _filter(records: Records, rules: SkipRules, key: int, shuffles: bool) -> tuple[Records, NDArray[np.int64]]:
+def _filter(records: Records, rules: SkipRules, key: int, are_from_a_file: bool) -> tuple[Records, NDArray[np.int64]]:
     words, verdicts = records.reshape(-1), scratch(np.int64, STRETCH)
     chosen, invalid = np.empty(len(records) + 1, np.uint32), np.empty(len(records), np.int32)
     passed = faults = 0
     for first in range(0, len(records), STRETCH):
         count = min(STRETCH, len(records) - first)
         for k in range(count):  # LLVM vectorizes this, since `verdicts` can overlap nothing
-            verdicts[k] = _verdict(position_at(words, first + k), rules, uniform(random_bits(key, first + k)))
+            verdicts[k] = _verdict(
+                position_at(words, first + k), rules, uniform(random_bits(key, first + k)), are_from_a_file
+            )
         for k in range(count):
             chosen[np.uint64(passed)] = first + k
             passed += verdicts[k] == KEPT
             if verdicts[k] == INVALID:
                 invalid[faults] = first + k
                 faults += 1
-    for k in range(passed if shuffles else 0):
+    for k in range(passed if are_from_a_file else 0):
         other = np.uint32((random_bits(key, -1 - k) & 0xFFFFFFFF) * (k + 1) >> 32)
         chosen[k], chosen[other] = chosen[other], chosen[k]
     accepted = np.empty((passed, 4), np.int64)
@@ -181,4 +183,5 @@ def filter_and_shuffle(records: Records, rules: SkipRules, key: int) -> tuple[Re
 
 
 def filter_in_order(records: Records, rules: SkipRules, key: int) -> Records:
+    """Of records that a reader has made, which are all valid."""
     return _filter(records, rules, key, False)[0]

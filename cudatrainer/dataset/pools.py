@@ -6,6 +6,7 @@ windows, and a batch has fewer that are alike than it would have after a shuffle
 """
 
 import math
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +22,7 @@ from cudatrainer.dataset.filters import SkipRules, filter_in_order
 from cudatrainer.dataset.importers.entries import PLACEHOLDER
 from cudatrainer.dataset.mix import Mix
 from cudatrainer.dataset.order import share_of_pass
-from cudatrainer.dataset.ranges import ByteRange, Ranges
+from cudatrainer.dataset.ranges import ByteRange, Ranges, games_buffer
 from cudatrainer.dataset.selection import select
 from cudatrainer.dataset.shuffle import shuffle_in_place
 from cudatrainer.dataset.windows import SMALLEST_WINDOW, Window
@@ -87,7 +88,8 @@ class PoolWindows:
         self._mix, self._rules, self._key, self._parts = mix, rules, key, _parts_of(mix)
         positions = sum(part.ranges.positions // part.pools_a_pass for part in self._parts)
         self._hands = 1 << (max(min(positions, POOL_POSITIONS) - 1, 1) // WINDOW_POSITIONS).bit_length()
-        self._workers = ThreadPoolExecutor(threads, "decoder")
+        self._own = own = threading.local()
+        self._workers = ThreadPoolExecutor(threads, "decoder", lambda: setattr(own, "buffer", games_buffer()))
         self._tasks: dict[int, list[tuple[int, list[ByteRange]]]] = {}  # by pool: each piece's part and ranges
         self._pieces: dict[int, list[Future[Piece]]] = {}
         self._current: tuple[int, Callable[[], Pool]] | None = None
@@ -124,7 +126,7 @@ class PoolWindows:
         for each in ranges:
             filters, scale = self._mix.filters_of(each.file), self._mix.scales.get(each.file, 1.0)
             side = self._mix.side
-            for entries in each.entries(damage):
+            for entries in each.entries(damage, self._own.buffer):
                 if side and side.has_games(each.file):
                     entries["drop"][~side.has_entries(entries)] = PLACEHOLDER  # which no filter lets pass
                 for first in range(0, len(entries), SELECTED_AT_ONCE):

@@ -9,10 +9,12 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from cudatrainer.dataset.damage import Damage
 from cudatrainer.dataset.data_file import DataFile
 from cudatrainer.dataset.importers import binpack, viriformat
-from cudatrainer.dataset.importers.entries import Entries
+from cudatrainer.dataset.importers.entries import ENTRY, Entries
 from cudatrainer.dataset.importers.normalise import marking_zero_placeholders
 from cudatrainer.dataset.importers.readers import BINARY_READERS
 from cudatrainer.dataset.importers.source import Source
@@ -22,6 +24,11 @@ from kernels.spec import ceil_div
 RANGE_BYTES = 160 * 6600  # whole records of 32 and of 40 bytes, and about one chunk of binpack
 READ_BYTES = 1 << 18
 READERS_OF_GAMES = {"binpack": binpack, "viri": viriformat}
+
+
+def games_buffer() -> Entries:
+    """Any reader of games can decode into it. Only what it uses takes memory."""
+    return np.empty(binpack.BUFFER_ENTRIES, ENTRY)
 
 
 class ByteRange(NamedTuple):
@@ -38,7 +45,7 @@ class ByteRange(NamedTuple):
 
         return Source(self.file.path, pieces(), start)
 
-    def entries(self, damage: list[Damage]) -> Iterator[Entries]:
+    def entries(self, damage: list[Damage], buffer: Entries | None = None) -> Iterator[Entries]:
         """Each block may be overwritten by the next. At the end, it adds what was wrong to `damage`."""
         format = self.file.format
         tally = Tally(self.file.path, format.unit, is_quiet=True)
@@ -46,7 +53,7 @@ class ByteRange(NamedTuple):
             source = self._open(max(self.start - reader.LOOK_BACK, 0), self.file.size)
             if self.start:
                 reader.find_next(source, self.end)
-            blocks = reader.read(source, tally, self.end)
+            blocks = reader.read(source, tally, self.end, buffer)
         else:
             blocks = BINARY_READERS[format.name](self._open(self.start, self.end), tally)
         yield from marking_zero_placeholders(blocks) if format.is_stockfishs else blocks

@@ -40,17 +40,28 @@ def _chance_of_result(entry: Entry, scale: float) -> float:
 
 
 @inline
-def _skip_chances(entry: Entry, filters: Filters) -> tuple[float, ...]:
+def _breaches(entry: Entry, filters: Filters) -> tuple[bool, ...]:
+    """Of the filters that leave nothing to chance."""
     ply, pieces, size = _ply(entry), popcount(entry.occupied), abs(wide(entry.score))
-    early = 1 - KEPT_IN_THE_OPENING[min(ply, len(KEPT_IN_THE_OPENING) - 1)] if filters.thins_openings else 0.0
     return (
-        1.0 * ((size >= NOT_A_SCORE) | (entry.drop == PLACEHOLDER)),
-        1.0 if (ply < filters.min_ply) | (ply > filters.max_ply) else early,
-        1.0 * ((pieces < filters.min_pieces) | (pieces > filters.max_pieces)),
-        1.0 * ((size < filters.min_score) | (size > filters.max_score)),
-        1.0 * (filters.skip_captures & (entry.drop == NOISY_MOVE)),
-        filters.random_skip,
+        (size >= NOT_A_SCORE) | (entry.drop == PLACEHOLDER),
+        (ply < filters.min_ply) | (ply > filters.max_ply),
+        (pieces < filters.min_pieces) | (pieces > filters.max_pieces),
+        (size < filters.min_score) | (size > filters.max_score),
+        filters.skip_captures & (entry.drop == NOISY_MOVE),
     )
+
+
+@inline
+def _too_early(entry: Entry, filters: Filters) -> float:
+    return 1 - KEPT_IN_THE_OPENING[min(_ply(entry), len(KEPT_IN_THE_OPENING) - 1)] if filters.thins_openings else 0.0
+
+
+@inline
+def _skip_chances(entry: Entry, filters: Filters) -> tuple[float, ...]:
+    placeholder, ply, pieces, score, capture = _breaches(entry, filters)
+    early = 1.0 if ply else _too_early(entry, filters)
+    return 1.0 * placeholder, early, 1.0 * pieces, 1.0 * score, 1.0 * capture, filters.random_skip
 
 
 @inline
@@ -62,15 +73,28 @@ def _fails_on_check(entry: Entry, filters: Filters) -> bool:
 def select(entries: Entries, filters: Filters, scale: float, key: int) -> Records:
     """The records of the entries that pass, in their order."""
     records, count = np.empty((len(entries), 4), np.int64), 0
-    for index in range(len(entries)):
-        entry, chance = entries[index], uniform(random_bits(key, index))
-        p = _skip_chances(entry, filters)
-        keep = (1 - p[0]) * (1 - p[1]) * (1 - p[2]) * ((1 - p[3]) * (1 - p[4]) * (1 - p[5]))
-        if filters.wdl_skip and chance < keep:
-            keep *= _chance_of_result(entry, scale if filters.wdl_after_scaling else 1.0)
-        if chance < keep and not _fails_on_check(entry, filters):
-            write_record(entry, scale, False, records, count)
-            count += 1
+    is_random, chosen = (
+        filters.thins_openings or filters.wdl_skip or filters.random_skip > 0,
+        np.empty(len(entries) + 1, np.uint32),
+    )
+    for index in range(len(entries)):  # without a branch on the outcome, which cannot be predicted
+        entry = entries[index]
+        placeholder, ply, pieces, score, capture = _breaches(entry, filters)
+        passes = not placeholder | ply | pieces | score | capture
+        if is_random:
+            chance, keep = (
+                uniform(random_bits(key, index)),
+                (1 - _too_early(entry, filters)) * (1 - filters.random_skip),
+            )
+            if filters.wdl_skip and passes & (chance < keep):
+                keep *= _chance_of_result(entry, scale if filters.wdl_after_scaling else 1.0)
+            passes &= chance < keep
+        chosen[np.uint64(count)] = index
+        count += passes
+    candidates, count = count, 0
+    for index in chosen[:candidates]:
+        write_record(entries[index], scale, False, records, np.uint64(count))
+        count += not _fails_on_check(entries[index], filters)
     return records[:count]
 
 

@@ -117,7 +117,7 @@ class CpuDevice(Device):
         psqt.sum_psqt_gradient,
         TableLaunchers(plans.prepare_ft_gradient, plans.schedule_rows, nothing, optimizer.update_ft),
         TableLaunchers(nothing, nothing, flat.sum_flat_gradient, flat.update_flat),
-        TableLaunchers(listed.count_threats, listed.schedule_threat_rows, nothing, listed.update_threats),
+        TableLaunchers(listed.count_threats, listed.schedule_threat_rows, listed.keep_deltas, listed.update_threats),
         flat.decode_boards,
         listed.list_threats,
         optimizer.update_dense,

@@ -24,6 +24,7 @@ from cudatrainer.settings import Settings, architecture_of, for_random_weights
 from cudatrainer.support.values import paths
 from cudatrainer.training.data import TrainingData
 from cudatrainer.training.loader import pinned_ring
+from cudatrainer.training.recipes import is_worth_rounding
 from cudatrainer.training.validation import Validation
 from kernels.spec import Topology
 
@@ -103,9 +104,12 @@ def loader_rate(
 class Benchmark:
     def __init__(self, settings: Settings, seconds: float = 3) -> None:
         """`seconds` is about what each of the shorter measurements takes."""
-        self._settings, self._seconds = settings, seconds
-        self._data = data = TrainingData(settings, DataSet(map(Path, paths(settings.data))), None)
-        self.architecture = architecture_of(settings)
+        rounded = (
+            True if settings.rounded is None and is_worth_rounding(architecture_of(settings)) else settings.rounded
+        )
+        self._settings, self._seconds = settings.changed(rounded=rounded), seconds  # as a new run has it
+        self._data = data = TrainingData(self._settings, DataSet(map(Path, paths(settings.data))), None)
+        self.architecture = architecture_of(settings).with_rounding(rounded)
         self.model: Model = random_model(self.architecture, settings.seed, for_random_weights(settings).ft_init)
         records = np.split(data.draw("benchmark", BATCHES * settings.batch_size), BATCHES)
         self.batches = [make_examples(batch, self.architecture, Labelling(symmetries=True)) for batch in records]
@@ -118,27 +122,36 @@ class Benchmark:
             harness = Harness(device, self.model, self.batches, OptimizerSettings(trains_ft=trains_ft))
             return step_milliseconds(harness, self._seconds)
 
-    def _iteration(self, harness: Harness, validation: Validation) -> float:
-        """As the trainer runs it."""
-        device, settings = harness.network.device, self._settings
-        ring = pinned_ring(device, self.architecture.topology, settings.batch_size, device.loader_threads)
-        times: list[float] = []
-        with self._data.loader(ring, device.loader_threads, 0, Cursor()) as loader:
-            while sum(times) < self._seconds:
-                began = time.perf_counter()
+    def _iteration(self, harness: Harness, validation: Validation) -> tuple[float, float]:
+        """The milliseconds of one as the trainer runs it, and of as many bare steps. They take turns."""
+        network, settings = harness.network, self._settings
+        threads, count = network.device.loader_threads, settings.batches_per_iteration
+        ring = pinned_ring(network.device, self.architecture.topology, settings.batch_size, threads)
+        marks: list[list[float]] = []
+        with self._data.loader(ring, threads, 0, Cursor()) as loader:
+            network.back_up()  # the first one also takes its memory from the system
+            validation.begin()  # and this compiles
+            validation.result()
+            while not marks or marks[-1][-1] - marks[0][0] < 2 * self._seconds:
+                marks.append([time.perf_counter()])
+                harness.train(count)
+                marks[-1].append(time.perf_counter())
                 validation.begin()
-                harness.network.back_up()
+                network.back_up()
                 steps = 0
-                while steps < settings.batches_per_iteration:
+                while steps < count:
                     with loader.next_batch() as batch:
-                        harness.network.train(batch, settings.lr)
+                        network.train(batch, settings.lr)
                         steps += batch.steps
                 validation.result()
-                harness.network.finish()
-                times.append(time.perf_counter() - began)
-        return 1000 * statistics.median(times)
+                network.finish()
+                network.has_diverged()
+                loader.wait()  # or it would work on during the bare steps
+                marks[-1].append(time.perf_counter())
+        bare, whole = 1000 * np.median(np.diff(marks), axis=0)
+        return whole, bare
 
-    def _whole(self) -> Results:
+    def whole(self) -> Results:
         with self._open() as device:
             harness = Harness(device, self.model, self.batches)
             validation = Validation(harness.network, self._data.validation)
@@ -148,12 +161,14 @@ class Benchmark:
                 validation.result()
 
             step = step_milliseconds(harness, self._seconds)
+            iteration, steps = self._iteration(harness, validation)
             return {
                 "device": f"{device.label}, {device.description}",
                 "step_ms": step,
                 "host_ms": host_milliseconds(harness, self._steps_in(self._seconds / 4, step)),
                 "validation_ms": median_milliseconds(validate, self._seconds / 2),
-                "iteration_ms": self._iteration(harness, validation),
+                "iteration_ms": iteration,
+                "share": steps / iteration,
             }
 
     @staticmethod
@@ -169,7 +184,7 @@ class Benchmark:
             "batch_size": settings.batch_size,
         }
         sizes |= {"iteration_size": settings.iteration_size, "validation_size": settings.validation_positions}
-        results = sizes | self._whole() | {"frozen_step_ms": self._step(trains_ft=False)}
+        results = sizes | self.whole() | {"frozen_step_ms": self._step(trains_ft=False)}
         with self._open() as device:
             times = profile_step(device, self.model, self.batches, self._steps_in(self._seconds, results["step_ms"]))
             results["kernels"] = [kernel._asdict() for kernel in times]

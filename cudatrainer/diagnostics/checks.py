@@ -25,6 +25,7 @@ GRADIENT_LIMIT = 1e-3
 ROUNDING_LIMIT = 1e-5
 # Float accumulators are kept in steps of 1/65535. Their mean is about a quarter, and SCReLU doubles an error.
 SIXTEEN_BIT_LIMIT = 4 * 2 * 0.5 / 65535
+SIGMOID_ERROR = 2.0**-22  # a card's exponential and its division may each be two units off in the last place
 RATE = 1e-3
 WHOLE_STEPS = 3
 # It leaves the usual path of the kernels wherever a recipe can.
@@ -115,8 +116,10 @@ def _check_passes(harness: Harness, model: Model, examples: Examples, gradients:
     l1_weights = expected.tensors[topology.dense_layers[0].weights.name]
     unbiased = reference.weighted_sums(expected.inputs[0], l1_weights, examples.output_buckets)
     yield Check("sum_l1", "L1's sums", relative_error(sums * work.l1.sum_unit, unbiased), limit)
-    expected_loss = np.sum(reference.misses(expected, examples, harness.optimizer.loss)[0] ** 2)
-    yield Check("backpropagate_head", "the loss", relative_error(loss, expected_loss), limit)
+    misses = np.abs(reference.misses(expected, examples, harness.optimizer.loss)[0])
+    expected_loss = np.sum(misses**2)
+    of_the_sigmoid = float(2 * SIGMOID_ERROR * misses.sum() / expected_loss)  # it counts only if all misses are tiny
+    yield Check("backpropagate_head", "the loss", relative_error(loss, expected_loss), max(limit, of_the_sigmoid))
     yield Check("backpropagate_head", "L1's deltas", relative_error(deltas, backward.l1_deltas), GRADIENT_LIMIT)
     for layer, kernel in reversed(list(zip(topology.layers, _gradient_kernels(topology), strict=True))):
         # Tensor by tensor, or a wrong bias would hide among the many weights.

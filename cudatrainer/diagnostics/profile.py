@@ -12,6 +12,7 @@ from cudatrainer.device.base import Device, Event, PinnedBatch, Stream
 from cudatrainer.diagnostics.harness import Harness
 from cudatrainer.nets.listed_rows import rows_by_table
 from cudatrainer.nets.model import Model
+from cudatrainer.optimizers import USUAL, OptimizerSettings
 from kernels.buffers import MAX_STEPS_SINCE_SYNC
 from kernels.bursts import BOARD_WORDS
 from kernels.launchers import L1Launchers, TableLaunchers
@@ -60,6 +61,19 @@ def _slab_rows(batch: PinnedBatch) -> int:
     )
 
 
+def _due(rows: int, *used: np.ndarray) -> int:
+    """The rows that a step updates on average, from those of its batch and the next. At a sync every row is due."""
+    due = int(np.count_nonzero(np.union1d(*used) < rows))
+    return due + (rows - due) // MAX_STEPS_SINCE_SYNC
+
+
+def due_weights(batch: PinnedBatch, following: PinnedBatch) -> int:
+    """Of all the tables."""
+    topology, ft = batch.topology, batch.topology.ft
+    rows = _due(ft.rows, batch.features, following.features) + BUCKET_ROWS * ft.is_factorized + 1
+    return (rows + _due(topology.listed_starts[-1], *map(_listed_rows, (batch, following)))) * topology.padded_width
+
+
 def least_traffic(batch: PinnedBatch, following: PinnedBatch, keeps_slabs: bool) -> dict[str, int]:
     """The bytes of each launcher, if every buffer that it needs crossed the memory bus exactly once.
 
@@ -77,9 +91,8 @@ def least_traffic(batch: PinnedBatch, following: PinnedBatch, keeps_slabs: bool)
     written_deltas = 2 * columns if keeps_slabs and not (l1.is_bytes or topology.is_flat) else 0
     slabs = 4 * _slab_rows(batch) * topology.padded_width
     plans = int(np.count_nonzero(batch.features != topology.ft.padding))
-    # At a sync every row is due. Its three floats are read and written, and its copy is written.
-    due = np.count_nonzero(np.union1d(batch.features, following.features) != topology.ft.padding)
-    due += (topology.ft.rows - due) // MAX_STEPS_SINCE_SYNC
+    # A due row's three floats are read and written, and its copy is written.
+    due = _due(topology.ft.rows, batch.features, following.features)
     ft_rows = int((24 + copy_bytes) * due + 24 * (BUCKET_ROWS * topology.ft.is_factorized + 1)) * topology.padded_width
     ft_gradient = (written_deltas or accumulators) + deltas + plans
     used_rows = len(np.unique(batch.features))
@@ -120,29 +133,30 @@ def _listed_rows(batch: PinnedBatch) -> np.ndarray:
     return np.concatenate([np.empty(0, np.uint32), *(rows[rows < table.rows] + first for table, rows, first in tables)])
 
 
-def _threat_traffic(batch: PinnedBatch, following: PinnedBatch, delta_inputs: int, gathers: bool) -> dict[str, int]:
-    """What the listed tables add. Only CUDA keeps the deltas with their scales, and sorts the entries."""
+def _threat_traffic(batch: PinnedBatch, following: PinnedBatch, delta_inputs: int, on_cuda: bool) -> dict[str, int]:
+    """What the listed tables add. CUDA computes the deltas again to keep them, each line with a scale."""
     topology, own, slots = batch.topology, _listed_rows(batch), batch.features.size // MAX_PIECES
     rows, used, lists = topology.listed_starts[-1], len(np.unique(own)), 4 * own.size + 8 * slots
-    due = len(np.union1d(own, _listed_rows(following)))
-    due += (rows - due) // MAX_STEPS_SINCE_SYNC
-    kept, by_row = (slots * topology.padded_width * 17 // 8, 4 * own.size) if gathers else (0, 0)
+    due = _due(rows, own, _listed_rows(following))
+    kept, by_row = slots * topology.padded_width * (16 + on_cuda) // 8, 4 * own.size
     return {
         "list_threats": batch.features.nbytes + lists,
         "count_threats": lists + 4 * rows,
-        "schedule_threat_rows": 4 * 6 * rows + gathers * lists + by_row,
+        "schedule_threat_rows": 4 * 6 * rows + lists + by_row,
         "accumulate": lists + used * topology.padded_width * (1 if topology.is_rounded else 4),
-        "update_threats": 25 * due * topology.padded_width + delta_inputs + (2 * kept + by_row if gathers else lists),
+        "update_threats": 25 * due * topology.padded_width + on_cuda * delta_inputs + 2 * kept + by_row,
     }
 
 
-def profile_step(device: Device, model: Model, batches: list[Examples], steps: int) -> list[KernelTime]:
+def profile_step(
+    device: Device, model: Model, batches: list[Examples], steps: int, optimizer: OptimizerSettings = USUAL
+) -> list[KernelTime]:
     """Medians over `steps`. All the work goes to one stream here, so that no launcher is timed beside another."""
     spans: list[tuple[str, Event, Event]] = []
     serial, stream = copy.copy(device), device.stream()
     launchers = _timed(device.launchers, device, spans)
     vars(serial).update(stream=lambda: stream, launchers=launchers, recorded=lambda launches: launches)
-    harness = Harness(serial, model, batches)
+    harness = Harness(serial, model, batches, optimizer)
     harness.train(2)  # compiles, and touches every page
     spans.clear()
     harness.train(steps)  # in one go, so that the device never waits for the host

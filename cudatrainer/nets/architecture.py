@@ -95,6 +95,10 @@ class Architecture:
         factorizer = self.pieces.factorizer and replace(self.pieces.factorizer, is_on=is_on)
         return replace(self, pieces=replace(self.pieces, factorizer=factorizer))
 
+    def with_rounding(self, is_on: bool | None) -> Self:
+        """As a run's steps see it, while its files keep the architecture's own. None changes nothing."""
+        return self if is_on in (None, self.is_rounded) else replace(self, is_rounded=bool(is_on))
+
     def material_of(self, output_bucket: int) -> list[tuple[int, bool]]:
         """The piece counts, in ascending order, that choose an output bucket, each with whether it takes a queen."""
         material = itertools.product(range(FEWEST_PIECES, MAX_PIECES + 1), (False, True))

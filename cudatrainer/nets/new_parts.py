@@ -1,8 +1,8 @@
 """The first weights of a grown net, whose new neurons must compute from the start and yet change no eval.
 
-In floats, the weights that read them begin at zero. But a rounded pass sends no gradient back through a weight until
-that has crept half a step away. So there the new neurons begin as twins, with opposite weights. Those cancel exactly,
-and they give the twins opposite gradients, which part them in the first step.
+Float weights that read them begin at zero. But a rounded pass sends no gradient back through a weight until that has
+crept half a step away, and any run may round. So before integer weights the new neurons begin as twins, with opposite
+weights. Those cancel exactly, and they give the twins opposite gradients, which part them in the first step.
 """
 
 from collections import defaultdict
@@ -39,7 +39,7 @@ def _drawn(random: np.random.Generator, shape: tuple[int, ...], spread: float, t
 
 
 def _is_read_rounded(topology: Topology, reader: int) -> bool:
-    return topology.is_rounded and not topology.dense[reader].weights.is_float
+    return not topology.dense[reader].weights.is_float
 
 
 def _families(old_places: Places, count: int, has_twins: bool) -> Places:

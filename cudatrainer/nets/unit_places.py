@@ -87,7 +87,8 @@ def unit_places(old: Topology, new: Topology) -> tuple[list[NDArray[np.int64]], 
             ties[value].append(tie)
     outputs = [[Value(number, False, k) for k in range(layer.outputs)] for number, layer in enumerate(old.dense)]
     # Those with the least choice come first.
-    for value in sorted(sum(outputs, []), key=lambda each: min((tie.length for tie in ties[each]), default=np.inf)):
+    values = (value for layer in outputs for value in layer)
+    for value in sorted(values, key=lambda each: min((tie.length for tie in ties[each]), default=np.inf)):
         for place in () if value in places else (value.place, *range(new.dense[value.layer].outputs)):
             found = _spread(value, place, ties) or {}
             moved = {each._replace(place=at) for each, at in found.items()}

@@ -17,7 +17,7 @@ from cudatrainer.nets.reshaping import have_same_layers
 from cudatrainer.runs.export import Output
 from cudatrainer.runs.loading import find_net, layout_at, load_checkpoint
 from cudatrainer.runs.neighbours import checkpoint_beside
-from cudatrainer.runs.probes import values_material
+from cudatrainer.runs.probes import judges_better
 from cudatrainer.runs.succession import is_unpacked_net
 from cudatrainer.runs.upgrade import adopted, upgrade_checkpoint, upgrade_net
 from cudatrainer.support.log import log
@@ -79,7 +79,7 @@ class Conversion(NamedTuple):
     def _net(self, to_net: bool) -> PackedNet:
         """An edit of a preset that keeps its header may describe the input, or only the output.
 
-        If no neighbour tells, the reading that values material is right. Failing that, the command tells: nobody
+        If no neighbour tells, the reading that clearly judges better is right. Failing that, the command tells: nobody
         converts a net to the file that it already is.
         """
         asked, by_header = self.asked, None
@@ -99,7 +99,7 @@ class Conversion(NamedTuple):
         except TrainerError:  # its size is not that of the edit
             return by_header
         likely, other = (by_header, as_asked) if to_net else (as_asked, by_header)
-        return as_asked if witness else other if values_material(other) and not values_material(likely) else likely
+        return as_asked if witness else other if judges_better(other, likely) else likely
 
     def _tell_width(self, found: Architecture) -> None:
         if self.asked and self.arch_files and self.asked.width != found.width:

@@ -85,6 +85,8 @@ class Iterations:
         train_rmse = math.sqrt(totals.squared_error / settings.iteration_size)
         if not failure and not math.isfinite(train_rmse + errors.float_subset):
             failure = f"the loss is NaN or infinite in the iteration after {run.positions:,} positions"
+        if not failure and run.network.has_diverged():
+            failure = f"a gradient is NaN or infinite in the iteration after {run.positions:,} positions"
         self._agree_on(failure)
         try:
             run.check_replicas()

@@ -24,6 +24,7 @@ PIECE_VALUES = np.array([1, 3, 3, 5, 9, 0, -1, -3, -3, -5, -9, 0])  # the own pi
 CLEAR_LEAD = 3  # pawns
 # A well-trained net favours the side with a clear lead in over nine positions of ten, and noise in about half.
 LEAST_AGREEMENT = 0.75
+LEAST_CORRELATION, CLEAR_MARGIN = 0.4, 0.03
 
 
 @functools.lru_cache(4)
@@ -67,5 +68,14 @@ def material_agreement(net: PackedNet) -> float:
     return float(np.mean((np.sign(raw) == np.sign(leads))[np.abs(leads) >= CLEAR_LEAD]))
 
 
-def values_material(net: PackedNet) -> bool:
-    return material_agreement(net) >= LEAST_AGREEMENT
+def _correlation(net: PackedNet) -> float:
+    """Of its outputs with the positions' expected scores."""
+    probes = built_in_probes(net.architecture)
+    with CpuDevice(threads=1) as device:
+        raw = Evaluator(device, net).raw_outputs(probes)
+    return float(np.corrcoef(raw, probes.targets)[0, 1]) if raw.std() else 0.0
+
+
+def judges_better(net: PackedNet, rival: PackedNet) -> bool:
+    """Clearly so. Material would not tell, since a net whose rows are read one place off still values it."""
+    return _correlation(net) > max(_correlation(rival) + CLEAR_MARGIN, LEAST_CORRELATION)

@@ -28,7 +28,8 @@ def fit_together(settings: Settings, model: Model, source: Path) -> tuple[Settin
     require_architecture(asked_architecture(settings), found, source)
     if settings.accumulator_size not in (None, found.width):
         raise TrainerError(
-            f"--accumulatorSize {settings.accumulator_size}: {source} is {found.width} wide; --restartSchedule can widen it"
+            f"--accumulatorSize {settings.accumulator_size}: {source} is {found.width} wide; "
+            "--restartSchedule can widen it"
         )
     factorizer = found.topology.table_layers[0].factorizer
     if settings.factorizer != found.topology.ft.is_factorized and factorizer and model.weights[factorizer.name].any():

@@ -67,11 +67,13 @@ class Run:
 
         exchange = SumExchange(ranks, self.device, settings.cuda_aware_mpi) if ranks.count > 1 else already_complete
         kind = network_type(shard.architecture)
-        self.network = kind(self.device, shard.architecture, settings.batch_size, optimizer_of(settings), exchange)
+        self.network = kind(
+            self.device, shard.architecture, settings.batch_size, optimizer_of(settings), exchange, settings.rounded
+        )
         self.validation = Validation(self.network, *without_repeats(self.training_data.validation))
         self._tests = ResidentPositions.beside(self.network, make_examples(parse_fens(TEST_FENS), self.architecture))
         self._ring = pinned_ring(
-            self.device, shard.architecture.topology, settings.batch_size, self.device.loader_threads
+            self.device, self.network.architecture.topology, settings.batch_size, self.device.loader_threads
         )
         self.network.load(shard)
         self.is_whole = True  # false within an iteration

@@ -22,7 +22,7 @@ from cudatrainer.training.lengths import fitting_iteration
 from cudatrainer.training.recipes import FIXED, Values, usual_recipe, values_of
 
 OF_THE_PATHS = "data", "data_format", "data_weights", "score_scale"
-ONLY_OF_AUTO = "tensor_rates", "bucket_leak"
+ONLY_OF_AUTO = "tensor_rates", "bucket_leak", "rounded"
 OF_THE_WEIGHTS = "arch", "accumulator_size"  # a checkpoint decides these by itself
 
 

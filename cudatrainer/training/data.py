@@ -55,7 +55,10 @@ class TrainingData:
         """
         self._settings, self._threads, self._is_released = settings, threads, is_released
         self._seed = settings.seed if settings.validation_seed is None else settings.validation_seed
-        self._architecture, self._frozen = architecture_of(settings), frozen_variants_of(settings)
+        self._architecture, self._frozen = (
+            architecture_of(settings).with_rounding(settings.rounded),
+            frozen_variants_of(settings),
+        )
         self.damage, self.fitted_scales = DamageReport(), dict[str, float]()
         self._filtering, (scales, held_out_scales) = Filtering.of(settings), score_scales_of(settings)
         self.kept_scales = list(kept_scales or ({}, {}))

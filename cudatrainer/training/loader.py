@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
@@ -72,6 +72,10 @@ class Loader:
     def busy_seconds(self) -> float:
         """How long the work so far would have taken with every thread busy."""
         return (self._filling_seconds + self._sampler.busy_seconds) / self._threads
+
+    def wait(self) -> None:
+        """Until the whole ring is filled."""
+        wait(filled for _, _, filled in self._ahead)
 
     @contextmanager
     def next_batch(self) -> Iterator[Pinned]:

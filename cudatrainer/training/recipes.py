@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from cudatrainer.nets.architecture import Architecture, EvalRule
 from cudatrainer.nets.containers.stockfish import Stockfish
-from cudatrainer.nets.presets import ADDED_FACTORIZER
+from cudatrainer.nets.presets import ADDED_FACTORIZER, PRESETS
 from cudatrainer.settings import AUTO, CAISSA, NNUE_PYTORCH, UNIFORM, Settings
 from cudatrainer.support.values import STOCKFISHS_UNITS
 from cudatrainer.training.lengths import fitting_iteration
@@ -63,6 +63,11 @@ NNUE_PYTORCHS = Pace(8.75e-4, 1.4e-6, 1, 1, 0, 0, 8)
 
 def usual_recipe(architecture: Architecture) -> str:
     return CAISSA if architecture.name.removesuffix(ADDED_FACTORIZER) in CAISSAS_PRESETS else AUTO
+
+
+def is_worth_rounding(architecture: Architecture) -> bool:
+    """bullet's presets train as well rounded, and faster. An own architecture file has the last word."""
+    return not architecture.is_rounded and architecture.name.removesuffix(ADDED_FACTORIZER) in PRESETS
 
 
 def _is_stockfishs(architecture: Architecture) -> bool:
@@ -142,6 +147,8 @@ def _auto(asked: Settings, architecture: Architecture, positions: int, is_tuning
         "lambda_fade": round(1 / pace.fade_speed) if pace.fade_speed > 1e-6 else 0,
         "bucket_leak": pace.bucket_leak if architecture.topology.output_buckets > 1 else 0,
     }
+    if is_worth_rounding(architecture):
+        values["rounded"] = True
     if _is_stockfishs(architecture):
         values["loss"] = FIXED[NNUE_PYTORCH]["loss"]
     if positions >= PLENTY and _is_stockfishs(architecture):

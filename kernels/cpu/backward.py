@@ -10,6 +10,7 @@ from kernels.buffers import CHUNK, PLAN_WORDS, Buffer, PlannedBatch, Workspace
 from kernels.cpu import simd
 from kernels.cpu.blocks import STRIP, fill_with_zeros, read_entry, strip_row
 from kernels.cpu.inlining import inline
+from kernels.cpu.kept import keep
 from kernels.cpu.l1 import compiled_for
 from kernels.cpu.operations import vector_formula
 from kernels.cpu.simd import Memory, Vec, advance, convert, load, peek, prefetch, scratch, store, zeros
@@ -125,7 +126,13 @@ def segment_adder(source: DeltaSource) -> Callable[..., None]:
 
     @inline
     def add_segment(
-        slab: Memory, segment: int, lists: ChunkLists, weights: Memory, accumulators: Memory, by_slot: SlotInputs
+        slab: Memory,
+        segment: int,
+        lists: ChunkLists,
+        weights: Memory,
+        accumulators: Memory,
+        by_slot: SlotInputs,
+        kept: tuple[Memory, float],
     ) -> None:
         """Adds one tile of a segment's gradient to a slab. A chunk's deltas never leave the first-level cache."""
         segments, chunks, plans = lists
@@ -135,6 +142,7 @@ def segment_adder(source: DeltaSource) -> Callable[..., None]:
         for chunk in range(first_chunk, first_chunk + chunk_count):
             first, count, _ = read_entry(chunks, chunk)
             write_deltas(deltas, first, count, weights, accumulators, by_slot)
+            keep(kept, first, count, deltas)
             _add_planned_rows(slab, deltas, advance(plans, chunk * PLAN_WORDS))
 
     return add_segment

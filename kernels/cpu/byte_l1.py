@@ -166,7 +166,8 @@ def _gradient_kernel(form: L1Form) -> Dispatcher:
 
 def sum_l1_gradient(stream: LaunchStream, batch: Batch, l1_weights: Buffer, work: Workspace) -> None:
     """It leaves one part for each output bucket."""
-    spread_deltas(stream, batch, work)
+    if work.feeds_tables:
+        spread_deltas(stream, batch, work)
     output_buckets, tiles, l1 = batch.topology.output_buckets, batch.topology.padded_width // TILE, work.l1
     buffers = batch.l1_half_starts, batch.perspectives, work.accumulators, work.l1_deltas, work.l1_parts
     chosen, tasks = _gradient_kernel(compiled_for(l1.form)), 2 * output_buckets * ceil_div(tiles, TILE_SPAN)

@@ -20,6 +20,7 @@ from kernels.cpu.backward import (
 )
 from kernels.cpu.blocks import fill_with_zeros, read_entry
 from kernels.cpu.boards import KingPlaces, board_at, king_places, write_features
+from kernels.cpu.kept import NOT_KEPT, kept_tile
 from kernels.cpu.optimizer import (
     SHARES,
     Arrays,
@@ -103,7 +104,7 @@ def _update_kernel(form: FtForm, l1_form: L1Form) -> Dispatcher:
             stage_weights(l1_weights, l1, tile, tiles, by_slot)
             fill_with_zeros(own_share, 0, SLAB)
             for segment in range(task % SHARES, lists[0].size // 4, SHARES):
-                add_segment(own_share, segment, lists, l1_weights, in_tile, by_slot)
+                add_segment(own_share, segment, lists, l1_weights, in_tile, by_slot, kept_tile(NOT_KEPT, 0, 0))
             if count_arrival(arrivals, tile) == SHARES:
                 rows, tile_shares = advance_all(layer, tile * (SLAB + TILE)), advance(shares, tile * SHARES * SLAB)
                 step_shared_rows(rows, tile_shares, read_step(weight_step))

@@ -79,9 +79,11 @@ def compiled_for(form: L1Form) -> L1Form:
 def _spread_kernel(outputs: int, is_bytes: bool) -> Dispatcher:
     @inline
     def as_shorts(deltas: Memory) -> tuple[Memory, float]:
-        """Each position has its own unit, so its largest delta keeps 15 bits."""
+        """Each position has its own unit, so its largest delta keeps 15 bits. That also carries any NaN."""
         scale = MAX_SHORT / max(simd.largest(simd.magnitude(deltas)), TINY)
-        return simd.reinterpret(convert(simd.rounded(deltas * scale), np.int16), np.int32), 1 / scale
+        return simd.reinterpret(convert(simd.rounded(deltas * scale), np.int16), np.int32), 1 / scale + simd.total(
+            deltas * 0
+        )
 
     for_slots = as_shorts if is_bytes else inline(lambda deltas: (simd.reinterpret(deltas, np.int32), 1))
     slot_words = outputs // 2 if is_bytes else outputs

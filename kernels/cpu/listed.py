@@ -1,16 +1,27 @@
 """The listed tables on the CPU, such as that of threats: the lists, the gradient and the update."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 from numba.core.dispatcher import Dispatcher
 
-from kernels.buffers import CHUNK, SCHEDULE_FLOATS, Batch, Buffer, FtStep, Lists, Parameters, PlannedBatch, Workspace
+from kernels.buffers import (
+    CHUNK,
+    Batch,
+    Buffer,
+    FtStep,
+    Lists,
+    Parameters,
+    PlannedBatch,
+    RowSchedule,
+    Workspace,
+)
 from kernels.cpu import simd
 from kernels.cpu.backward import CHUNK_DELTAS, SlotInputs, delta_source, deltas_form, gradient_sources
 from kernels.cpu.blocks import quantize
 from kernels.cpu.inlining import inline
-from kernels.cpu.kept import FIRST_SCALE, KEPT, gathered, keep
+from kernels.cpu.kept import Kept, choose_scale, gathered, keep, kept_of, kept_tile
 from kernels.cpu.lists import ListInputs, list_inputs, list_of
 from kernels.cpu.optimizer import (
     Arrays,
@@ -24,8 +35,8 @@ from kernels.cpu.optimizer import (
 )
 from kernels.cpu.plans import begin_schedule, claim_steps
 from kernels.cpu.simd import Memory, advance, convert, load, peek, prefetch, scratch, store, zeros
-from kernels.cpu.tasks import claimed, count_arrival, fetch_and_add, kernel, kernel_factory
-from kernels.formulas import CHANGING, STEP_FLOATS, AdamStep
+from kernels.cpu.tasks import claimed, fetch_and_add, kernel, kernel_factory
+from kernels.formulas import CHANGING, ONE
 from kernels.inputs.listing import lister
 from kernels.launchers import LaunchStream
 from kernels.spec import MAX_PIECES, TILE, InputSet, Toolkit, Topology, ceil_div
@@ -33,7 +44,7 @@ from kernels.units import L1Form
 
 RUN = 128  # slots
 ROWS_AHEAD = 12
-HAS_GRADIENT, ROW_SHIFT = 1 << 7, 8  # in a due row's word, above its steps
+ROW_SHIFT = 8  # a due row's word has its number above its steps
 
 
 @kernel_factory
@@ -101,7 +112,7 @@ def _schedule_threat_rows(
         for row in range(entries.size):
             if peek(entries, row) | peek(next_entries, row) | is_last:
                 steps_due = claim_steps(schedule, row, steps_since_sync)
-                schedule.due[end] = row << ROW_SHIFT | HAS_GRADIENT * (peek(entries, row) > 0) | steps_due
+                schedule.due[end] = row << ROW_SHIFT | steps_due
                 end += 1
 
 
@@ -124,12 +135,18 @@ def _sort_threats(
                 cursor[0] += 1
 
 
+def _trained_tables(topology: Topology, step: FtStep) -> list[tuple[int, slice]]:
+    """The number and the rows of each."""
+    spans = itertools.starmap(slice, itertools.pairwise(topology.listed_starts))
+    return [(table, rows) for table, rows in enumerate(spans) if table not in step.frozen]
+
+
 def schedule_threat_rows(
     stream: LaunchStream, batch: PlannedBatch, following: PlannedBatch | None, work: Workspace, step: FtStep
 ) -> None:
     own = work.listed
     assert own
-    for table, rows in enumerate(itertools.starmap(slice, itertools.pairwise(batch.topology.listed_starts))):
+    for table, rows in _trained_tables(batch.topology, step):
         usage = batch.listed_entries[rows], (following or batch).listed_entries[rows]
         timing = np.array(step.tables[table].weights[CHANGING], np.float32), step.steps_since_sync, following is None
         stream.launch(_schedule_threat_rows, 1, usage, own.schedule.of_table(table, rows), *timing)
@@ -137,88 +154,113 @@ def schedule_threat_rows(
     stream.launch(_sort_threats, 1, list_inputs(batch), *by_row, 2 * batch.counts.positions)
 
 
+@kernel_factory
+def _keep_deltas_kernel(l1_form: L1Form) -> Dispatcher:
+    weight_type, weight_room, stage_weights, write_deltas = delta_source(l1_form)
+
+    @kernel
+    def _keep_deltas(
+        tasks: Memory, by_slot: SlotInputs, accumulators: Memory, l1: Memory, kept: Kept, slots: int
+    ) -> None:
+        """A task is a tile."""
+        l1_weights, deltas = scratch(weight_type, weight_room), scratch(np.float32, CHUNK_DELTAS)
+        for tile in claimed(tasks):
+            in_tile = advance(accumulators, tile * slots * TILE)
+            stage_weights(l1_weights, l1, tile, tasks[1], by_slot)
+            for first in range(0, slots, CHUNK):
+                write_deltas(deltas, first, min(CHUNK, slots - first), l1_weights, in_tile, by_slot)
+                keep(kept_tile(kept, tile, slots), first, min(CHUNK, slots - first), deltas)
+
+    return _keep_deltas
+
+
+def keep_deltas(stream: LaunchStream, batch: PlannedBatch, l1_weights: Buffer, work: Workspace) -> None:
+    """Only beside a frozen FT. Otherwise `update_ft` has kept them."""
+    if not work.feeds_ft:
+        (_, *sources), tiles = gradient_sources(batch, l1_weights, work), batch.topology.padded_width // TILE
+        choose_scale(stream, batch, l1_weights, work)
+        stream.launch(
+            _keep_deltas_kernel(deltas_form(work)), tiles, *sources, kept_of(work), 2 * batch.counts.positions
+        )
+
+
+class TableRows(NamedTuple):
+    """One table's share of the sorted entries and of the schedule, with its step."""
+
+    first: int
+    entry_ends: Memory
+    entry_counts: Memory
+    schedule: RowSchedule
+    step: Memory
+
+
 @inline
 def _step_rows(
-    layer: Arrays, copy: tuple[Memory, int, float], by_row: tuple[Memory, ...], schedule: tuple[Memory, ...], step: AdamStep
+    layer: Arrays,
+    copy: tuple[Memory, int, float],
+    kept: tuple[Memory, float],
+    sorted_slots: Memory,
+    table: TableRows,
+    now: int,
 ) -> None:
-    """Gathers the gradient of one table's due rows in one tile, and steps them."""
-    (quantized, width, scale), (due, rows, steps, now), (kept, unit, sorted_slots, row_ends, counts) = copy, schedule, by_row
-    for rank in range(rows):
-        entry, later = peek(due, rank), peek(due, min(rank + ROWS_AHEAD, rows - 1)) >> ROW_SHIFT
-        if entry == 0:
+    """Gathers each due row's gradient in one tile, and steps the row at once."""
+    (quantized, width, scale), (lines, kept_scale), due, step = copy, kept, table.schedule.due, read_step(table.step)
+    for rank in range(due.size):
+        word, later = peek(due, rank), peek(due, min(rank + ROWS_AHEAD, due.size - 1)) >> ROW_SHIFT
+        if word == 0:
             break
         for array in layer[:3]:
             prefetch_row(array, later * TILE)
         if step.looks_ahead:
             prefetch_row(layer[3], later * TILE)
         prefetch(quantized, later * width)
-        row, steps_due = entry >> ROW_SHIFT, entry & HAS_GRADIENT - 1
-        at, end = row * TILE, peek(row_ends, row)
-        gradient = gathered(kept, sorted_slots, end - peek(counts, row), end) * unit
-        state = catch_up(load_state(layer, at), steps, now + 1 - steps_due, now, step, layer[3], at)
+        row, steps_due = word >> ROW_SHIFT, word & (1 << ROW_SHIFT) - 1
+        at, end = row * TILE, peek(table.entry_ends, row)
+        gradient = gathered(lines, sorted_slots, end - peek(table.entry_counts, row), end) * (ONE / kept_scale)
+        state = catch_up(load_state(layer, at), table.schedule.steps, now + 1 - steps_due, now, step, layer[3], at)
         state = take_step(state, gradient, step, layer[3], at)
         store_state(layer, at, state)
         store(quantized, row * width, convert(quantize(state[0], scale), np.int8))
 
 
-@kernel_factory
-def _update_threats_kernel(l1_form: L1Form) -> Dispatcher:
-    weight_type, weight_room, stage_weights, write_deltas = delta_source(l1_form)
-
-    @kernel
-    def _update_threats(
-        tasks: Memory,
-        sorting: tuple[Memory, ...],
-        by_slot: SlotInputs,
-        accumulators: Memory,
-        l1: Memory,
-        layer: Arrays,
-        quantized: Memory,
-        all_kept: Memory,
-        threads: Memory,
-        schedule: Memory,
-        starts: Memory,
-        stored_steps: Memory,
-        steps_since_sync: int,
-        scale: float,
-        slots: int,
-    ) -> None:
-        """A task is a tile. It adds each slot's deltas to the slot's rows, in the slots' order, and steps the due rows.
-
-        Each thread sums into one buffer for all its tiles, so the gradient stays in the caches.
-        """
-        tiles, rows = tasks[1], schedule.due.size
-        kept = advance(all_kept, (count_arrival(threads, 0) - 1) * (slots + 1) * TILE)
-        store(kept, slots * TILE, zeros(kept, TILE))
-        l1_weights, deltas = scratch(weight_type, weight_room), scratch(np.float32, CHUNK_DELTAS)
-        for tile in claimed(tasks):
-            in_tile = advance(accumulators, tile * slots * TILE)
-            stage_weights(l1_weights, l1, tile, tiles, by_slot)
-            kept_scale = FIRST_SCALE
-            for first in range(0, slots, CHUNK):
-                write_deltas(deltas, first, min(CHUNK, slots - first), l1_weights, in_tile, by_slot)
-                kept_scale = keep(kept, first, min(CHUNK, slots - first), deltas, kept_scale)
-            for table in range(starts.size - 1):
-                first, step = peek(starts, table), read_step(advance(stored_steps, table * STEP_FLOATS))
-                own = advance_all(layer, (tile * rows + first) * TILE)
-                steps = advance(schedule.steps, table * SCHEDULE_FLOATS)
-                copy = advance(quantized, (first * tiles + tile) * TILE), tiles * TILE, scale
-                due = advance(schedule.due, first), peek(starts, table + 1) - first, steps, steps_since_sync
-                by_row = kept, 1 / kept_scale, sorting[0], advance(sorting[1], first), advance(sorting[2], first)
-                _step_rows(own, copy, by_row, due, step)
-
-    return _update_threats
+@kernel
+def _update_threats(
+    tasks: Memory,
+    kept: Kept,
+    sorted_slots: Memory,
+    tables: tuple[TableRows, ...],
+    layer: Arrays,
+    quantized: Memory,
+    steps_since_sync: int,
+    scale: float,
+    slots: int,
+) -> None:
+    """A task is a tile. All the tables take it in turn, so that its deltas are fetched from memory only once."""
+    tiles = tasks[1]
+    for tile in claimed(tasks):
+        own_kept = kept_tile(kept, tile, slots)
+        store(own_kept[0], slots * TILE, zeros(own_kept[0], TILE))
+        for table in tables:
+            rows = advance_all(layer, tile * (layer[0].size // tiles) + table.first * TILE)
+            copy = advance(quantized, (table.first * tiles + tile) * TILE), tiles * TILE, scale
+            _step_rows(rows, copy, own_kept, sorted_slots, table, steps_since_sync)
 
 
 def update_threats(
     stream: LaunchStream, batch: PlannedBatch, parameters: Parameters, l1_weights: Buffer, work: Workspace, step: FtStep
 ) -> None:
-    assert work.listed
-    topology, (_, *sources) = batch.topology, gradient_sources(batch, l1_weights, work)
-    targets = parameters.stepped, parameters.quantized, work.listed.deltas.view(KEPT), np.zeros(1, np.int32)
-    steps = np.array([each.weights for each in step.tables], np.float32).ravel()
-    timing = work.listed.schedule, np.array(topology.listed_starts), steps, step.steps_since_sync
-    sorting = work.listed.sorted_slots, work.listed.row_ends, batch.listed_entries
-    chosen = _update_threats_kernel(deltas_form(work))
-    sizes = np.float32(topology.ft.weights.scale), 2 * batch.counts.positions
-    stream.launch(chosen, topology.padded_width // TILE, sorting, *sources, *targets, *timing, *sizes)
+    own, topology = work.listed, batch.topology
+    assert own
+    tables = tuple(
+        TableRows(
+            rows.start,
+            own.row_ends[rows],
+            batch.listed_entries[rows],
+            own.schedule.of_table(table, rows),
+            np.array(step.tables[table].weights, np.float32),
+        )
+        for table, rows in _trained_tables(topology, step)
+    )
+    buffers = kept_of(work), own.sorted_slots, tables, parameters.stepped, parameters.quantized
+    sizes = step.steps_since_sync, np.float32(topology.ft.weights.scale), 2 * batch.counts.positions
+    stream.launch(_update_threats, topology.padded_width // TILE, *buffers, *sizes)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kernels import formulas
 from kernels.cpu.inlining import inline
-from kernels.cpu.simd import Vec, clamp, fma, larger, magnitude, smaller, spread, sqrt, total, where
+from kernels.cpu.simd import Vec, clamp, fma, larger, magnitude, smaller, spread, sqrt, total, where, zeroed
 
 # The moments of an unused row decay for ever, and a CPU is many times slower on denormal numbers.
 NEGLIGIBLE = 1e-30
@@ -35,7 +35,7 @@ def _quotient_plus_product(dividend: Vec, divisor: Vec, a: Vec, b: Vec) -> Vec:
 
 @inline
 def _flush(value: Vec) -> Vec:
-    return where(magnitude(value) > NEGLIGIBLE, value, 0)
+    return zeroed(magnitude(value) < NEGLIGIBLE, value)  # a NaN stays
 
 
 vector_formula = formulas.formula_compiler(

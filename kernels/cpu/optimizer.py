@@ -20,7 +20,7 @@ from kernels.cpu.backward import (
 )
 from kernels.cpu.blocks import fill_with_zeros, quantize
 from kernels.cpu.inlining import inline
-from kernels.cpu.kept import KEPT
+from kernels.cpu.kept import KEPT, Kept, choose_scale, kept_of, kept_tile
 from kernels.cpu.operations import vector_formula
 from kernels.cpu.simd import Memory, Vec, advance, convert, load, peek, prefetch, scratch, store, zeros
 from kernels.cpu.tasks import claimed, count_arrival, kernel, kernel_factory
@@ -205,6 +205,7 @@ def _update_ft_kernel(form: FtForm, l1_form: L1Form) -> Dispatcher:
         forward_weights: Memory,
         shares: Memory,
         arrivals: Memory,
+        kept: Kept,
         due: Memory,
         steps: Memory,
         weight_step: Memory,
@@ -218,7 +219,7 @@ def _update_ft_kernel(form: FtForm, l1_form: L1Form) -> Dispatcher:
         A task owns a quarter of the buckets in one tile. It sums one bucket's gradient into a slab, which stays in the
         second-level cache, steps that bucket's rows at once, and adds the slab to its share of the factorizer's
         gradient. Whoever ends a tile's last task adds the four shares in a fixed order, steps the factorizer, and
-        rewrites the tile's rows while they are still in the last-level cache.
+        rewrites the tile's rows while they are still in the last-level cache. Any listed tables get the deltas too.
         """
         tiles, buckets, segments = arrivals.size, due.size // BUCKET_ROWS, lists[0]
         l1_weights, slab = scratch(weight_type, weight_room), scratch(np.float32, SLAB)
@@ -227,7 +228,7 @@ def _update_ft_kernel(form: FtForm, l1_form: L1Form) -> Dispatcher:
         for task in claimed(tasks):
             tile, own_share = task // SHARES, advance(shares, task * SLAB)
             tile_layer = advance_all(layer, tile * (layer[0].size // tiles))
-            in_tile = advance(accumulators, tile * slot_count * TILE)
+            in_tile, own_kept = advance(accumulators, tile * slot_count * TILE), kept_tile(kept, tile, slot_count)
             stage_weights(l1_weights, l1, tile, tiles, by_slot)
             fill_with_zeros(own_share, 0, SLAB)
             for bucket in range(buckets):
@@ -235,7 +236,7 @@ def _update_ft_kernel(form: FtForm, l1_form: L1Form) -> Dispatcher:
                 if (bucket + bucket // SHARES) % SHARES == task % SHARES:
                     for segment in range(segments.size // 4):
                         if peek(segments, 4 * segment + 3) == bucket:
-                            add_segment(slab, segment, lists, l1_weights, in_tile, by_slot)
+                            add_segment(slab, segment, lists, l1_weights, in_tile, by_slot, own_kept)
                     rows, due_rows = advance_all(tile_layer, bucket * SLAB), advance(due, bucket * BUCKET_ROWS)
                     _step_bucket(rows, slab, own_share, due_rows, steps, step, steps_since_sync)
             if count_arrival(arrivals, tile) == SHARES:
@@ -254,13 +255,13 @@ def update_ft(
     sources = gradient_sources(batch, l1_weights, work)
     timing = schedule.due, schedule.steps, *as_stored(step.constants), step.steps_since_sync
     chosen = _update_ft_kernel(FtForm.of(topology), deltas_form(work))
-    stream.launch(chosen, tiles * SHARES, *sources, *targets, *timing, 2 * batch.counts.positions)
+    choose_scale(stream, batch, l1_weights, work)
+    stream.launch(chosen, tiles * SHARES, *sources, *targets, kept_of(work), *timing, 2 * batch.counts.positions)
 
 
 def scratch_sizes(topology: Topology, positions: int) -> ScratchSizes:
-    """There is room for a thread on each tile of the listed tables. What no thread takes is never touched."""
     kept = (2 * positions + 1) * topology.padded_width * KEPT.itemsize // 4 if topology.has_lists else 0
-    return ScratchSizes(SHARES * BUCKET_ROWS * topology.padded_width, kept_deltas=kept)
+    return ScratchSizes(SHARES * BUCKET_ROWS * topology.padded_width, kept_deltas=kept, kept_scales=1)
 
 
 @kernel

@@ -7,11 +7,25 @@ from kernels import psqt
 from kernels.buffers import Batch, Buffer, Workspace
 from kernels.cpu.blocks import read_entry
 from kernels.cpu.inlining import inline
-from kernels.cpu.simd import Memory, advance, peek
+from kernels.cpu.simd import Memory, advance, peek, prefetch
 from kernels.cpu.tasks import claimed, kernel, kernel_factory
 from kernels.formulas import HALF
 from kernels.launchers import LaunchStream
 from kernels.psqt import GRADIENT_UNIT, PER_HALF_UNIT, Rows, row_walker, rows_of
+from kernels.spec import MAX_PIECES
+
+AHEAD = 8  # perspectives
+
+
+@inline
+def _prefetch_lists(rows: Rows, slots: Memory, perspective: int, end: int) -> None:
+    """The positions' slots lie all over the batch. Where a list begins must be fetched before the list can be."""
+    near, far = peek(slots, min(perspective + AHEAD, end - 1)), peek(slots, min(perspective + 2 * AHEAD, end - 1))
+    prefetch(rows.features, near * MAX_PIECES)
+    prefetch(rows.starts, far)
+    prefetch(rows.lengths, far)
+    for entry in range(0, 48 * rows.has_lists, 16):
+        prefetch(rows.listed, peek(rows.starts, near) + entry)
 
 
 @kernel_factory
@@ -28,6 +42,8 @@ def _sum_kernel(as_engine: bool) -> Dispatcher:
         for group in claimed(tasks):
             output_bucket, first, count = read_entry(groups, group)
             for position in range(first, first + count):
+                for side in range(2):
+                    _prefetch_lists(rows, slots, 2 * position + side, 2 * (first + count))
                 own = add_rows(rows, peek(slots, 2 * position), table, output_bucket, columns, number(0))
                 other = add_rows(rows, peek(slots, 2 * position + 1), table, output_bucket, columns, number(0))
                 out[position] = halved(number(own - other))
@@ -60,6 +76,7 @@ def _sum_psqt_gradient(
         for group in range(peek(output_bucket_groups, column), peek(output_bucket_groups, column + 1)):
             _, first, count = read_entry(groups, group)
             for perspective in range(2 * first, 2 * (first + count)):
+                _prefetch_lists(rows, slots, perspective, 2 * (first + count))
                 amount = np.int64(peek(deltas, perspective >> 1) * PER_HALF_UNIT)
                 _add_to_rows(rows, peek(slots, perspective), own, 0, 1, -amount if perspective & 1 else amount)
         for row in range(sums.size // columns):

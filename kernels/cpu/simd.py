@@ -175,6 +175,14 @@ def where(_: object, mask: types.Type, chosen: types.Type, otherwise: types.Type
 
 
 @primitive
+def zeroed(_: object, mask: types.Type, vector: types.Type) -> Generated:
+    def generate(_: object, builder: ir.IRBuilder, __: object, arguments: Values) -> ir.Value:
+        return builder.select(arguments[0], arguments[1].type(None), arguments[1])
+
+    return vector(mask, vector), generate
+
+
+@primitive
 def zeros(_: object, dtype: types.Type, lanes: types.Type) -> Generated:
     vector = Vector(dtype.dtype, lanes.literal_value)
     return vector(dtype, lanes), lambda context, *_: context.get_value_type(vector)(None)

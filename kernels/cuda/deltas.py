@@ -72,19 +72,20 @@ def slot_rounder(outputs: int) -> Callable[..., None]:
         """Writes a position's deltas as int16, [eight outputs][slot], for dp2a. The largest of them keeps 15 bits.
 
         The unit is so large that the penalty adds no more than one step of every weight would, which float16 holds.
+        It also carries any NaN, which `max` and the integers would lose.
         """
         unit, penalty = scales
-        largest = max(TINY, penalty * f32(1 / outputs))
+        largest, total = max(TINY, penalty * f32(1 / outputs)), ZERO
         for k in range(0, outputs, 4):
             a, b, c, d = load4(deltas, at + k)
-            largest = max(largest, abs(a), abs(b), abs(c), abs(d))
+            largest, total = max(largest, abs(a), abs(b), abs(c), abs(d)), total + (a + b) + (c + d)
         scale = MAX_SHORT / largest
         for k in range(outputs // 8):
             (a, b, c, d), (e, f, g, h) = load4(deltas, at + 8 * k), load4(deltas, at + 8 * k + 4)
             words = _shorts(a, b, scale), _shorts(c, d, scale), _shorts(e, f, scale), _shorts(g, h, scale)
             for slot in slots:
                 store(shorts, 4 * (k * slot_count + slot), words)
-        units[slots[0]] = units[slots[1]] = unit / scale
+        units[slots[0]] = units[slots[1]] = intrinsics.multiply_add(total, ZERO, unit / scale)
 
     return round_for_slots
 

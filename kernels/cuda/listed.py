@@ -67,6 +67,7 @@ WARP_SUMS = WARPS * SPAN
 # Adding this to a float of magnitude below 2**22 leaves the nearest integer in the low bits.
 ROUNDER, ROUNDER_BITS = f32(1.5 * 2**23), 0x4B400000
 LARGEST_TERM, LARGEST_SUM = f32(4e6), f32(2e9)  # just under 2**22, and under 2**31
+FLOAT16_SIZE, FLOAT16_INFINITY = 0x7FFF, 0x7C00  # a NaN's bits are larger still
 PLACES, CROWDED_ROWS = range(2)  # the counters in `taken`
 
 
@@ -136,6 +137,7 @@ def _schedule_threat_rows(
     step: Step,
     steps_since_sync: U32,
     is_last: U32,
+    is_frozen: U32,
     table: U32,
     first_row: U32,
     rows: U32,
@@ -150,9 +152,9 @@ def _schedule_threat_rows(
     if row < rows:
         count = entries[row]
         steps_due = claim_steps(steps_applied, steps, step, steps_since_sync, row, count | is_last | next_entries[row])
-        due[row] = steps_due | table << TABLE_SHIFT if steps_due else 0
+        due[row] = steps_due | table << TABLE_SHIFT if steps_due and not is_frozen else 0
         row_cursors[row] = intrinsics.fetch_and_add(taken, PLACES, count) if count else u32(0)
-        if count > CROWD:
+        if count > CROWD and not is_frozen:
             crowded[intrinsics.fetch_and_add(taken, CROWDED_ROWS, 1)] = first_row + row
 
 
@@ -165,7 +167,7 @@ def schedule_threat_rows(
     for table, (first, end) in enumerate(itertools.pairwise(batch.topology.listed_starts)):
         by_row = (each[first:end] for each in (batch.listed_entries, (following or batch).listed_entries, own.row_ends))
         buffers = *by_row, *own.schedule.of_table(table, slice(first, end)), own.crowded, own.taken
-        timing = step.tables[table].weights, step.steps_since_sync, following is None
+        timing = step.tables[table].weights, step.steps_since_sync, following is None, table in step.frozen
         stream.launch(
             _schedule_threat_rows, ceil_div(end - first, THREADS), *buffers, *timing, table, first, end - first
         )
@@ -210,16 +212,16 @@ def _keep_deltas_kernel(form: L1Form | None) -> Kernel:
 
         lane, index = u32(thread % TEAM), u32(thread // TEAM)
         while index - index % WARP_TEAMS < count:  # whole warps go on, for the shuffles
-            four, largest = load4(deltas, min(index, u32(count - 1)) * DELTA_STRIDE + 4 * lane), ZERO
-            for word in four:
-                largest = max(largest, abs(low_float16(word)), abs(high_float16(word)))
+            four, largest = load4(deltas, min(index, u32(count - 1)) * DELTA_STRIDE + 4 * lane), u32(0)
+            for word in four:  # by their bits, since a NaN loses against any float
+                largest = max(largest, u32(word & FLOAT16_SIZE), u32(word >> 16 & FLOAT16_SIZE))
             for step in range(3):
                 largest = max(largest, shuffle_xor(largest, 1 << step))
             place = u32(span * slot_count + first + index)
             if index < count:
                 store(kept, place * SPAN_PAIRS + 4 * lane, four)
                 if lane == 0:
-                    store(scales, 2 * place, (unit, unit * largest))
+                    store(scales, 2 * place, (unit, unit * low_float16(min(largest, u32(FLOAT16_INFINITY)))))
             index = u32(index + TEAMS)
 
     return _keep_deltas
@@ -271,7 +273,7 @@ def _row_unit(largest: float, terms: int) -> float:
 
 @device_function
 def _whole(value: float, factor: float) -> int:
-    """The product, rounded. A NaN is lost here, but FT's gradient has the same deltas and shows it."""
+    """The product, rounded. A NaN is lost here, but it has made the row's unit infinite."""
     return i32(float_bits(intrinsics.multiply_add(value, factor, ROUNDER)) - ROUNDER_BITS)
 
 

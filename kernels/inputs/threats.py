@@ -32,7 +32,7 @@ SQUARE_PAIRS = 84, 336, 560, 896, 1456, 420  # that each type of piece can join 
 REACH = 0  # [kind][from] the squares that it attacks on an empty board
 SQUARE_ROWS = REACH + BUCKET_ROWS  # [kind][from] what the attacker's square adds to the row
 BETWEEN = SQUARE_ROWS + BUCKET_ROWS  # [from][to] the squares that would block
-# [kind][victim's kind, of 16][whether from < to] what the victim adds, or NO_THREAT. By square, it counts whole reaches.
+# [kind][victim's kind, of 16][whether from < to] what the victim adds, or NO_THREAT. By square, that is in reaches.
 VICTIM_ROWS = BETWEEN + 64 * 64
 NO_THREAT = -1
 

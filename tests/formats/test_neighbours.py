@@ -123,7 +123,7 @@ def test_a_net_is_converted_to_an_edited_order_with_the_same_header(source):
     assert same_bytes("engine-back.pnn", source) and not Path("engine-back.pnn.json").exists()
 
 
-def test_a_lone_net_is_read_in_the_order_in_which_it_values_material():
+def test_a_lone_net_is_read_in_the_order_in_which_it_judges_better():
     shutil.copy("preset/preset.pnn", "lone.pnn")
     succeed("convertCheckpoint", "lone.pnn", "edited.pnn", "--to", "pnn", "--arch", "reordered.yaml")
     Path("edited.pnn.json").unlink()

@@ -5,7 +5,6 @@ import re
 import shutil
 import textwrap
 
-import numpy as np
 import pytest
 
 from cudatrainer import load_net
@@ -93,7 +92,7 @@ def test_a_device_lists_what_python_yields_and_trains_on_it(tmp_path, device):
     examples, (table,), rows = random_examples(architecture, 100), architecture.listed, architecture.topology.ft.rows
     expected = [[sorted(reference_inputs.listed_rows(table, f[f < rows])) for f in pair] for pair in examples.features]
     assert lists_on(device, architecture, examples) == expected
-    assert set(np.concatenate(sum(expected, []))) >= {2, 5, 14, 16, 19, 20}
+    assert {row for pair in expected for rows in pair for row in rows} >= {2, 5, 14, 16, 19, 20}
     assert failed_checks(device, architecture, 100) == []
 
 

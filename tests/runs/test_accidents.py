@@ -92,6 +92,12 @@ def test_a_nan_saves_the_iteration_before(device_name, arch):
     assert_is_the_unbroken_run(2, **flags)
 
 
+def test_so_does_a_gradient_that_is_not_finite():
+    with mock.patch.object(Network, "has_diverged", side_effect=[False, False, True]):
+        assert_refused(command(*train_arguments("run", iterations=9)), "a gradient is NaN", "2,048")
+    assert_is_the_unbroken_run(2)
+
+
 def test_a_run_goes_on_without_room_for_a_backup():
     with mock.patch.object(Network, "back_up", side_effect=TrainerError("too little memory")):
         assert train("run", iterations=4).err.count("no backup") == 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from cudatrainer.board.bitboards import Board, board_fault, king_square, pawns, side
 from cudatrainer.board.bits import highest_bit, swap_bytes
-from cudatrainer.board.moves import BACK_RANKS, Move, State, destinations, is_noisy, play
+from cudatrainer.board.moves import BACK_RANKS, Move, State, can_reach, destinations, is_noisy, play
 from cudatrainer.board.piece_list import from_piece_list, nth_square
 from cudatrainer.board.records import BAD_PIECE, BAD_RESULT, KNIGHT, VALID
 from cudatrainer.dataset.importers.entries import (
@@ -41,6 +41,7 @@ MAX_CHUNK_BYTES = 100 << 20
 LONGEST_CHAIN = SEARCH_BYTES = 1 << 16
 BUFFER_ENTRIES = 1 << 20  # holds a usual chunk; a larger one is decoded twice, first only to check it
 PROMOTION, CASTLING = 1, 2  # kinds of move
+MORE_FOLLOW = 0b10000_10000_10000_10000
 WHITE_CORNERS, RANK_FIVE = 0x81, 0xFF << 32
 
 
@@ -69,50 +70,57 @@ def _decode_stem(data: Bytes, at: int) -> tuple[int, State]:
 
 
 @inline
-def _read_bits(data: Bytes, bit: int, count: int) -> tuple[int, int]:
-    """Up to 32 bits, and the place after them. The stream goes on as zeros."""
+def _bits_at(data: Bytes, bit: int) -> int:
+    """At least 57, from the word's top down. That is more than a move and its score take. The stream ends in zeros."""
     at, word = bit >> 3, 0
     if at + 8 <= len(data):
         word = word_at(data, at)
     else:
         for k in range(len(data) - at):
             word |= wide(data[at + k]) << 8 * k
-    return swap_bytes(word) << (bit & 7) >> 32 >> 32 - count & (1 << count) - 1, bit + count
+    return swap_bytes(word) << (bit & 7)
 
 
 @inline
-def _read_choice(data: Bytes, bit: int, options: int) -> tuple[int, int]:
-    return _read_bits(data, bit, highest_bit(max(options, 1) - 1) + 1)
+def _first_bits(word: int, count: int) -> int:
+    """Up to 32."""
+    return word >> 32 >> 32 - count & (1 << count) - 1
 
 
 @inline
-def _read_move(data: Bytes, bit: int, state: State) -> tuple[Move, int, int]:
-    """With the piece's destinations. A choice beyond the options gives a move from a1 to a1, which `play` refuses."""
+def _read_choice(word: int, options: int) -> tuple[int, int]:
+    """With how many bits it takes."""
+    count = highest_bit(max(options, 1) - 1) + 1
+    return _first_bits(word, count), count
+
+
+@inline
+def _read_move(word: int, state: State) -> tuple[Move, int]:
+    """A choice beyond the options gives a move from a1 to a1."""
     own, no_move = side(state.board, state.black_to_move), Move(0, 0, 0, False)
-    index, bit = _read_choice(data, bit, popcount(own))
+    index, used = _read_choice(word, popcount(own))
     origin = nth_square(own, index)
     if origin == 64:
-        return no_move, 0, bit
+        return no_move, used
     reach = destinations(state, origin)
     rooks = (state.castling_rooks & own) * (origin == king_square(state.board, state.black_to_move))
     promotes = pawns(state.board) >> origin & (reach & BACK_RANKS != 0)
     plain = popcount(reach) << 2 * promotes
-    index, bit = _read_choice(data, bit, plain + popcount(rooks))
+    index, more = _read_choice(word << used, plain + popcount(rooks))
     castles = index >= plain
     target = nth_square(rooks, index - plain) if castles else nth_square(reach, index >> 2 * promotes)
-    return no_move if target == 64 else Move(origin, target, promotes * (KNIGHT + (index & 3)), castles), reach, bit
+    return no_move if target == 64 else Move(origin, target, promotes * (KNIGHT + (index & 3)), castles), used + more
 
 
 @inline
-def _read_score_change(data: Bytes, bit: int) -> tuple[int, bool, int]:
+def _read_score_change(word: int) -> tuple[int, bool, int]:
     """With whether it ends within 16 bits. Each group has a bit for "more follow", and then the next lowest four."""
-    groups, _ = _read_bits(data, bit, wide(20))
-    code, goes_on = 0, 1
-    for k in range(4):  # always all four, since their number cannot be predicted
-        group = groups >> 15 - 5 * k
-        code, bit = code | (group & 15) * goes_on << 4 * k, bit + 5 * goes_on
-        goes_on &= group >> 4
-    return _unzigzag(code), not goes_on, bit
+    groups = _first_bits(word, wide(20))
+    lasts = ~groups & MORE_FOLLOW
+    unused = highest_bit(lasts | 16) - 4
+    groups = groups >> unused << unused
+    code = groups >> 15 & 15 | groups >> 6 & 0xF0 | groups << 3 & 0xF00 | groups << 12 & 0xF000
+    return _unzigzag(code), lasts != 0, 20 - unused
 
 
 @inline
@@ -127,22 +135,25 @@ def _decode_chain(data: Bytes, at: int, entries: Entries, count: int) -> tuple[i
     word, score, ply = labels >> 48 & 0xFFFF, _unzigzag(labels >> 32 & 0xFFFF), labels >> 16 & 0x3FFF
     result, kind = result_for_white(_unzigzag(labels >> 30 & 3), state.black_to_move), word >> 14
     move = Move(word >> 8 & 63, word >> 2 & 63, (KNIGHT + (word & 3)) * (kind == PROMOTION), kind == CASTLING)
-    bit, reach = 8 * (at + STEM_BYTES), destinations(state, move.origin)
+    bit, is_in_reach = 8 * (at + STEM_BYTES), can_reach(state, move)
     for k in range(continuations + 1):
         if k:
-            move, reach, bit = _read_move(data, bit, state)
-            change, fits, bit = _read_score_change(data, bit)
+            word = _bits_at(data, bit)
+            move, used = _read_move(word, state)
+            change, fits, more = _read_score_change(word << used)
+            bit, is_in_reach = bit + used + more, move.origin != move.target
             if bit > 8 * len(data) or not fits:
                 return UNFINISHED if bit > 8 * len(data) else BAD_SCORE, at, count
             score = change - score << 48 >> 48
-        store(entries[count + k], state, (ply + k) // 2 + 1, score * (1 - 2 * state.black_to_move), result)
-        entries[count + k].drop = NOISY_MOVE * (move.origin != move.target and is_noisy(state, move))
+        entry = entries[np.uint64(count + k)]
+        store(entry, state, (ply + k >> 1) + 1, score * (1 - 2 * state.black_to_move), result)
+        entry.drop = NOISY_MOVE * (move.origin != move.target and is_noisy(state, move))
         if continuations:  # a lone position need not have a move
-            state, is_legal = play(state, move, reach)
+            state, is_legal = play(state, move, is_in_reach)
             if not is_legal:
                 return ILLEGAL_MOVE, at, count
-    padding, bit = _read_bits(data, bit, -bit & 7)
-    return BAD_PADDING if padding else VALID, bit >> 3, count + continuations + 1
+    padding = _first_bits(_bits_at(data, bit), -bit & 7)
+    return BAD_PADDING if padding else VALID, bit + 7 >> 3, count + continuations + 1
 
 
 @compiled
@@ -199,9 +210,9 @@ def find_next(source: Source, end: int) -> None:
         _pass_bad_chunk(source, end)
 
 
-def read(source: Source, tally: Tally, end: int = NO_END) -> Iterator[Entries]:
-    """The chunks that begin before `end`."""
-    entries = np.empty(BUFFER_ENTRIES, ENTRY)
+def read(source: Source, tally: Tally, end: int = NO_END, buffer: Entries | None = None) -> Iterator[Entries]:
+    """The chunks that begin before `end`. Who reads few at a time should bring a buffer, since new memory is slow."""
+    entries = np.empty(BUFFER_ENTRIES, ENTRY) if buffer is None else buffer
     while source.offset < end and (header := bytes(source.peek(HEADER_BYTES))):
         place, size = f"byte {source.offset}", int.from_bytes(header[len(MAGIC) :], "little")
         if not MAGIC.startswith(header[: len(MAGIC)]) or size > MAX_CHUNK_BYTES:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cudatrainer.board.moves import Move, State, destinations, is_noisy, play
+from cudatrainer.board.moves import Move, State, can_reach, is_noisy, play
 from cudatrainer.board.records import KNIGHT, VALID
 from cudatrainer.dataset.importers.entries import (
     ENTRY,
@@ -57,7 +57,7 @@ def _decode_game(data: Bytes, at: int, entries: Entries, count: int) -> tuple[in
         entries[count].drop = NOISY_MOVE * is_noisy(state, move)
         count += 1
         fullmove += state.black_to_move
-        state, is_legal = play(state, move, destinations(state, move.origin))
+        state, is_legal = play(state, move, can_reach(state, move))
         if not is_legal:
             return ILLEGAL_MOVE, at, count
     return UNFINISHED, at, count
@@ -103,9 +103,9 @@ def find_next(source: Source, end: int) -> None:
     source.skip(len(data) if start < 0 else start)
 
 
-def read(source: Source, tally: Tally, end: int = NO_END) -> Iterator[Entries]:
+def read(source: Source, tally: Tally, end: int = NO_END, buffer: Entries | None = None) -> Iterator[Entries]:
     """The games that begin before `end`."""
-    entries = np.empty(WINDOW_BYTES // MOVE_BYTES, ENTRY)
+    entries = np.empty(WINDOW_BYTES // MOVE_BYTES, ENTRY) if buffer is None else buffer
     while source.offset < end and len(data := _window(source)):
         fault, used, count, games = _decode_games(data, end - source.offset, entries)
         source.skip(used)

@@ -25,7 +25,8 @@ FAULT_WORDS = BOARD + 5
 
 C_TEXT = """\
 /* The engine supplies this function, which must list the rows that the Python function {name} yields.
- * It gets one side's view as bitboards of PNBRQK, writes at most {max_active} rows below {rows}, and returns how many. */
+ * It gets one side's view as bitboards of PNBRQK, writes at most {max_active} rows below {rows},
+ * and returns how many. */
 int nnue_own_{name}(const uint64_t own[6], const uint64_t enemy[6], int *rows);
 
 static inline int {function}(const int board[64], int *rows) {{

@@ -1,5 +1,5 @@
 // The instructions that touch registers only. Each is a function of one lane, which `lanewise` spreads over a warp.
-// Approximate instructions are computed exactly, and a multiply is never fused with a later add.
+// An approximate instruction always misses the exact result. A multiply is never fused with a later add.
 #include <bit>
 #include <cmath>
 #include <functional>
@@ -142,11 +142,29 @@ Handler integer(const Opcode& opcode) {
     return wrapping<U>(opcode);
 }
 
+// Off by 1 to MOST units in the last place. As on a card, the same operands give the same error.
+template <int MOST>
+[[gnu::always_inline]] inline float approximated(float exact) {
+    const u32 bits = std::bit_cast<u32>(exact), chance = bits * 0x9E3779B1u >> 30, error = 1 + (chance >> 1) % MOST;
+    const bool is_ordinary = (bits >> 23 & 0xFF) - 2 < 252;  // not at zero, infinity or NaN
+    return std::bit_cast<float>(bits + (is_ordinary ? chance & 1 ? error : -error : 0));
+}
+
+Handler approximate(const std::string& name) {
+    if (name == "div") return lanewise<float, float, float>([](float a, float b) { return approximated<2>(a / b); });
+    if (name == "rcp") return lanewise<float, float>([](float a) { return approximated<1>(1 / a); });
+    if (name == "sqrt") return lanewise<float, float>([](float a) { return approximated<2>(std::sqrt(a)); });
+    if (name == "lg2") return lanewise<float, float>([](float a) { return approximated<2>(std::log2(a)); });
+    if (name == "ex2") return lanewise<float, float>([](float a) { return approximated<2>(std::exp2(a)); });
+    return nullptr;
+}
+
 Handler floating(const Opcode& opcode) {
     const std::string& name = opcode.name();
     auto unary = [](auto function) { return lanewise<float, float>(function); };
     auto binary = [](auto function) { return lanewise<float, float, float>(function); };
     if (opcode.has("sat") || opcode.has("rz") || opcode.has("rm") || opcode.has("rp")) return nullptr;
+    if (opcode.has("approx") || opcode.has("full")) return approximate(name);
     if (name == "mov" || name == "selp") return wrapping<u32>(opcode);
     if (name == "setp") return opcode.parts.size() == 3u + opcode.has("ftz") ? comparison<float>(opcode.parts[1]) : nullptr;
     if (name == "add") return binary(std::plus<>{});
@@ -161,8 +179,6 @@ Handler floating(const Opcode& opcode) {
     if (name == "abs") return unary([](float a) { return std::fabs(a); });
     if (name == "rcp") return unary([](float a) { return 1 / a; });
     if (name == "sqrt") return unary([](float a) { return std::sqrt(a); });
-    if (name == "lg2") return unary([](float a) { return std::log2(a); });
-    if (name == "ex2") return unary([](float a) { return std::exp2(a); });
     if (name == "fma")
         return lanewise<float, float, float, float>([](float a, float b, float c) { return std::fma(a, b, c); });
     return nullptr;

@@ -10,6 +10,7 @@
 #include <fstream>
 #include <list>
 #include <mutex>
+#include <random>
 #include <set>
 #include <utility>
 
@@ -191,7 +192,8 @@ void run_node(Node& node, CUstream stream) {
     std::vector<void*> parameters;
     for (uint64_t& value : node.parameters) parameters.push_back(&value);
     long dropped = dropped_barrier(*node.function);
-    Launch launch{node.blocks, node.threads, parameters.data(), dropped, path.empty() ? nullptr : &counts};
+    static std::mt19937 seeds(setting("EMULATOR_SEED", 0));  // so a step that is repeated gets other orders
+    Launch launch{node.blocks, node.threads, parameters.data(), dropped, path.empty() ? nullptr : &counts, uint32_t(seeds())};
     run_kernel(*node.function, launch, state.memory);
     for (auto& allocation : state.memory.allocations)
         if (allocation && (allocation->was_read || allocation->was_written))

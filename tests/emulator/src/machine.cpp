@@ -1,6 +1,9 @@
 #include "machine.hpp"
 
+#include <algorithm>
 #include <cstring>
+#include <numeric>
+#include <random>
 
 namespace {
 
@@ -118,13 +121,18 @@ void run_kernel(const Program& program, const Launch& launch, DeviceMemory& memo
     for (uint32_t thread = 0; thread < launch.threads; thread += LANES)
         warps.push_back(std::make_unique<WarpRunner>(program, launch, block, thread));
 
-    for (uint32_t number = 0; number < launch.blocks; ++number) {
+    std::minstd_rand random(launch.seed);
+    std::vector<uint32_t> numbers(launch.blocks);
+    std::iota(numbers.begin(), numbers.end(), 0);
+    std::ranges::shuffle(numbers, random);
+    for (uint32_t number : numbers) {
         uint64_t before = counts.instructions;
         block.block_start = memory.next_stamp;
         for (auto& warp : warps) warp->start(number);
         for (long barrier = 0; barrier >= 0;) {
             block.begin_stretch();
             barrier = -1;
+            std::ranges::shuffle(warps, random);
             for (auto& warp : warps) {
                 long reached = warp->run_to_barrier(counts);
                 if (reached >= 0 && barrier >= 0 && reached != barrier)

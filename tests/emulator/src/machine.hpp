@@ -1,4 +1,4 @@
-// Runs a launch: block after block, and in a block each warp from one barrier to the next.
+// Runs a launch: block after block, and in a block each warp from one barrier to the next. Both orders are random.
 #pragma once
 
 #include "memory.hpp"
@@ -46,6 +46,7 @@ struct Launch {
     void** parameters;
     long dropped_barrier;  // -1, or the number of a barrier to ignore
     Counts* counts;
+    uint32_t seed;  // of the orders
 };
 
 // Marks the allocations that the kernel reads and writes.
