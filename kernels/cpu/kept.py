@@ -1,7 +1,7 @@
 """A batch's accumulator deltas as float16, [tile][slot][column], from which the listed rows gather their gradient.
 
 A slot's share of a tile is then one cache line, and the tile's 4 MB stay in the last-level cache. Reading a line from
-there costs a third of what adding a delta to its row's gradient would.
+there costs less than adding a delta to its row's gradient would.
 """
 
 from typing import TypeAlias
@@ -11,7 +11,7 @@ import numpy as np
 from kernels.buffers import Batch, Buffer, Workspace
 from kernels.cpu import simd
 from kernels.cpu.inlining import inline
-from kernels.cpu.simd import Memory, Vec, advance, load, peek, prefetch, zeros
+from kernels.cpu.simd import Memory, Vec, advance, load, peek, prefetch, store, zeros
 from kernels.cpu.tasks import claimed, kernel
 from kernels.formulas import f32
 from kernels.launchers import LaunchStream
@@ -65,6 +65,16 @@ def choose_scale(stream: LaunchStream, batch: Batch, l1_weights: Buffer, work: W
 def kept_tile(kept: Kept, tile: int, slots: int) -> tuple[Memory, float]:
     """Each tile ends in one more slot, whose deltas are 0."""
     return advance(kept[0], tile * (slots + 1) * TILE), peek(kept[1], 0)
+
+
+@inline
+def fetched_tile(kept: Kept, tile: int, slots: int) -> tuple[Memory, float]:
+    """Ready for gathering. Memory delivers its lines much faster in order than as the rows ask for them."""
+    lines, scale = kept_tile(kept, tile, slots)
+    for slot in range(slots):
+        simd.touch(lines, slot * TILE)
+    store(lines, slots * TILE, zeros(lines, TILE))
+    return lines, scale
 
 
 @inline

@@ -21,7 +21,7 @@ from kernels.cpu import simd
 from kernels.cpu.backward import CHUNK_DELTAS, SlotInputs, delta_source, deltas_form, gradient_sources
 from kernels.cpu.blocks import quantize
 from kernels.cpu.inlining import inline
-from kernels.cpu.kept import Kept, choose_scale, gathered, keep, kept_of, kept_tile
+from kernels.cpu.kept import Kept, choose_scale, fetched_tile, gathered, keep, kept_of, kept_tile
 from kernels.cpu.lists import ListInputs, list_inputs, list_of
 from kernels.cpu.optimizer import (
     Arrays,
@@ -34,7 +34,7 @@ from kernels.cpu.optimizer import (
     take_step,
 )
 from kernels.cpu.plans import begin_schedule, claim_steps
-from kernels.cpu.simd import Memory, advance, convert, load, peek, prefetch, scratch, store, zeros
+from kernels.cpu.simd import Memory, advance, convert, load, peek, prefetch, scratch, store
 from kernels.cpu.tasks import claimed, fetch_and_add, kernel, kernel_factory
 from kernels.formulas import CHANGING, ONE
 from kernels.inputs.listing import lister
@@ -238,8 +238,7 @@ def _update_threats(
     """A task is a tile. All the tables take it in turn, so that its deltas are fetched from memory only once."""
     tiles = tasks[1]
     for tile in claimed(tasks):
-        own_kept = kept_tile(kept, tile, slots)
-        store(own_kept[0], slots * TILE, zeros(own_kept[0], TILE))
+        own_kept = fetched_tile(kept, tile, slots)
         for table in tables:
             rows = advance_all(layer, tile * (layer[0].size // tiles) + table.first * TILE)
             copy = advance(quantized, (table.first * tiles + tile) * TILE), tiles * TILE, scale

@@ -266,6 +266,16 @@ def prefetch(_: object, memory: types.Type, index: types.Type) -> Generated:
 
 
 @primitive
+def touch(_: object, memory: types.Type, index: types.Type) -> Generated:
+    """Reads an element for the sake of its cache line. A core may drop a prefetch, but not this."""
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, *call: Signature | Values) -> None:
+        builder.load_atomic(address_of(context, builder, *call), "monotonic", align=memory.dtype.bitwidth // 8)
+
+    return types.void(memory, index), generate
+
+
+@primitive
 def scratch(_: object, dtype: types.Type, count: types.Type) -> Generated:
     """Uninitialised memory on the caller's stack, aligned to a cache line."""
 
