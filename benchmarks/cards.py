@@ -12,7 +12,7 @@ LAUNCHERS = {
     **dict.fromkeys(["rank_rows", "plan_chunks"], "prepare_ft_gradient"),
     **dict.fromkeys(["choose_units", "backpropagate_l1"], "sum_l1_gradient"),
     **{"accumulate_floats": "accumulate", "sum_float_l1": "sum_l1", "take_psqt_gradient": "sum_psqt_gradient"},
-    **{"tally_threats": "schedule_threat_rows", "keep_deltas": "update_threats"},
+    **{"tally_threats": "schedule_threat_rows", **dict.fromkeys(["keep_deltas", "weigh_entries"], "update_threats")},
 }
 
 

@@ -17,7 +17,7 @@ from cudatrainer.device.base import Device
 from cudatrainer.diagnostics.benchmark import Benchmark, step_milliseconds
 from cudatrainer.diagnostics.harness import Harness
 from kernels import backward, forward, optimizer
-from kernels.cuda import listed
+from kernels.cuda import listed, listed_gradient
 from kernels.cuda.kernel import Kernel, device_function
 
 Trial = Callable[[Device, ExitStack], object]  # changes things until the stack is closed
@@ -55,6 +55,15 @@ def _accumulating(subject: str, **names: Any) -> Choice:
     return compiled_with(f"accumulate: {subject}", forward, "_accumulate_kernel", **names)
 
 
+def _crowded_from(entries: int) -> Choice:
+    subject = f"listed rows are crowded from {entries} entries"
+    parts = (
+        compiled_with(subject, listed, "_schedule_threat_rows", CROWD=entries),
+        compiled_with(subject, listed_gradient, "_weigh_entries", "_update_threats", CROWD=entries),
+    )
+    return Choice(subject, lambda *arguments: [part.trial(*arguments) for part in parts])
+
+
 _span_and_run = forward._span_and_run
 OF_ANY_TABLE = [
     Choice("one stream", _on_one_stream),
@@ -71,12 +80,9 @@ CHOICES = {
     ],
     "stockfish-19": [
         *OF_ANY_TABLE,
-        *(
-            compiled_with(f"rows are crowded from {k}", listed, "_schedule_threat_rows", "_update_threats", CROWD=k)
-            for k in (64, 1024)
-        ),
-        compiled_with("update_threats: 1024 blocks for crowded rows", listed, "_update_threats", CROWDED_BLOCKS=1024),
-        compiled_with("update_threats: 2 blocks an SM", listed, "_update_threats", resident=2),
+        *(_crowded_from(entries) for entries in (128, 1024)),
+        compiled_with("update_threats: 1024 crowded blocks", listed_gradient, "_update_threats", CROWDED_BLOCKS=1024),
+        compiled_with("update_threats: 2 blocks an SM", listed_gradient, "_update_threats", resident=2),
     ],
     "bullet-simple": [Choice("launches instead of a graph", _without_graphs)],
 }

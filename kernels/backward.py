@@ -349,4 +349,4 @@ def scratch_sizes(topology: Topology, positions: int) -> ScratchSizes:
     width = topology.padded_width
     deltas = 0 if in_training(topology).form.is_bytes else positions * width
     kept = ceil_div(width, SPAN) * 2 * positions * SPAN_PAIRS if topology.has_lists else 0
-    return ScratchSizes(max_slabs(topology) * BUCKET_ROWS * width, deltas, kept, kept // 16)
+    return ScratchSizes(max_slabs(topology) * BUCKET_ROWS * width, deltas, kept, 4 * positions)

@@ -290,11 +290,14 @@ class ListedWork:
         rows = topology.listed_starts[-1]
         self.schedule = RowSchedule.allocated(rows, len(topology.input_sets), allocate)
         self.deltas = allocate(sizes.kept_deltas, np.uint32)  # float16, as [CUDA's span or CPU's tile][slot][column]
-        # The entries, row by row. The CPU fills each row's up to a multiple of four.
-        self.sorted_slots = allocate(2 * positions * topology.list_room + 3 * rows, np.uint32)
-        self.row_ends = allocate(rows, np.uint32)  # [row] among those
-        # CUDA's are [span][slot] (their unit, their largest). The CPU has one for all.
+        entries = 2 * positions * topology.list_room + 3 * rows
+        self.sorted_slots = allocate(entries, np.uint32)  # row by row, each row's filled up to a multiple of four
+        self.row_ends = allocate(rows, np.uint32)  # [row] among those, without the filling
+        # The CPU's deltas have one scale. In CUDA each slot has a unit for its deltas, and notes the largest of them.
         self.scales = allocate(sizes.kept_scales, np.float32)
+        # The rest is only CUDA's.
+        self.factors = allocate(entries if sizes.kept_scales > 1 else 1, np.float32)  # of each entry
+        self.row_units = allocate(rows, np.float32)
         self.crowded = allocate(rows, np.uint32)  # the rows
         self.taken = allocate(2, np.uint32)  # how much of `sorted_slots` and of `crowded`
 

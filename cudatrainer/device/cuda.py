@@ -24,7 +24,7 @@ from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, extra
 from cudatrainer.errors import TrainerError
 from kernels import backward, forward, optimizer
 from kernels.buffers import FtOrder
-from kernels.cuda import flat, float_l1, head, listed, plans, psqt
+from kernels.cuda import flat, float_l1, head, listed, listed_gradient, plans, psqt
 from kernels.cuda.kernel import Kernel
 from kernels.launchers import L1Launchers, Launchers, TableLaunchers, nothing
 
@@ -214,7 +214,12 @@ class CudaDevice(Device):
         psqt.sum_psqt_gradient,
         TableLaunchers(plans.prepare_ft_gradient, plans.schedule_rows, backward.sum_ft_gradient, optimizer.update_ft),
         TableLaunchers(nothing, nothing, flat.sum_flat_gradient, flat.update_flat),
-        TableLaunchers(listed.count_threats, listed.schedule_threat_rows, listed.keep_deltas, listed.update_threats),
+        TableLaunchers(
+            listed.count_threats,
+            listed.schedule_threat_rows,
+            listed_gradient.keep_deltas,
+            listed_gradient.update_threats,
+        ),
         flat.decode_boards,
         listed.list_threats,
         optimizer.update_dense,

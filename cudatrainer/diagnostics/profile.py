@@ -134,17 +134,17 @@ def _listed_rows(batch: PinnedBatch) -> np.ndarray:
 
 
 def _threat_traffic(batch: PinnedBatch, following: PinnedBatch, delta_inputs: int, on_cuda: bool) -> dict[str, int]:
-    """What the listed tables add. CUDA computes the deltas again to keep them, each line with a scale."""
+    """What the listed tables add. CUDA computes the deltas again to keep them, and gives each entry a factor."""
     topology, own, slots = batch.topology, _listed_rows(batch), batch.features.size // MAX_PIECES
     rows, used, lists = topology.listed_starts[-1], len(np.unique(own)), 4 * own.size + 8 * slots
     due = _due(rows, own, _listed_rows(following))
-    kept, by_row = slots * topology.padded_width * (16 + on_cuda) // 8, 4 * own.size
+    kept, by_row = 2 * slots * topology.padded_width, 4 * own.size
     return {
         "list_threats": batch.features.nbytes + lists,
         "count_threats": lists + 4 * rows,
         "schedule_threat_rows": 4 * 6 * rows + lists + by_row,
         "accumulate": lists + used * topology.padded_width * (1 if topology.is_rounded else 4),
-        "update_threats": 25 * due * topology.padded_width + on_cuda * delta_inputs + 2 * kept + by_row,
+        "update_threats": 25 * due * topology.padded_width + on_cuda * (delta_inputs + 3 * by_row) + 2 * kept + by_row,
     }
 
 

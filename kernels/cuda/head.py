@@ -15,7 +15,7 @@ from kernels.head import HeadDevice, Lanes, head_passes, i64
 from kernels.head_program import LineRoom
 from kernels.launchers import LaunchStream
 
-THREADS = 128
+THREADS = 256
 LINE_FLOATS = 12 * 1024
 LINE_ROOM = LineRoom(LINE_FLOATS, padding=4)
 

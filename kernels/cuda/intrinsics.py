@@ -191,15 +191,27 @@ def fetch_and_add(memory: Pointer[int], index: int, amount: int) -> int:
     return old
 
 
-@_compiled_as(fetch_and_add)
-def _fetch_and_add(_: object, memory: types.Type, index: types.Type, amount: types.Type) -> Generated:
-    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
-        address = builder.bitcast(
-            _vector_address(context, builder, memory, arguments, 1), arguments[2].type.as_pointer()
-        )
-        return builder.atomic_rmw("add", address, arguments[2], "monotonic")
+def raise_to(memory: Pointer[int], index: int, least: int) -> int:
+    """An atomic maximum of uint32, likewise. The bits of positive floats are in the order of their values."""
+    with _atomics:
+        memory[index] = max(old := memory[index], least)
+    return old
 
-    return memory.dtype(memory, types.uint32, memory.dtype), generate
+
+def _atomic(operation: str) -> Callable[..., Generated]:
+    def definition(_: object, memory: types.Type, index: types.Type, operand: types.Type) -> Generated:
+        def generate(context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Values) -> ir.Value:
+            address = _vector_address(context, builder, memory, arguments, 1)
+            address = builder.bitcast(address, arguments[2].type.as_pointer())
+            return builder.atomic_rmw(operation, address, arguments[2], "monotonic")
+
+        return memory.dtype(memory, types.uint32, memory.dtype), generate
+
+    return definition
+
+
+_compiled_as(fetch_and_add)(_atomic("add"))
+_compiled_as(raise_to)(_atomic("umax"))
 
 
 def _parts(word: int, dtype: DTypeLike) -> list[int]:

@@ -17,7 +17,7 @@ from cudatrainer.nets.presets import PRESETS
 from cudatrainer.optimizers import USUAL, LayerSteps, OptimizerSettings
 from kernels import optimizer
 from kernels.buffers import FtStep
-from kernels.cuda import flat, listed, psqt
+from kernels.cuda import flat, listed, listed_gradient, psqt
 from kernels.formulas import LayerStep
 from kernels.spec import MAX_PIECES
 from tests.kernels.simulated_case import STREAM, Case
@@ -67,19 +67,23 @@ def test_a_step_of_the_first_rows_of_threats():
     case, rows = Case(THREATS, make_examples(parse_fens([FEN] * 3), THREATS)), 256
     batch, work, ti, parameters = case.batch, case.work, case.layouts[1], case.parameters(case.model, 1)
     listed.count_threats(STREAM, batch)
-    listed.keep_deltas(STREAM, batch, case.l1_weights, work)
     expected = ti.stack_floats(case.backward.gradients)
     step = FtStep([LayerSteps(USUAL, ti.layers[0], False, case.positions).at(1, 0.01)], steps_since_sync=0)
     first = int(np.flatnonzero(batch.listed_entries)[0])
-    for crowd, blocks in ((2, 1), (case.positions, 2 + first // listed.WARPS)):
+    blocks = 2 + first // listed_gradient.WARPS
+    for crowd in (2, case.positions):
         parameters.first_moments[:] = 0
         work.listed.row_ends[rows:] = 1000  # the other rows' entries go out of the way
         with (
-            mock.patch.multiple(listed, CROWD=crowd, CROWDED_BLOCKS=1),
+            mock.patch.multiple(listed, CROWD=crowd),
+            mock.patch.multiple(listed_gradient, CROWD=crowd, CROWDED_BLOCKS=1),
             mock.patch.dict(vars(case.topology), listed_starts=(0, rows)),
         ):
             listed.schedule_threat_rows(STREAM, batch, batch, work, step)
-            listed.update_threats(SimulatedStream(blocks), batch, parameters, case.l1_weights, work, step)
+            listed_gradient.keep_deltas(STREAM, batch, case.l1_weights, work)
+            listed_gradient.update_threats(SimulatedStream(blocks), batch, parameters, case.l1_weights, work, step)
+        entries = slice((end := int(work.listed.row_ends[first])) - int(batch.listed_entries[first]), end)
+        assert (work.listed.factors[entries].view(np.uint32) % 2 == 1).all()  # or the order would break ties
         own = slice(first * 32, (first + 1) * 32)
         assert relative_error(10 * parameters.first_moments[own], expected[own]) < GRADIENT_LIMIT
         np.testing.assert_array_equal(parameters.quantized[own], quantize(parameters.weights[own], 255))

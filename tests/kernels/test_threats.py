@@ -121,10 +121,10 @@ def repeated(fens, times, architecture):
     [
         (32, lambda net: sample_examples(1, architecture=net)),
         (96, lambda net: random_examples(net, 300)),
-        (32, lambda net: repeated(FULL_OF_QUEENS[:1] * 30 + FULL_OF_QUEENS, 20, net)),  # many crowded rows
+        (160, lambda net: repeated(FULL_OF_QUEENS[:1] * 30 + FULL_OF_QUEENS, 20, net)),  # many crowded rows
         (32, lambda net: make_examples(parse_fens(["4k3/8/8/3n4/8/8/3R4/4K3 w"] * 2000), net)),  # nothing cancels
     ],
-    ids=["one position without threats", "a span and a half", "queens", "a sum beyond int32"],
+    ids=["one position without threats", "a span and a half", "queens, in more than a band", "a sum beyond int32"],
 )
 def test_kernels_match_the_reference(device, width, examples):
     model = lively_model(SMALL.with_width(width))

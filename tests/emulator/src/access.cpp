@@ -164,12 +164,17 @@ struct Smaller {
     uint32_t operator()(uint32_t a, uint32_t b) const { return std::min(a, b); }
 };
 
+struct Larger {
+    uint32_t operator()(uint32_t a, uint32_t b) const { return std::max(a, b); }
+};
+
 template <Space SPACE, bool RETURNS>
 Handler atomic_handler(const Opcode& opcode, int width) {
     if (width == 8 && opcode.has("add") && opcode.has("u64")) return atomic<SPACE, uint64_t, std::plus<>, RETURNS>;
     if (width != 4) return nullptr;
     if (opcode.has("or")) return atomic<SPACE, uint32_t, std::bit_or<>, RETURNS>;
     if (opcode.has("min") && opcode.has("u32")) return atomic<SPACE, uint32_t, Smaller, RETURNS>;
+    if (opcode.has("max") && opcode.has("u32")) return atomic<SPACE, uint32_t, Larger, RETURNS>;
     if (!opcode.has("add")) return nullptr;
     return opcode.has("f32") ? atomic<SPACE, float, std::plus<>, RETURNS> : atomic<SPACE, uint32_t, std::plus<>, RETURNS>;
 }
