@@ -51,10 +51,6 @@ def _without_graphs(device: Device, stack: ExitStack) -> None:
     stack.enter_context(mock.patch.object(device, "recorded", lambda launches: launches))
 
 
-def _accumulating(subject: str, **names: Any) -> Choice:
-    return compiled_with(f"accumulate: {subject}", forward, "_accumulate_kernel", **names)
-
-
 def _crowded_from(entries: int) -> Choice:
     subject = f"listed rows are crowded from {entries} entries"
     parts = (
@@ -65,12 +61,11 @@ def _crowded_from(entries: int) -> Choice:
 
 
 _span_and_run = forward._span_and_run
+_other_order = device_function(lambda spans, has_lists: _span_and_run(spans, not has_lists))
 OF_ANY_TABLE = [
     Choice("one stream", _on_one_stream),
-    *(_accumulating(f"{slots} slots a block", BLOCK_SLOTS=slots) for slots in (128, 2048)),
-    _accumulating(
-        "the other order of blocks", _span_and_run=device_function(lambda spans, lists: _span_and_run(spans, not lists))
-    ),
+    *(compiled_with(f"accumulate: {slots} slots a block", forward, BLOCK_SLOTS=slots) for slots in (128, 2048)),
+    compiled_with("accumulate: the other order of blocks", forward, "_accumulate_kernel", _span_and_run=_other_order),
     compiled_with("sum_ft_gradient: registers for one block an SM", backward, "_ft_gradient_kernel", resident=1),
 ]
 CHOICES = {

@@ -39,7 +39,8 @@ from kernels.units import L1Form, L1Pass
 FEATURE_WORDS = MAX_PIECES // 2
 
 ACCUMULATE_THREADS = 512
-BLOCK_SLOTS = 512
+TEAMS = ACCUMULATE_THREADS // TEAM
+BLOCK_SLOTS, FEWEST_BLOCKS = 512, 512  # a small net's blocks take fewer slots, so that there are enough to fill a card
 SPAN_PAIRS = 4 * TEAM  # what one block takes of each row
 
 
@@ -117,6 +118,7 @@ def _accumulate_kernel(top: int, has_lists: bool) -> Kernel:
         listed_table: U32s,
         out: U32s,
         slots: U32,
+        block_slots: U32,
         pairs: U32,
         pad: U32,
     ) -> None:
@@ -128,11 +130,11 @@ def _accumulate_kernel(top: int, has_lists: bool) -> Kernel:
         """
         thread, spans = u32(cuda.threadIdx.x), u32((pairs + SPAN_PAIRS - 1) // SPAN_PAIRS)
         span, run = _span_and_run(spans, has_lists)
-        pair, first = span * SPAN_PAIRS + thread % TEAM * 4, run * BLOCK_SLOTS
+        pair, first = span * SPAN_PAIRS + thread % TEAM * 4, run * block_slots
         if pair >= pairs:
             return
         biases = load4(quantized, (pad - 1) * pairs + pair)
-        slot, end = u32(first + thread // TEAM), min(u32(first + BLOCK_SLOTS), slots)
+        slot, end = u32(first + thread // TEAM), min(u32(first + block_slots), slots)
         while slot < end:
             perspective, words, word = perspectives[slot], biases, u32(0)
             highs = u32(biases[0] >> 16), u32(biases[1] >> 16), u32(biases[2] >> 16), u32(biases[3] >> 16)
@@ -152,18 +154,20 @@ def _accumulate_kernel(top: int, has_lists: bool) -> Kernel:
                     words, highs, listed, starts[slot], lengths[slot], listed_table, pairs, pair
                 )
             keep(out, perspective, pairs, pair, words, highs)
-            slot = u32(slot + ACCUMULATE_THREADS // TEAM)
+            slot = u32(slot + TEAMS)
 
     return _accumulate
 
 
 def accumulate(stream: LaunchStream, batch: Batch, l1: L1Pass, weights: PassWeights, out: Buffer) -> None:
     topology, slots, pairs = batch.topology, 2 * batch.counts.positions, batch.topology.padded_width // 2
-    blocks = ceil_div(slots, BLOCK_SLOTS) * ceil_div(pairs, SPAN_PAIRS)
+    spans = ceil_div(pairs, SPAN_PAIRS)
+    block_slots = min(TEAMS * max(slots * spans // (TEAMS * FEWEST_BLOCKS), 1), BLOCK_SLOTS)
+    blocks = ceil_div(slots, block_slots) * spans
     lists = batch.features.view(u32), batch.perspectives
     tables = weights.tables[0].view(u32), *list_inputs(batch, weights, np.uint32)
     chosen = _accumulate_kernel(l1.form.top, topology.has_lists)
-    stream.launch(chosen, blocks, *lists, *tables, out.view(u32), slots, pairs, topology.ft.padding)
+    stream.launch(chosen, blocks, *lists, *tables, out.view(u32), slots, block_slots, pairs, topology.ft.padding)
 
 
 FLOAT_BLOCK_SLOTS = 256

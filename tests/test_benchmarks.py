@@ -58,10 +58,11 @@ def test_the_counts_stay_within_their_budgets(device):
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("device_name", ["cuda"])
-def test_a_flat_net_fills_the_card_and_spares_the_host(device):
+@pytest.mark.parametrize("is_rounded", [True, False])
+def test_a_flat_net_fills_the_card_and_spares_the_host(device, is_rounded):
     from benchmarks.counts import count_step, flat_targets
 
-    architecture = PRESETS["bullet-simple"]
+    architecture = PRESETS["bullet-simple"].with_rounding(is_rounded)
     harness = Harness(device, lively_model(architecture), [sample_examples(16384, architecture=architecture)])
     blocks, calls, uploaded = flat_targets(harness, count_step(device, harness))
     assert blocks.found >= 512 and calls.found < 1 and uploaded.found < 33
@@ -73,11 +74,11 @@ def test_a_choice_changes_the_kernel_and_not_the_step():
     from benchmarks.counts import count_launches
     from cudatrainer.device.cuda import CudaDevice
 
-    inputs, blocks, models = SimpleNamespace(model=lively_model(caissa(32)), batches=[sample_examples(600)]), [], []
-    fewer_slots = next(choice for choice in CHOICES["caissa-15"] if "128 slots" in choice.subject)
-    for choice in (fewer_slots, Choice("as it is", lambda *_: None)):
+    inputs, counts, models = SimpleNamespace(model=lively_model(caissa(96)), batches=[sample_examples(600)]), [], []
+    other_order = next(choice for choice in CHOICES["caissa-15"] if "other order" in choice.subject)
+    for choice in (other_order, Choice("as it is", lambda *_: None)):
         with harness_under(choice, CudaDevice(0, 1), inputs) as harness:
-            blocks.append(count_launches(lambda: harness.train(1))["accumulate"]["blocks"])
+            counts.append(count_launches(lambda: harness.train(1))["accumulate"]["instructions"])
             models.append(harness.network.read_model())
-    assert blocks == [10, 3]
+    assert counts[0] != counts[1]
     assert_same_model(*models)
