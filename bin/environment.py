@@ -28,6 +28,8 @@ COMMAND_EXTRAS = {
     "pgnToTrainingData": "pgn",
     "convertData": "pgn",
     "matchNets": "pgn",
+    "generateData": "pgn",
+    "relabelData": "pgn",
     "gpu-report": "test",
 }
 TEST_EXTRAS = "test", "cuda", "pgn", "plot", "mpi", "tensorboard"

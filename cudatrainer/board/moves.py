@@ -77,13 +77,21 @@ def is_noisy(state: State, move: Move) -> bool:
 
 
 @inline
-def _can_take_en_passant(board: Board, black: int, target: int, takers: int) -> bool:
+def takes_en_passant(state: State, move: Move) -> bool:
+    return (pawns(state.board) >> move.origin & state.en_passant >> move.target & 1) != 0
+
+
+@inline
+def en_passant_at(board: Board, black: int, target: int) -> int:
+    """The target's bit, if this side can legally take a pawn that has just passed it."""
+    has_passed = (pawns(board) & side(board, 1 - black)) >> (target ^ 8) & ~board.occupied >> target & 1
+    takers = (peek(PAWN_ATTACKS, 64 * (1 - black) + target) & pawns(board) & side(board, black)) * has_passed
     while takers:
         emptied = without(board, 1 << lowest_bit(takers) | 1 << (target ^ 8))
         if not is_in_check(with_piece(emptied, 1 << target, BLACK * black + PAWN), black):
-            return True
+            return 1 << target
         takers &= takers - 1
-    return False
+    return 0
 
 
 @inline
@@ -111,8 +119,7 @@ def play(state: State, move: Move, is_in_reach: bool) -> tuple[State, bool]:
     if not legal or popcount(after.fours & after.ones) != 2 or is_in_check(after, black):
         return state, False
     rooks &= ~(lifted | own * (code & 7 == KING))
-    passed, is_double_push = (move.origin + move.target) >> 1, is_pawn & (move.origin ^ move.target == 16)
-    takers = (peek(PAWN_ATTACKS, 64 * black + passed) & pawns(after) & side(after, 1 - black)) * is_double_push
-    en_passant = _can_take_en_passant(after, 1 - black, passed, takers) << passed
+    is_double_push = is_pawn & (move.origin ^ move.target == 16)
+    en_passant = en_passant_at(after, 1 - black, (move.origin + move.target) >> 1) if is_double_push else 0
     clock = (clock + 1) * ((board.occupied & ~own & target == 0) & (not is_pawn))
     return State(after, 1 - black, rooks, en_passant, clock), True

@@ -1,23 +1,14 @@
-"""Converts training data of other engines and trainers into one shuffled file of Caissa's records."""
+"""Converts training data into one file: shuffled records of Caissa's, or the format of another trainer."""
 
 import argparse
-from pathlib import Path
 
-from cudatrainer.cli.data_options import add_conversion, convert_and_report
-from cudatrainer.cli.options import checked
-from cudatrainer.dataset.importers.catalogue import FORMATS, format_named
+from cudatrainer.cli.data_options import add_conversion, add_inputs_and_output, convert_and_report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "inputs", type=Path, nargs="+", metavar="INPUT", help="files or folders, also packed, or - for a pipe"
-    )
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.dat")
-    parser.add_argument(
-        "--format", type=checked(format_named), metavar="NAME", help=f"{', '.join(FORMATS)}; otherwise by content"
-    )
+    add_inputs_and_output(parser)
     add_conversion(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    convert_and_report(arguments, arguments.inputs, arguments.out, arguments.format)
+    convert_and_report(arguments, arguments.inputs, arguments.out, arguments.format, arguments.to)

@@ -6,12 +6,38 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cudatrainer.cli.options import add_overwrite, checked
-from cudatrainer.dataset.importers.catalogue import Dialect, Format, column_names, result_codes
+from cudatrainer.dataset.importers.catalogue import (
+    FORMATS,
+    WRITTEN,
+    WRITTEN_SUFFIXES,
+    Dialect,
+    Format,
+    column_names,
+    format_named,
+    result_codes,
+    written_format_named,
+)
 from cudatrainer.settings import OPTIONS, Settings
 from cudatrainer.support import values
 
 if TYPE_CHECKING:
     from cudatrainer.dataset.shuffle import Shuffle
+
+
+def add_inputs_and_output(parser: argparse.ArgumentParser) -> None:
+    suffixes = ", ".join(WRITTEN_SUFFIXES)
+    parser.add_argument(
+        "inputs", type=Path, nargs="+", metavar="INPUT", help="files or folders, also packed, or - for a pipe"
+    )
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help=f"Caissa's records, unless it ends in {suffixes}"
+    )
+    parser.add_argument(
+        "--format", type=checked(format_named), metavar="NAME", help=f"{', '.join(FORMATS)}; otherwise by content"
+    )
+    parser.add_argument(
+        "--to", type=checked(written_format_named), metavar="NAME", help=f"the output's format: {', '.join(WRITTEN)}"
+    )
 
 
 def add_shuffle(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +91,7 @@ def shuffle_of(arguments: argparse.Namespace) -> "Shuffle":
 
 
 def convert_and_report(
-    arguments: argparse.Namespace, inputs: Sequence[Path], output: Path, format: Format | None
+    arguments: argparse.Namespace, inputs: Sequence[Path], output: Path, format: Format | None, to: Format | None = None
 ) -> None:
     from cudatrainer.dataset.convert import Job, convert
     from cudatrainer.dataset.held_games import validation_file
@@ -75,7 +101,7 @@ def convert_and_report(
     treatment = Treatment(arguments.keepAll, 1.0 if fit_scale else arguments.scoreScale, arguments.estimateMoveNumbers)
     shuffle = None if arguments.noShuffle else shuffle_of(arguments)
     dialect = Dialect(arguments.scoresFor, arguments.resultsFor, arguments.resultCodes, arguments.columns)
-    job = Job(format, dialect, treatment, fit_scale, arguments.allowFew, shuffle, arguments.holdOut)
+    job = Job(format, dialect, treatment, fit_scale, arguments.allowFew, shuffle, arguments.holdOut, to)
     summary = convert(inputs, output, job, arguments.overwrite)
     print(*summary.lines(), f"output: {output}", sep="\n")
     if summary.held_out:

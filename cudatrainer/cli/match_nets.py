@@ -1,25 +1,21 @@
-"""Lets a UCI engine play net A against net B, in pairs of games at fixed nodes, and prints A's Elo."""
+"""Lets net A play net B in a UCI engine, in pairs of games, and prints A's Elo. The same command carries on."""
 
 import argparse
 import asyncio
-import importlib.util
-import os
-import shlex
-import shutil
-import signal
-import threading
-from collections.abc import Awaitable
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cudatrainer.cli.options import checked
+from cudatrainer.cli import engine_options
+from cudatrainer.cli.engine_options import NODES, add_option, add_uci_option, engine_command, files_of_command
 from cudatrainer.device import usable_cores
-from cudatrainer.errors import TrainerError, file_errors
-from cudatrainer.experiments.elo import SPRT_BOUND, Hypotheses, Standing, elo_of
+from cudatrainer.errors import TrainerError
+from cudatrainer.experiments.elo import Standing, elo_of
+from cudatrainer.experiments.game_rules import Adjudication, time_control
 from cudatrainer.experiments.pgn_file import PgnFile
-from cudatrainer.settings import SEED
+from cudatrainer.experiments.sprt import BOUND, MODELS, NORMALIZED, Sprt
 from cudatrainer.support import values
+from cudatrainer.support.interrupts import until_a_signal
 from cudatrainer.support.log import log
 from cudatrainer.support.outputs import check_output
 from cudatrainer.support.progress import progress
@@ -27,67 +23,46 @@ from cudatrainer.support.progress import progress
 if TYPE_CHECKING:
     import chess
 
-    from cudatrainer.experiments.match import Match
+    from cudatrainer.experiments.match import Match, Side, Terms
+    from cudatrainer.experiments.match_record import Outcome
 
 GAMES, SPRT_GAMES, MAX_GAMES = 1000, 20_000, 200_000
-RANDOM_PLIES, NODES = 8, 5000
+RANDOM_PLIES, BUILT_IN = 8, "builtin"
+MOST_ELO = 500
 
 
-def _hypotheses(text: object) -> Hypotheses:
-    bounds = values.several(values.number(-1000, 1000))(text)
+def _bounds(text: object) -> tuple[float, ...]:
+    bounds = values.several(values.number(-MOST_ELO, MOST_ELO))(text)
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
         raise ValueError("a lower and a higher Elo, such as 0,5")
-    return Hypotheses(*bounds)
+    return bounds
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    def option(flag: str, parse: values.Parser, default: object, metavar: str, help: str) -> None:
-        help += " (default: %(default)s)" if default is not None else ""
-        parser.add_argument(f"--{flag}", type=checked(parse), default=default, metavar=metavar, help=help)
-
-    parser.add_argument("first", type=Path, metavar="A", help="a net file that the engine can load")
-    parser.add_argument("second", type=Path, metavar="B", help="another")
-    parser.add_argument("--engine", required=True, metavar="COMMAND", help="a UCI engine, with any arguments in quotes")
-    option("netOption", str, "EvalFile", "NAME", "its option that takes a net file")
-    assignment = checked(values.matching(r"[^=\s][^=\r\n]*=[^\r\n]*", "NAME=VALUE"))
-    parser.add_argument("--option", type=assignment, action="append", metavar="NAME=VALUE", help="another UCI option")
-    option("nodes", values.count(1, 10**10), None, "N", f"a move (default: {NODES})")
-    option("depth", values.integer(1, 255), None, "N", "a move, in place of --nodes")
-    option("games", values.integer(2, MAX_GAMES, 2), None, "N", f"at most; else {GAMES}, or {SPRT_GAMES} under --sprt")
-    option("sprt", _hypotheses, None, "ELO0,ELO1", "stop once A's Elo is shown to be nearer to one of these")
-    parser.add_argument("--openings", type=Path, metavar="FILE", help="a .pgn, or FENs or EPDs; else random moves")
-    option("randomPlies", values.integer(0, 40), None, "N", f"of a random opening (default: {RANDOM_PLIES})")
-    option("seed", SEED, 1, "N", "decides the openings")
-    option("concurrency", values.integer(1, 512), None, "N", "games at once; otherwise one for each core")
-    option("timeout", values.number(0, 1e6, above=True), 60, "SECONDS", "after which a silent engine counts as hung")
+    parser.add_argument("first", metavar="A", help=f"a net file that the engine can load, or {BUILT_IN} for its own")
+    parser.add_argument("second", metavar="B", help="another")
+    engine_options.add_engine(parser)
+    add_option(
+        parser, "tc", time_control, None, "SECONDS+INCREMENT", "a time control, such as 8+0.08, in place of those"
+    )
+    parser.add_argument(
+        "--engineB", metavar="COMMAND", help="another engine for B, such as a build for its architecture"
+    )
+    for side in "AB":
+        add_uci_option(parser, f"option{side}", f"a UCI option for {side} alone")
+    games = values.integer(2, MAX_GAMES, 2)
+    add_option(parser, "games", games, None, "N", f"at most; else {GAMES}, or {SPRT_GAMES} under --sprt")
+    add_option(parser, "sprt", _bounds, None, "ELO0,ELO1", "stop once A's Elo is shown to be nearer to one of these")
+    add_option(parser, "sprtModel", values.word_of(MODELS), None, "|".join(MODELS), f"of those; else {NORMALIZED}")
+    add_option(
+        parser, "randomPlies", values.integer(0, 40), None, "N", f"of a random opening (default: {RANDOM_PLIES})"
+    )
+    engine_options.add_games(parser, Adjudication())
     parser.add_argument(
         "--pgn", type=Path, default="match.pgn", metavar="FILE", help="gets the games added (default: %(default)s)"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the games that the PGN file already holds")
     parser.add_argument("--trustNets", action="store_true", help="skip the checks that the engine has loaded the nets")
-
-
-def _engine_command(text: str) -> list[str]:
-    """A program's path may hold spaces, so the text is split only if it names no program as it stands."""
-    words = [text]
-    if not shutil.which(text) and not os.path.exists(text):
-        with suppress(ValueError):  # a lone quote
-            words = [os.path.expanduser(word) for word in shlex.split(text)] or words
-    if not shutil.which(words[0]):
-        hint = f"; did you mean ./{text}?" if shutil.which(f"./{words[0]}") else ""
-        raise TrainerError(f"--engine {text}: there is no such program, or it may not be run{hint}")
-    return words
-
-
-def _check_files(arguments: argparse.Namespace, nets: list[Path], command: list[str]) -> None:
-    for net in nets:
-        with file_errors(net, "read the net"):
-            if not net.stat().st_size or not net.is_file() or net.suffix.lower() == ".ckpt":
-                raise TrainerError(f"{net}: expected a net as the engine loads it, such as a run's .pnn")
-    engine = Path(shutil.which(command[0]) or command[0])
-    scripts = [Path(word) for word in command[1:] if os.path.isfile(word)]
-    inputs = filter(None, [*nets, engine, *scripts, arguments.openings])
-    check_output(arguments.pgn, inputs, [".pgn"], overwrite=arguments.overwrite)
 
 
 def _openings(arguments: argparse.Namespace) -> list["chess.Board"]:
@@ -110,85 +85,128 @@ def _openings(arguments: argparse.Namespace) -> list["chess.Board"]:
     return openings
 
 
-def _elo(standing: Standing) -> str:
-    return "Elo {:+.1f}, 95% interval {:+.1f} to {:+.1f}".format(elo_of(standing.score), *standing.interval())
+def _sides(arguments: argparse.Namespace, commands: list[list[str]], has_chess960: bool) -> list["Side"]:
+    from cudatrainer.experiments.engine import EngineSetup
+    from cudatrainer.experiments.match import Side
+    from cudatrainer.experiments.uci_options import options_from
+
+    names, net_option, sides = (arguments.first, arguments.second), arguments.netOption, []
+    limits = arguments.nodes or NODES, arguments.depth, arguments.timeout
+    for letter, name, command, own in zip("AB", names, commands, (arguments.optionA, arguments.optionB), strict=True):
+        options = options_from([arguments.option, own], net_option, has_chess960)
+        label = f"{name} ({letter})" if names[0] == names[1] else name
+        sides.append(Side(label, EngineSetup(command, net_option, options, *limits), _net_named(name)))
+    return sides
 
 
-def _report(standing: Standing, hypotheses: Hypotheses | None) -> None:
-    print("Games {:,}: {:,} won, {:,} drawn, {:,} lost".format(sum(standing.games), *standing.games[::-1]), end="")
-    print(f", score {standing.score:.1%}")
-    print(f"Pairs with 0, 0.5, 1, 1.5 and 2 points: {', '.join(map(str, standing.pairs))}")
-    print(_elo(standing))
-    if hypotheses:
-        accepted, ratio = standing.accepted(hypotheses), standing.log_likelihood_ratio(hypotheses)
-        verdict = "undecided" if accepted is None else f"H{hypotheses.index(accepted)} accepted"
-        print(
-            "SPRT of {:g} against {:g} Elo: ".format(*hypotheses) + f"{verdict}, LLR {ratio:+.2f} of +-{SPRT_BOUND:.2f}"
-        )
+def _net_named(name: str) -> Path | None:
+    return None if name == BUILT_IN else Path(name)
 
 
-def _limit(match: "Match") -> str:
-    nodes, depth = match.setup.nodes, match.setup.depth
+def _limit(match: "Match", terms: "Terms") -> str:
+    nodes, depth = match.sides[0].setup.nodes, match.sides[0].setup.depth
+    if terms.control:
+        return f"a time control of {terms.control}"
     if match.overrun:
         return f"depth {depth}, since the engine ignores --nodes (it reported {match.overrun.nodes:,} for {nodes:,})"
     return f"depth {depth}" if depth else f"{nodes:,} nodes a move"
 
 
-async def _play(
-    arguments: argparse.Namespace, command: list[str], openings: list["chess.Board"], standing: Standing, pgn: PgnFile
-) -> None:
-    from cudatrainer.experiments.engine import EngineSetup
-    from cudatrainer.experiments.match import Match
-    from cudatrainer.experiments.uci_options import options_from
+class _Contest:
+    """A match's games so far, from its PGN file and as they are played."""
 
-    options = options_from(arguments.option or (), arguments.netOption, any(board.chess960 for board in openings))
-    nodes = arguments.nodes or NODES
-    setup = EngineSetup(command, arguments.netOption, options, nodes, arguments.depth, arguments.timeout)
-    concurrency = min(arguments.concurrency or usable_cores(), len(openings))
-    async with Match(setup, [arguments.first, arguments.second], concurrency, arguments.trustNets) as match:
-        print(f"{arguments.first} against {arguments.second}, at {_limit(match)}", flush=True)
-        with progress(lambda: f"Elo {elo_of(standing.score):+.0f}", 2 * len(openings), "games") as advance:
-            async for pair in match.pairs(openings):
-                pgn.append(pair.pgn)
-                standing.add(*pair.half_points)
-                advance(2)
-                if arguments.sprt and standing.accepted(arguments.sprt) is not None:
-                    return
+    def __init__(self, sides: list["Side"], terms: "Terms", sprt: Sprt | None, identity: str) -> None:
+        self._sides, self._terms, self._sprt, self._identity = sides, terms, sprt, identity
+        self.standing, self.played = Standing(), 0
+        self._names = [side.name for side in sides]
 
+    @property
+    def is_decided(self) -> bool:
+        return self._sprt is not None and self._sprt.accepted(self.standing.pairs) is not None
 
-async def _until_a_signal(work: Awaitable[None]) -> int:
-    """Returns the exit status. Only the first signal cancels the work, so that it can still end its engines."""
-    task, status = asyncio.ensure_future(work), 0
+    def count(self, games: tuple["Outcome", ...]) -> None:
+        self.standing.add(*(game.half_points for game in games))
+        self.standing.faults.update((game.half_points > 0, game.fault) for game in games if game.fault)
 
-    def stop(number: int) -> None:
-        nonlocal status
-        if not status:
-            status = 128 + number
-            task.cancel()
+    async def play(self, openings: dict[int, "chess.Board"], concurrency: int, pgn: PgnFile) -> None:
+        from cudatrainer.experiments.match import Match
+        from cudatrainer.experiments.match_record import as_pgn, outcome_of
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        is_ignored = signal.getsignal(number) == signal.SIG_IGN  # as under nohup
-        if not is_ignored and threading.current_thread() is threading.main_thread():
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-    with suppress(asyncio.CancelledError):
-        await task
-    return status
+        standing = self.standing
+        async with Match(self._sides, self._terms, min(concurrency, len(openings))) as match:
+            print(f"{' against '.join(self._names)}, at {_limit(match, self._terms)}", flush=True)
+            with progress(lambda: f"Elo {elo_of(standing.score):+.0f}", 2 * len(openings), "games") as advance:
+                async for pair in match.pairs(openings.items()):
+                    pgn.append(as_pgn(pair, self._names, match.event, self._terms, self._identity))
+                    self.count(tuple(outcome_of(bool(k), g.result, g.ending) for k, g in enumerate(pair.games)))
+                    self.played += 2
+                    advance(2)
+                    for fault in filter(None, (game.fault for game in pair.games)):
+                        if standing.has_too_many_faults:
+                            raise TrainerError(f"too many games have been forfeited. The last: {fault}")
+                        log.warning(f"a game of pair {pair.number} is forfeited: {fault}")
+                    if self.is_decided:
+                        return
+
+    def report(self) -> None:
+        standing, sprt = self.standing, self._sprt
+        print("Games {:,}: {:,} won, {:,} drawn, {:,} lost".format(sum(standing.games), *standing.games[::-1]), end="")
+        print(f", score {standing.score:.1%}")
+        for (side, kind), count in sorted(standing.faults.items()):
+            print(f"Of those, {self._names[side]} has lost {count:,} by {kind}")
+        print(f"Pairs with 0, 0.5, 1, 1.5 and 2 points: {', '.join(map(str, standing.pairs))}")
+        if standing.is_void:
+            return print("So many forfeits say nothing of the nets' Elo")
+        print("Elo {:+.1f}, 95% interval {:+.1f} to {:+.1f}".format(elo_of(standing.score), *standing.interval()))
+        if sprt:
+            accepted, ratio = sprt.accepted(standing.pairs), sprt.log_likelihood_ratio(standing.pairs)
+            verdict = "undecided" if accepted is None else f"H{accepted} accepted"
+            bounds = f"{sprt.elo0:g} against {sprt.elo1:g} {sprt.model} Elo"
+            print(f"SPRT of {bounds}: {verdict}, LLR {ratio:+.2f} of +-{BOUND:.2f}")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not importlib.util.find_spec("chess"):
-        raise TrainerError("a match needs python-chess; install the extra cudatrainer[pgn]")
-    if arguments.nodes and arguments.depth:
-        raise TrainerError("--nodes and --depth both limit a search; use one of them")
-    command = _engine_command(arguments.engine)
-    _check_files(arguments, [arguments.first, arguments.second], command)
-    openings, standing = _openings(arguments), Standing()
+    engine_options.check_usage(arguments)
+    from cudatrainer.experiments.match import Terms
+    from cudatrainer.experiments.match_record import identity, recorded_pairs
+
+    if arguments.sprtModel and not arguments.sprt:
+        raise TrainerError("--sprtModel has no effect without --sprt")
+    commands = [engine_command(arguments.engine), engine_command(arguments.engineB or arguments.engine, "--engineB")]
+    nets = [net for net in map(_net_named, (arguments.first, arguments.second)) if net]
+    for net in nets:
+        engine_options.check_net(net)
+    inputs = [
+        *nets,
+        *(path for each in commands for path in files_of_command(each)),
+        *filter(None, [arguments.openings]),
+    ]
+    check_output(arguments.pgn, inputs, [".pgn"], overwrite=arguments.overwrite)
+    openings = dict(enumerate(_openings(arguments), 1))
+    sides = _sides(arguments, commands, any(board.chess960 for board in openings.values()))
+    terms = Terms(Adjudication(arguments.winAt, arguments.drawAt), arguments.tc, arguments.trustNets)
+    facts = (
+        [(side.name, side.setup._replace(timeout=0)) for side in sides],
+        terms,
+        arguments.seed,
+        arguments.randomPlies,
+    )
+    sprt = arguments.sprt and Sprt(arguments.sprt[0], arguments.sprt[1], arguments.sprtModel or NORMALIZED)
+    contest = _Contest(sides, terms, sprt, match := identity(facts, inputs))
+    for number, games in ({} if arguments.overwrite else recorded_pairs(arguments.pgn, match)).items():
+        if openings.pop(number, None) is not None:
+            contest.count(games)
+    if earlier := sum(contest.standing.games):
+        print(f"{arguments.pgn} has {earlier:,} games of this match already")
     with closing(PgnFile(arguments.pgn, arguments.overwrite)) as pgn:
         try:
-            return asyncio.run(_until_a_signal(_play(arguments, command, openings, standing, pgn)))
+            if not openings or (earlier and contest.is_decided):
+                return 0
+            return asyncio.run(until_a_signal(contest.play(openings, arguments.concurrency or usable_cores(), pgn)))
         finally:  # the games so far count, also after a signal or a crash
-            if sum(standing.pairs):
-                _report(standing, arguments.sprt)
-                if pgn.had_games:
+            if sum(contest.standing.pairs):
+                contest.report()
+            if contest.played:
+                if pgn.had_games and not earlier:
                     print("The PGN file has kept its earlier games, which this report does not count")
                 print(f"Wrote {arguments.pgn}")

@@ -11,17 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudatrainer.board.records import Records, as_fields
+from cudatrainer.dataset.exporters.output import Output
 from cudatrainer.dataset.held_games import HeldGames, apart_from_held_games, validation_file
-from cudatrainer.dataset.importers.catalogue import FORMATS, Dialect, Format
+from cudatrainer.dataset.importers.catalogue import CAISSA, FORMATS, Dialect, Format
 from cudatrainer.dataset.importers.entries import KEPT, RULES
 from cudatrainer.dataset.importers.evidence import Evidence
 from cudatrainer.dataset.importers.input_files import Input, identify, list_files
-from cudatrainer.dataset.importers.normalise import Treatment, normalise
+from cudatrainer.dataset.importers.normalise import Treatment, normalise, treated
 from cudatrainer.dataset.importers.readers import read_entries
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.dataset.score_scale import CANNOT_FIT, Outcomes
-from cudatrainer.dataset.shuffle import Shuffle, check_records_output, write_records
+from cudatrainer.dataset.shuffle import Shuffle, write_records
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.log import log
 from cudatrainer.support.progress import progress
@@ -43,6 +44,7 @@ class Job(NamedTuple):
     allows_few: bool = False
     shuffle: Shuffle | None = None
     held_out_share: float | None = None
+    output_format: Format | None = None  # otherwise by its name
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Summary:
     evidence: Evidence = field(default_factory=Evidence)
     outcomes: dict[Format, Outcomes] = field(default_factory=lambda: defaultdict(Outcomes))
     held_out: int = 0  # positions
+    left_out: Counter[str] = field(default_factory=Counter)  # those that the output's format cannot hold
 
     def lines(self) -> Iterator[str]:
         yield from (f"files of {format.title}: {count}" for format, count in self.files.items())
@@ -61,7 +64,8 @@ class Summary:
         yield from (f"bad {unit}s skipped: {count}" for unit, count in self.skipped.items() if count)
         yield f"positions read: {self.by_rule.sum()}"
         yield from (f"dropped, {rule}: {count}" for rule, count in zip(RULES, self.by_rule, strict=True) if rule)
-        yield f"positions written: {self.by_rule[KEPT] - self.held_out}"
+        yield from (f"left out, {cause}: {count}" for cause, count in self.left_out.items() if count)
+        yield f"positions written: {self.by_rule[KEPT] - self.held_out - self.left_out.total()}"
         if self.held_out:
             yield f"positions held out: {self.held_out}"
         for colour, votes in zip(("White", "Black"), self.evidence.votes(), strict=True):
@@ -113,7 +117,10 @@ def _why_few(format: Format, size: int, tally: Tally, by_rule: NDArray[np.int64]
     return None
 
 
-def _records_of(format: Format, source: Source, treatment: Treatment, job: Job, summary: Summary) -> Iterator[Records]:
+def _blocks_of(
+    format: Format, source: Source, treatment: Treatment, job: Job, summary: Summary
+) -> Iterator[np.ndarray]:
+    """Caissa's records, or entries for any other output."""
     tally, evidence = Tally(source.path, format.unit), Evidence()
     by_rule, at_move_one = np.zeros_like(summary.by_rule), 0
     for entries in read_entries(format, source, tally, job.dialect):
@@ -121,7 +128,7 @@ def _records_of(format: Format, source: Source, treatment: Treatment, job: Job, 
         records = normalise(entries, treatment, by_rule)
         summary.outcomes[format].add(records if by_rule[KEPT] <= JUDGED_WHOLLY else records[::JUDGED_ONE_IN].copy())
         at_move_one += int(np.count_nonzero(as_fields(records)["fullmove"] <= 1))
-        yield records
+        yield records if job.output_format == CAISSA else treated(entries, treatment)
     if source.is_cut:
         tally.cut(f"after {source.offset:,} bytes of content")
     tally.close(format.title)
@@ -142,16 +149,19 @@ def _records_of(format: Format, source: Source, treatment: Treatment, job: Job, 
     summary.evidence.counts += evidence.counts
 
 
-def _records(inputs: list[Input], job: Job, summary: Summary, held: HeldGames | None) -> Iterator[Records]:
+def _blocks(
+    inputs: list[Input], output: Output, job: Job, summary: Summary, held: HeldGames | None = None
+) -> Iterator[np.ndarray]:
     place = f"{inputs[0].path}{' and the other inputs' if len(inputs) > 1 else ''}"
     total = None if any(each.size is None for each in inputs) else sum(each.size or 0 for each in inputs)
     with progress("Converting", total, "bytes") as advance:
         for each in inputs:
             for format, source, report in each.sources(log.warning, advance):
+                output.require_fit(source.path, format)
                 if job.fits_scale and format not in summary.scales:
                     summary.scales[format] = _fit_scale(inputs, format, job.dialect)
                 treatment = job.treatment._replace(score_scale=summary.scales.get(format, job.treatment.score_scale))
-                blocks = _records_of(format, source, treatment, job, summary)
+                blocks = _blocks_of(format, source, treatment, job, summary)
                 for records in held.rest_of(blocks, source.path) if held else blocks:
                     yield records
                     report()
@@ -168,24 +178,36 @@ def _records(inputs: list[Input], job: Job, summary: Summary, held: HeldGames | 
         outcomes.warn_if_misscaled(f"{place}, as {format.title}", job.treatment.score_scale)
 
 
-def convert(paths: Sequence[Path], output: Path, job: Job, overwrite: bool = False) -> Summary:
-    files = list_files(paths)
-    for each in (output, validation_file(output)) if job.held_out_share else (output,):
-        check_records_output(each, (path for path, _ in files), overwrite)
+def convert(paths: Sequence[Path], path: Path, job: Job, overwrite: bool = False) -> Summary:
+    files, output = list_files(paths), Output(path, job.output_format)
+    job = job._replace(output_format=output.format)
+    if job.held_out_share and output.format != CAISSA:
+        raise TrainerError(
+            f"--holdOut writes only Caissa's records. A run on {output.format.title} holds a part out itself"
+        )
+    for each in (output, Output(validation_file(path), CAISSA)) if job.held_out_share else (output,):
+        each.check((file for file, _ in files), overwrite)
     inputs, summary = identify(files, FORMATS["csv"] if job.dialect.columns else job.format), Summary()
     if not inputs:
         raise TrainerError(f"{', '.join(map(str, paths))}: no training data there")
+    output.require_fit_for(inputs)
+    # A game needs all its positions, and its reader filters them. Without moves, that reader could not.
+    if output.format.has_games and all(each.first_format is None or each.first_format.has_moves for each in inputs):
+        job = job._replace(treatment=job.treatment._replace(keep_all=True))
     for format in dict.fromkeys(each.first_format for each in inputs if job.fits_scale):  # before the long part
         if format:
             summary.scales[format] = _fit_scale(inputs, format, job.dialect)
-    if not job.held_out_share:
-        write_records(output, apart_from_held_games(_records(inputs, job, summary, None), output), job.shuffle)
-        return summary
-    with file_errors(output.parent, "use a temporary file"):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=output.parent) as spill:
-            held = HeldGames(job.held_out_share, spill)
-            write_records(output, _records(inputs, job, summary, held), job.shuffle)
-            write_records(validation_file(output), held.blocks(), job.shuffle)
-    summary.held_out = held.positions
+    if output.format != CAISSA:
+        output.write(_blocks(inputs, output, job, summary), job.shuffle)
+        summary.left_out = output.left_out
+    elif not job.held_out_share:
+        write_records(path, apart_from_held_games(_blocks(inputs, output, job, summary), path), job.shuffle)
+    else:
+        with file_errors(path.parent, "use a temporary file"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=path.parent) as spill:
+                held = HeldGames(job.held_out_share, spill)
+                write_records(path, _blocks(inputs, output, job, summary, held), job.shuffle)
+                write_records(validation_file(path), held.blocks(), job.shuffle)
+        summary.held_out = held.positions
     return summary

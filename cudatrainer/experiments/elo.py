@@ -1,20 +1,14 @@
 """The statistics of a match. Its samples are pairs of games, since the two games of one opening resemble each other."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 PAIR_SCORES = np.linspace(0, 1, 5)  # from two losses to two wins
 Z_95 = 1.959964
-SPRT_ERROR = 0.05  # the chance of accepting either hypothesis when the other holds
-SPRT_BOUND = math.log((1 - SPRT_ERROR) / SPRT_ERROR)
-
-
-class Hypotheses(NamedTuple):
-    elo0: float
-    elo1: float
+FEWEST_TOO_MANY, MOST_FAULTY_SHARE = 5, 0.05
 
 
 def elo_of(score: float) -> float:
@@ -25,12 +19,26 @@ def score_of(elo: float) -> float:
     return 1 / (1 + 10 ** (-elo / 400))
 
 
+def are_too_many(faults: int, games: int) -> bool:
+    return faults >= FEWEST_TOO_MANY and faults > MOST_FAULTY_SHARE * games
+
+
 @dataclass
 class Standing:
     """From the first net's side."""
 
     games: list[int] = field(default_factory=lambda: [0] * 3)  # by its half points: lost, drawn, won
     pairs: list[int] = field(default_factory=lambda: [0] * 5)
+    faults: Counter[tuple[bool, str]] = field(default_factory=Counter)  # by whether the second side made it, and kind
+
+    @property
+    def has_too_many_faults(self) -> bool:
+        return are_too_many(self.faults.total(), sum(self.games))
+
+    @property
+    def is_void(self) -> bool:
+        """An engine may forfeit every game because it has not loaded its net."""
+        return self.has_too_many_faults or 2 * self.faults.total() >= sum(self.games)
 
     def add(self, *half_points: int) -> None:
         for each in half_points:
@@ -50,13 +58,3 @@ class Standing:
     def interval(self) -> tuple[float, float]:
         margin = Z_95 * math.sqrt(self._variance)
         return elo_of(self.score - margin), elo_of(self.score + margin)
-
-    def log_likelihood_ratio(self, hypotheses: Hypotheses) -> float:
-        """Weighs elo1 against elo0, with the score taken as normally distributed."""
-        low, high = map(score_of, hypotheses)
-        return ((self.score - low) ** 2 - (self.score - high) ** 2) / (2 * self._variance)
-
-    def accepted(self, hypotheses: Hypotheses) -> float | None:
-        """The Elo of the hypothesis that the SPRT has settled on, if it has."""
-        ratio = self.log_likelihood_ratio(hypotheses)
-        return hypotheses.elo1 if ratio >= SPRT_BOUND else hypotheses.elo0 if ratio <= -SPRT_BOUND else None

@@ -24,7 +24,12 @@ SHOWN_LINES, SHOWN_LETTERS = 8, 200
 OVERRUN_FACTOR, OVERRUN_NODES = 20, 100_000
 MIDDLEGAME = "r1bq1rk1/pp2bppp/2n1pn2/3p4/2PP4/2N2N2/PP2BPPP/R1BQ1RK1 w - - 0 10"
 
+CRASH, HANG, ILLEGAL_MOVE, LOSS_ON_TIME = FAULT_KINDS = "a crash", "a hang", "an illegal move", "time"
+
 chess.engine.LOGGER.addHandler(logging.NullHandler())  # it warns of each line that is not UCI
+
+
+Found = tuple[chess.Move, chess.engine.InfoDict]
 
 
 class EngineSetup(NamedTuple):
@@ -34,6 +39,14 @@ class EngineSetup(NamedTuple):
     nodes: int
     depth: int | None  # takes the place of the nodes
     timeout: float  # seconds for any one answer
+
+
+class EngineFault(TrainerError):
+    """Within a game, it loses that game."""
+
+    def __init__(self, message: str, kind: str = CRASH) -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 class Overrun(NamedTuple):
@@ -48,11 +61,21 @@ class _Transcribed(chess.engine.UciProtocol):
         super().__init__()
         self.output: deque[str] = deque(maxlen=1000)
         self.listener: Callable[[str], None] | None = None
+        self._report = ""  # the last with a score, and with an exact one if there has been any
 
-    def line_received(self, line: str) -> None:
+    def _line_received(self, line: str) -> None:
+        """python-chess would take longer to parse each of a short search's reports than the engine to write them."""
         self.output.append(line)
         if self.listener:
             self.listener(line)
+        if line.startswith("info"):
+            is_score = " score " in line and " string " not in line
+            if is_score and ("bound" not in line or not self._report or "bound" in self._report):
+                self._report = line
+            return
+        for each in filter(None, (self._report, line)):
+            super()._line_received(each)
+        self._report = ""
 
 
 def _abridged(line: str) -> str:
@@ -69,7 +92,7 @@ def _count_in(line: str, name: str) -> int:
 class Engine:
     def __init__(self, setup: EngineSetup, protocol: _Transcribed) -> None:
         self.setup, self._protocol = setup, protocol
-        self.net = Path()
+        self.net: Path | None = None  # otherwise its own
         self._lines_at_loading: list[str] = []
 
     @property
@@ -79,54 +102,64 @@ class Engine:
     @property
     def lines_on_net(self) -> list[str]:
         """What it printed while it loaded the net, and any later line that names the file."""
+        if not self.net:
+            return []
         later = [line for line in self._protocol.output if os.path.abspath(self.net) in line]
         return list(dict.fromkeys(self._lines_at_loading + later))
 
     def remarks_on_net(self) -> list[str]:
         """The same without the file's name, which may hold any word."""
-        return [line.replace(os.path.abspath(self.net), "").replace(self.net.name, "") for line in self.lines_on_net]
+        net = self.net or Path()
+        return [line.replace(os.path.abspath(net), "").replace(net.name, "") for line in self.lines_on_net]
 
-    def error(self, problem: str, lines: Sequence[str] | None = None) -> TrainerError:
+    def error(self, problem: str, lines: Sequence[str] | None = None, kind: str = CRASH) -> EngineFault:
         if lines is None:
             lines = [*self._protocol.output, self._protocol.buffer[1][-SHOWN_LETTERS:].decode(errors="replace")]
         last = [f"  | {_abridged(line)}" for line in lines if line.strip()][-SHOWN_LINES:]
         ending = "\n".join(["Its last output:", *last]) if last else "It printed nothing"
-        subject = " ".join(self.setup.command) + (f" with {self.net}" if self.net.name else "")
-        return TrainerError(f"{subject}: {problem}. {ending}")
+        subject = " ".join(self.setup.command) + (f" with {self.net}" if self.net else "")
+        return EngineFault(f"{subject}: {problem}. {ending}", kind)
 
     @asynccontextmanager
-    async def _watched(self, task: str, advice: str = "") -> AsyncIterator[None]:
+    async def _watched(
+        self, task: Callable[[], str], advice: str = "", clock: float | None = None
+    ) -> AsyncIterator[None]:
+        """`task` describes what went wrong, if anything does."""
         try:
-            async with asyncio.timeout(self.setup.timeout):
+            async with asyncio.timeout(clock or self.setup.timeout):
                 yield
         except TimeoutError:
-            raise self.error(f"no answer within the --timeout of {self.setup.timeout:g} s {task}{advice}") from None
+            if clock:
+                raise self.error(f"its time has run out {task()}", kind=LOSS_ON_TIME) from None
+            problem = f"no answer within the --timeout of {self.setup.timeout:g} s {task()}{advice}"
+            raise self.error(problem, kind=HANG) from None
         except chess.engine.EngineTerminatedError:
             status = await self._protocol.returncode
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise self.error(f"the engine ended ({cause}) {task}") from None
+            raise self.error(f"the engine ended ({cause}) {task()}") from None
         except chess.engine.EngineError as error:
-            raise self.error(f"{printable(str(error))}, {task}") from None
+            raise self.error(f"{printable(str(error))}, {task()}", kind=ILLEGAL_MOVE) from None
 
     async def start(self) -> None:
-        protocol, option = self._protocol, self.setup.net_option
-        async with self._watched("while starting"):
+        protocol = self._protocol
+        async with self._watched(lambda: "while starting"):
             await protocol.initialize()
             for name in self.setup.options:  # python-chess would not send what it takes for the default
                 protocol.config.pop(name, None)
             await protocol.configure(typed(self.setup.options, protocol.options))
             await protocol.ping()
+
+    async def load(self, net: Path) -> None:
+        protocol, option = self._protocol, self.setup.net_option
         if option not in protocol.options:
             texts = ", ".join(name for name, each in protocol.options.items() if each.type == "string") or "none"
             raise TrainerError(
                 f"{' '.join(self.setup.command)} has no option {option} for a net. Name the right one with "
                 f"--netOption; its options that take text: {printable(texts)}"
             )
-
-    async def load(self, net: Path) -> None:
         self.net = net
         self._protocol.output.clear()
-        async with self._watched("while loading the net"):
+        async with self._watched(lambda: "while loading the net"):
             await self._protocol.configure({self.setup.net_option: os.path.abspath(net)})
             await self._protocol.ping()
         self._lines_at_loading = [line for line in self._protocol.output if line.strip() not in ("", "readyok")]
@@ -161,13 +194,20 @@ class Engine:
             raise self.error(f"it ignores the limit of --nodes, and reported {nodes:,} for {limit:,}; give --depth")
         return Overrun(nodes, depth) if is_stopped else None
 
-    async def search(
-        self, board: chess.Board, game: object, advice: str = ""
-    ) -> tuple[chess.Move, chess.engine.InfoDict]:
+    async def search(self, board: chess.Board, game: object, advice: str = "") -> Found:
         """A new `game` makes the engine forget the last. `advice` is for the case that no answer comes."""
         depth = self.setup.depth
         limit = chess.engine.Limit(depth=depth) if depth else chess.engine.Limit(nodes=self.setup.nodes)
-        async with self._watched(f"in the position {board.fen()}", advice):
+        return await self.search_in_time(board, game, limit, None, advice)
+
+    async def search_in_time(
+        self, board: chess.Board, game: object, limit: chess.engine.Limit, seconds: float | None, advice: str = ""
+    ) -> Found:
+        if board.chess960 and "UCI_Chess960" not in self._protocol.options:
+            raise TrainerError(
+                f"{' '.join(self.setup.command)} has no option UCI_Chess960, and so cannot play {board.fen()}"
+            )
+        async with self._watched(lambda: f"in the position {board.fen()}", advice, seconds):
             result = await self._protocol.play(board, limit, game=game, info=chess.engine.INFO_SCORE)
             if not result.move:
                 raise chess.engine.EngineError("it gave no move")

@@ -6,13 +6,15 @@ UCI has no way to refuse an option. Some engines say so in words, and most then 
 import filecmp
 import functools
 import re
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import chess
 
 from cudatrainer.errors import TrainerError
-from cudatrainer.experiments.engine import Engine, running
+from cudatrainer.experiments.engine import Engine, EngineFault, running
 from cudatrainer.experiments.openings import at_random
 from cudatrainer.formats.net_files import container_of
 from cudatrainer.support.file_kinds import head_of
@@ -40,6 +42,7 @@ QUEEN_PROBES = (
 )
 # A few equal scores prove that two engines have one net, but it takes many equal moves.
 SCORED_PROBES, RANDOM_PROBES, PROBE_PLIES = 5, 100, 30
+JUNK_BYTES = 41
 WAY_ROUND = " (--trustNets plays all the same)"
 
 
@@ -65,9 +68,9 @@ def is_complaint(line: str) -> bool:
     return bool(COMPLAINT.search(REASSURANCE.sub("", line)))
 
 
-def refuse_complaints(engine: Engine) -> None:
+def refuse_complaints(engine: Engine, way_round: str = WAY_ROUND) -> None:
     if any(map(is_complaint, engine.remarks_on_net())):
-        raise engine.error(f"the engine refuses the net{WAY_ROUND}", engine.lines_on_net)
+        raise engine.error(f"the engine refuses the net{way_round}", engine.lines_on_net)
 
 
 async def _values_a_queen(engine: Engine) -> bool:
@@ -80,6 +83,7 @@ async def _stays_with(kept: Engine, offered: Engine) -> bool:
     """Whether an engine with the net of `kept` searches as before after it is given that of `offered`."""
     with suppress(TrainerError):  # an engine need not survive a second net
         async with running(kept.setup, kept.net) as trial:
+            assert offered.net
             await trial.load(offered.net)
             return await _search_alike(trial, kept)
     return False
@@ -108,19 +112,30 @@ async def _ignored(table: Sequence[Engine]) -> Engine | None:
     return None
 
 
-async def check_nets(table: Sequence[Engine]) -> None:
+async def _would_tell(engine: Engine) -> bool:
+    """Whether a file that is no net makes any difference to what it says, or ends it."""
+    assert engine.net
+    with tempfile.TemporaryDirectory() as folder, suppress(EngineFault):
+        (junk := Path(folder, engine.net.name)).write_bytes(bytes(JUNK_BYTES))
+        async with running(engine.setup, junk) as trial:
+            await trial.search(chess.Board(), object())
+            return _wording(trial) != _wording(engine)
+    return True
+
+
+async def check_loaded(engine: Engine, way_round: str = WAY_ROUND) -> None:
+    """For an engine that has no twin to compare it with. The file may be its built-in net, so that proves nothing."""
+    is_as_without = await _plays_its_own_net(engine)
+    refuse_complaints(engine, way_round)
+    if is_as_without and not await _would_tell(engine):
+        raise engine.error(
+            f"nothing shows that the engine has loaded the net, since it plays as without{way_round}",
+            engine.lines_on_net,
+        )
+
+
+async def _check_twins(table: Sequence[Engine]) -> None:
     first, second = table
-    # A compressed net has no certain size, and its engine checks the header's hash.
-    tells_width = (container := container_of(head_of(first.net))) and container.tells_width
-    if first.net.stat().st_size != second.net.stat().st_size and not tells_width:
-        log.warning(f"{first.net} and {second.net} differ in size: does one build of the engine read both?")
-    for engine in table:
-        is_sane = await _values_a_queen(engine)
-        refuse_complaints(engine)  # some engines load a net only when they first search
-        if not is_sane:
-            log.warning(f"with {engine.net}, the engine does not value a queen: is it built for this architecture?")
-    if filecmp.cmp(first.net, second.net, shallow=False):
-        return
     if await _search_alike(first, second):
         problem = f"{first.name} searches exactly alike with {first.net} and {second.net}: either it has not loaded "
         problem += f"them, or they give the same evals{WAY_ROUND}"
@@ -129,3 +144,22 @@ async def check_nets(table: Sequence[Engine]) -> None:
         raise ignored.error(
             f"the engine has not loaded the net, and plays with another{WAY_ROUND}", ignored.lines_on_net
         )
+
+
+async def check_nets(table: Sequence[Engine]) -> None:
+    first, second = table
+    nets = [engine.net for engine in table if engine.net]
+    is_one_build = len(nets) == 2 and first.setup.command == second.setup.command
+    # A compressed net has no certain size, and its engine checks the header's hash.
+    tells_width = is_one_build and (container := container_of(head_of(nets[0]))) and container.tells_width
+    if is_one_build and nets[0].stat().st_size != nets[1].stat().st_size and not tells_width:
+        log.warning(f"{first.net} and {second.net} differ in size: does one build of the engine read both?")
+    for engine in (each for each in table if each.net):
+        is_sane = await _values_a_queen(engine)
+        refuse_complaints(engine)  # some engines load a net only when they first search
+        if not is_sane:
+            log.warning(f"with {engine.net}, the engine does not value a queen: is it built for this architecture?")
+    if is_one_build and first.setup == second.setup and not filecmp.cmp(nets[0], nets[1], shallow=False):
+        return await _check_twins(table)
+    for engine in (each for each in table if each.net):
+        await check_loaded(engine)

@@ -6,6 +6,7 @@ from io import FileIO
 from pathlib import Path
 
 from cudatrainer.errors import TrainerError, file_errors
+from cudatrainer.support.atomic import append_whole
 
 # Two locks are told apart by their byte: one is held for a write, and the other is shared by all matches under way.
 WRITING_BYTE, IN_USE_BYTE = 0, 1
@@ -24,7 +25,7 @@ class PgnFile:
             file = self._file or self._open()
             fcntl.lockf(file, fcntl.LOCK_EX, 1, WRITING_BYTE)
             try:
-                _append_whole(file, games.encode())
+                _append_games(file, games.encode())
             finally:
                 fcntl.lockf(file, fcntl.LOCK_UN, 1, WRITING_BYTE)
 
@@ -47,14 +48,9 @@ class PgnFile:
             self._file.close()
 
 
-def _append_whole(file: FileIO, content: bytes) -> None:
+def _append_games(file: FileIO, content: bytes) -> None:
     size = file.seek(0, os.SEEK_END)
     if size:  # another program's last game may lack the blank line that must follow it
         ending = os.pread(file.fileno(), 2, max(size - 2, 0))
         content = b"\n" * (2 - len(ending) + len(ending.rstrip(b"\n"))) + content
-    try:
-        while content:
-            content = content[file.write(content) :]
-    except BaseException:
-        file.truncate(size)  # a full disk must not leave half a game
-        raise
+    append_whole(file, content)

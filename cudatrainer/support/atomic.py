@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -47,6 +48,17 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         os.fsync(file.fileno())
+
+
+def append_whole(file: FileIO, content: bytes) -> None:
+    """A full disk leaves none of it."""
+    size = file.seek(0, os.SEEK_END)
+    try:
+        while content:
+            content = content[file.write(content) :]
+    except BaseException:
+        file.truncate(size)
+        raise
 
 
 def atomic_copy(source: Path, path: Path) -> None:

@@ -23,6 +23,7 @@ from cudatrainer.dataset.importers.entries import (
     Bytes,
     Entries,
     is_en_passant_rank,
+    move_code,
     result_for_white,
     store,
     wide,
@@ -40,7 +41,7 @@ LOOK_BACK = 1
 MAX_CHUNK_BYTES = 100 << 20
 LONGEST_CHAIN = SEARCH_BYTES = 1 << 16
 BUFFER_ENTRIES = 1 << 20  # holds a usual chunk; a larger one is decoded twice, first only to check it
-PROMOTION, CASTLING = 1, 2  # kinds of move
+PROMOTION, CASTLING, EN_PASSANT = 1, 2, 3  # kinds of move
 MORE_FOLLOW = 0b10000_10000_10000_10000
 WHITE_CORNERS, RANK_FIVE = 0x81, 0xFF << 32
 
@@ -147,6 +148,7 @@ def _decode_chain(data: Bytes, at: int, entries: Entries, count: int) -> tuple[i
             score = change - score << 48 >> 48
         entry = entries[np.uint64(count + k)]
         store(entry, state, (ply + k >> 1) + 1, score * (1 - 2 * state.black_to_move), result)
+        entry.move = move_code(move)
         entry.drop = NOISY_MOVE * (move.origin != move.target and is_noisy(state, move))
         if continuations:  # a lone position need not have a move
             state, is_legal = play(state, move, is_in_reach)

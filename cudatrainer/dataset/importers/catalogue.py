@@ -1,5 +1,6 @@
 """The formats that can be read. Their readers are in `readers.py`, so that `--help` can list them without numba."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from cudatrainer.support import values
@@ -19,6 +20,10 @@ class Format(NamedTuple):
     @property
     def has_games(self) -> bool:
         return self.unit in ("chunk", "game")
+
+    @property
+    def has_moves(self) -> bool:
+        return self.has_games or self.is_stockfishs
 
     @property
     def has_records(self) -> bool:
@@ -45,6 +50,8 @@ FORMATS = {
     )
 }
 CAISSA = FORMATS["caissa"]
+WRITTEN = "caissa", "viri", "binpack", "bullet", "marlin", "bullet-text"
+WRITTEN_SUFFIXES = {".vf": "viri", ".binpack": "binpack", ".bf": "bullet", ".marlin": "marlin", ".txt": "bullet-text"}
 COLUMNS = "fen", "score", "mate", "result"
 
 
@@ -63,6 +70,13 @@ def format_named(name: str) -> Format:
     if short not in FORMATS:
         raise ValueError(f"one of {', '.join(FORMATS)}")
     return FORMATS[short]
+
+
+def written_format_named(name: str) -> Format:
+    with suppress(ValueError):
+        if (format := format_named(name)).name in WRITTEN:
+            return format
+    raise ValueError(f"one of {', '.join(WRITTEN)}")
 
 
 def result_codes(text: str) -> tuple[float, ...]:

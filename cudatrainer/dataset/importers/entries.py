@@ -9,7 +9,7 @@ from cudatrainer.board import records
 from cudatrainer.board.bitboards import Board
 from cudatrainer.board.bits import int64
 from cudatrainer.board.fen import NO_EN_PASSANT
-from cudatrainer.board.moves import State
+from cudatrainer.board.moves import Move, State, en_passant_at
 from cudatrainer.board.records import BLACK_WINS, DRAW, NOT_A_SCORE, UNKNOWN, WHITE_WINS
 from kernels.cpu.inlining import inline
 from kernels.cpu.simd import lowest_bit, popcount
@@ -27,6 +27,9 @@ ENTRY = np.dtype(
         ("tablebase", "u1"),
         ("was_movers", "u1"),  # the score was given for the mover, in a format that does not always give it so
         ("drop", "u1"),  # a rule that only the reader can see, or KEPT
+        ("lacks_score", "u1"),  # then that is 0, and the result stands as the tablebase's too
+        ("move", "u2"),  # as `move_code` packs it; 0 for none
+        ("inner_rooks", "u2"),  # Chess960's other castling rooks: a bit for each file, and Black's in the high byte
     ],
     align=True,
 )
@@ -116,11 +119,46 @@ def castling_rights(rooks: int) -> int:
 
 
 @inline
+def inner_rooks(rooks: int) -> int:
+    return rooks & 0x7E | rooks >> 48 & 0x7E00
+
+
+@inline
+def move_code(move: Move) -> int:
+    return move.origin | move.target << 6 | move.promotion << 12 | move.castles << 15
+
+
+@inline
+def move_of(entry: Entry) -> Move:
+    code = wide(entry.move)
+    return Move(code & 63, code >> 6 & 63, code >> 12 & 7, code >> 15 != 0)
+
+
+@inline
+def state_of(entry: Entry) -> State:
+    """With only those castling rights that have their rook and king, and en passant only if it can be played."""
+    board, black, rights, inner = (
+        board_of(entry),
+        wide(entry.black_to_move),
+        wide(entry.castling),
+        wide(entry.inner_rooks),
+    )
+    kings, rooks = board.ones & board.fours, board.ones & board.twos
+    white_rooks = ((rights & 1) << 7 | rights >> 1 & 1 | inner & 0xFF) & rooks & ~board.black
+    black_rooks = (((rights & 4) << 5 | rights >> 3 & 1 | inner >> 8) << 56) & rooks & board.black
+    rooks = white_rooks * (kings & ~board.black & 0xFF != 0) | black_rooks * ((kings & board.black) >> 56 != 0)
+    passed = wide(entry.en_passant) + 40 - 24 * black
+    en_passant = en_passant_at(board, black, passed) if entry.en_passant < 8 else 0
+    return State(board, black, rooks, en_passant, wide(entry.clock))
+
+
+@inline
 def store(entry: Entry, state: State, fullmove: int, score: int, result: int) -> None:
     """Fills an entry from a valid state, with White's score and a record's result code."""
     entry.occupied, entry.ones, entry.twos, entry.fours, entry.black = state.board
     entry.black_to_move, entry.clock, entry.fullmove = state.black_to_move, state.clock, fullmove
-    entry.castling = castling_rights(state.castling_rooks)
+    rooks = state.castling_rooks
+    entry.castling, entry.inner_rooks, entry.move, entry.lacks_score = castling_rights(rooks), inner_rooks(rooks), 0, 0
     entry.en_passant = lowest_bit(state.en_passant) & 7 if state.en_passant else NO_EN_PASSANT
     entry.score, entry.result, entry.tablebase, entry.was_movers, entry.drop = score, result, UNKNOWN, 0, KEPT
 

@@ -14,6 +14,7 @@ from cudatrainer.dataset.importers.entries import (
     FEW_PIECES,
     IN_CHECK,
     KEPT,
+    NO_MOVE_NUMBER,
     NO_RESULT,
     PLACEHOLDER,
     Entries,
@@ -72,19 +73,56 @@ def write_record(entry: Entry, scale: float, estimates_move_number: bool, record
     records[index, 3] = high_codes >> 32 & 0xFFFFFFFF | labels << 32
 
 
+@inline
+def _first_rule(entry: Entry) -> int:
+    """That drops it."""
+    rule = wide(entry.drop)
+    if abs(entry.score) >= NOT_A_SCORE and rule != NO_RESULT:
+        return PLACEHOLDER
+    if rule != KEPT:
+        return rule
+    is_check = is_in_check(board_of(entry), wide(entry.black_to_move))
+    return IN_CHECK if is_check else FEW_PIECES * (popcount(entry.occupied) < FEWEST_PIECES)
+
+
+@compiled
+def rules_of(entries: Entries) -> NDArray[np.uint8]:
+    rules = np.empty(len(entries), np.uint8)
+    for index in range(len(entries)):
+        rules[index] = _first_rule(entries[index])
+    return rules
+
+
+@compiled
+def checks_among(entries: Entries) -> NDArray[np.bool_]:
+    checks = np.empty(len(entries), np.bool_)
+    for index in range(len(entries)):
+        checks[index] = is_in_check(board_of(entries[index]), wide(entries[index].black_to_move))
+    return checks
+
+
+@compiled
+def _treat_in_place(entries: Entries, treatment: Treatment) -> None:
+    for index in range(len(entries)):
+        entry = entries[index]
+        entry.score = _scaled(wide(entry.score), treatment.score_scale)
+        if treatment.estimate_move_numbers:
+            entry.fullmove = NO_MOVE_NUMBER
+
+
+def treated(entries: Entries, treatment: Treatment) -> Entries:
+    """Those that are kept, for a format that does not turn the board."""
+    kept = entries.copy() if treatment.keep_all else entries[rules_of(entries) == KEPT]
+    _treat_in_place(kept, treatment)
+    return kept
+
+
 @compiled
 def _normalise(entries: Entries, treatment: Treatment, records: Records, by_rule: NDArray[np.int64]) -> int:
     count = 0
     for index in range(len(entries)):
         entry = entries[index]
-        rule = wide(entry.drop)
-        if treatment.keep_all:
-            rule = KEPT
-        elif abs(entry.score) >= NOT_A_SCORE and rule != NO_RESULT:
-            rule = PLACEHOLDER
-        elif rule == KEPT:
-            is_check = is_in_check(board_of(entry), wide(entry.black_to_move))
-            rule = IN_CHECK if is_check else FEW_PIECES * (popcount(entry.occupied) < FEWEST_PIECES)
+        rule = KEPT if treatment.keep_all else _first_rule(entry)
         by_rule[rule] += 1
         if rule == KEPT:
             write_record(entry, treatment.score_scale, treatment.estimate_move_numbers, records, count)

@@ -258,6 +258,7 @@ class LineParser:
             self._needs_scores = 2 * int(lacks_score.sum()) <= len(entries)
         # A tablebase's result is the whole target, whatever lambda is.
         entries["score"][lacks_score], entries["tablebase"][lacks_score] = 0, results[lacks_score]
+        entries["lacks_score"] = lacks_score
         is_nonsense = (results == NONSENSE) | lacks_score & (results == UNKNOWN)
         faults = np.where(is_nonsense, BAD_RESULT_TEXT, MISSING_SCORE * (lacks_score & bool(self._needs_scores)))
         return faults.astype(np.uint8)

@@ -14,10 +14,21 @@ import chess.pgn
 import numpy as np
 
 from cudatrainer.board.fen import NO_EN_PASSANT
+from cudatrainer.board.moves import Move
 from cudatrainer.board.records import BLACK_WINS, DRAW, UNKNOWN, WHITE_WINS
 from cudatrainer.dataset.importers.catalogue import Dialect
 from cudatrainer.dataset.importers.comments import DECIMAL_COMMA, looks_like_a_score, scores_in
-from cudatrainer.dataset.importers.entries import ENTRY, NO_MOVE_NUMBER, NO_RESULT, NOISY_MOVE, Entries, castling_rights
+from cudatrainer.dataset.importers.entries import (
+    ENTRY,
+    KEPT,
+    NO_MOVE_NUMBER,
+    NO_RESULT,
+    NOISY_MOVE,
+    Entries,
+    castling_rights,
+    inner_rooks,
+    move_code,
+)
 from cudatrainer.dataset.importers.lines import read_blocks
 from cudatrainer.dataset.importers.source import Source
 from cudatrainer.dataset.importers.tally import Tally
@@ -111,14 +122,24 @@ def legal_move(board: chess.Board, text: str) -> chess.Move:
     raise ValueError(f"{text[:20]!r} is not a legal move at move {board.fullmove_number}")
 
 
-def _unlabelled(board: chess.Board) -> dict[str, int | None]:
+def entry_fields(board: chess.Board) -> dict[str, int | None]:
+    """Without a score, a result or a move."""
     planes = board.knights | board.rooks | board.kings, board.bishops | board.rooks, board.queens | board.kings
     words = (word - (word >> 63 << 64) for word in (board.occupied, *planes, board.occupied_co[chess.BLACK]))
-    rights = castling_rights.py_func(board.clean_castling_rights())
+    rooks = board.clean_castling_rights()
     file = board.ep_square % 8 if board.ep_square and board.has_legal_en_passant() else NO_EN_PASSANT
     counters = min(board.fullmove_number, 0xFFFF), min(board.halfmove_clock, 0xFFFF)
-    values = *words, None, *counters, board.turn == chess.BLACK, rights, file, UNKNOWN, UNKNOWN, 0, 0
+    state = board.turn == chess.BLACK, castling_rights.py_func(rooks), file
+    values = *words, None, *counters, *state, UNKNOWN, UNKNOWN, 0, KEPT, 0, 0, inner_rooks.py_func(rooks)
     return dict(zip(ENTRY.names or (), values, strict=True))
+
+
+def move_fields(board: chess.Board, move: chess.Move) -> dict[str, int]:
+    target, castles = move.to_square, board.is_castling(move)
+    if castles and not board.rooks >> target & 1:  # in standard chess, python-chess names the king's square
+        target = target & 56 | 7 * (target > move.from_square)
+    code = move_code.py_func(Move(move.from_square, target, (move.promotion or chess.PAWN) - chess.PAWN, castles))
+    return {"move": code, "drop": NOISY_MOVE * bool(move.promotion or board.is_capture(move))}
 
 
 def _entries(game: Game, unread: list[str]) -> Entries:
@@ -131,7 +152,7 @@ def _entries(game: Game, unread: list[str]) -> Entries:
     if len(results) > 1:
         raise ValueError(f"it ends with {game.ending}, but its Result tag says {game.tags['Result']}")
     board = first_board(game.tags)
-    positions = [_unlabelled(board)]
+    positions = [entry_fields(board)]
     scores = iter(scores_in([token for token in game.tokens if token[0] == "{"]))
     doubtful: dict[int, str] = {}  # by ply
     scored = {0}
@@ -147,9 +168,9 @@ def _entries(game: Game, unread: list[str]) -> Entries:
                 doubtful[ply] = token
         elif text := DECORATION.sub("", token):
             move = legal_move(board, text)
-            positions[-1]["drop"] = NOISY_MOVE * bool(move.promotion or board.is_capture(move))
+            positions[-1].update(move_fields(board, move))
             board.push(move)
-            positions.append(_unlabelled(board))
+            positions.append(entry_fields(board))
     unread += [comment for ply, comment in doubtful.items() if ply not in scored]
     entries = np.array([tuple(fields.values()) for fields in positions if fields["score"] is not None], ENTRY)
     if 0 < len(game.tags.get("FEN", "").split()) < 6:

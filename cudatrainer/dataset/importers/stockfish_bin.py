@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from cudatrainer.board.bitboards import Board, board_fault, with_piece
 from cudatrainer.board.moves import Move, State, is_noisy
-from cudatrainer.board.records import BAD_KINGS, BAD_PIECE, BAD_RESULT, BLACK, KING, QUEEN, VALID, Records
+from cudatrainer.board.records import BAD_KINGS, BAD_PIECE, BAD_RESULT, BLACK, KING, KNIGHT, QUEEN, VALID, Records
 from cudatrainer.dataset.importers.entries import (
     BAD_EN_PASSANT,
     BAD_PADDING,
@@ -13,6 +13,7 @@ from cudatrainer.dataset.importers.entries import (
     Entries,
     Entry,
     is_en_passant_rank,
+    move_code,
     result_for_white,
     store,
 )
@@ -23,7 +24,7 @@ from cudatrainer.support.compile_cache import compiled
 from kernels.cpu.inlining import inline
 
 RECORD_BYTES, STREAM_WORDS = 40, 4
-PROMOTION, EN_PASSANT = 1, 2  # kinds of move
+PROMOTION, EN_PASSANT, CASTLING = 1, 2, 3  # kinds of move
 
 
 @inline
@@ -68,7 +69,9 @@ def _decode_record(record: Records, entry: Entry) -> int:
     score, word = (labels << 48 >> 48) * (1 - 2 * black), labels >> 16 & 0xFFFF
     store(entry, state, counters >> 6 & 0xFFFF, score, result_for_white(result, black))
     entry.castling, kind = rights, word >> 14
-    if word and (kind == EN_PASSANT or is_noisy(state, Move(word >> 6 & 63, word & 63, int(kind == PROMOTION), False))):
+    move = Move(word >> 6 & 63, word & 63, (KNIGHT + (word >> 12 & 3)) * (kind == PROMOTION), kind == CASTLING)
+    entry.move = move_code(move)
+    if word and (kind == EN_PASSANT or is_noisy(state, move)):
         entry.drop = NOISY_MOVE
     return VALID
 

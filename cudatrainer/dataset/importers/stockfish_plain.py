@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudatrainer.board.fen import NO_EN_PASSANT
+from cudatrainer.board.moves import Move
 from cudatrainer.dataset.importers.catalogue import Dialect
 from cudatrainer.dataset.importers.entries import (
     FAULTS,
@@ -14,6 +15,7 @@ from cudatrainer.dataset.importers.entries import (
     NOISY_MOVE,
     UNREADABLE_LINE,
     Entries,
+    move_code,
     turn_results,
     turn_scores,
 )
@@ -36,7 +38,7 @@ class Record(NamedTuple):
     text: str  # in bullet's layout, but with labels for the side to move
     origin: int  # 0 and 0 without a move
     target: int
-    promotes: bool
+    promotion: int
     fullmove: int
 
 
@@ -54,13 +56,13 @@ def _record(line: int, values: dict[str, str]) -> Record:
         raise ValueError("a stray #")
     origin, target, promotion = move.groups() if move and move[1] else ("a1", "a1", "")
     fullmove = int(ply) // 2 + 1 if ply else NO_MOVE_NUMBER
-    return Record(line, text, SQUARES[origin], SQUARES[target], bool(promotion), fullmove)
+    return Record(line, text, SQUARES[origin], SQUARES[target], " nbrq".index(promotion or " "), fullmove)
 
 
 def _entries(records: list[Record], parser: LineParser) -> Entries:
     lines, texts, *columns = zip(*records, strict=True)
     entries, good = parser.parse("\n".join(texts), lines)
-    origin, target, promotes, fullmove = np.array(columns, np.int64)[:, good]
+    origin, target, promotion, fullmove = np.array(columns, np.int64)[:, good]
     black = entries["black_to_move"] == 1
     turn_scores(entries)
     turn_results(entries)
@@ -70,7 +72,10 @@ def _entries(records: list[Record], parser: LineParser) -> Entries:
     en_passant = (
         by_pawn & (entries["en_passant"] != NO_EN_PASSANT) & (target == 40 - 24 * black + entries["en_passant"])
     )
-    entries["drop"][(origin != target) & ((enemies >> target & 1 == 1) | en_passant | (promotes == 1))] = NOISY_MOVE
+    entries["drop"][(origin != target) & ((enemies >> target & 1 == 1) | en_passant | (promotion > 0))] = NOISY_MOVE
+    castles = ((entries["ones"] & entries["fours"]) >> origin & 1 == 1) & (np.abs(target - origin) == 2)
+    target = np.where(castles, origin & 56 | 7 * (target > origin), target)
+    entries["move"] = move_code.py_func(Move(origin, target, promotion, castles))
     return entries
 
 

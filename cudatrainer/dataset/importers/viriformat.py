@@ -14,6 +14,7 @@ from cudatrainer.dataset.importers.entries import (
     UNFINISHED,
     Bytes,
     Entries,
+    move_code,
     store,
     typical_move_number,
     wide,
@@ -30,7 +31,7 @@ START_BYTES, MOVE_BYTES = 32, 4
 LOOK_BACK = MOVE_BYTES  # a game is found by the end of the one before it
 MAX_MOVES = 65536
 WINDOW_BYTES = START_BYTES + MOVE_BYTES * (MAX_MOVES + 1)  # the longest game
-CASTLING, PROMOTION = 2, 3  # kinds of move
+EN_PASSANT, CASTLING, PROMOTION = 1, 2, 3  # kinds of move
 
 
 @inline
@@ -53,8 +54,9 @@ def _decode_game(data: Bytes, at: int, entries: Entries, count: int) -> tuple[in
             return VALID, place + MOVE_BYTES, count
         kind = both >> 14 & 3
         move = Move(both & 63, both >> 6 & 63, (KNIGHT + (both >> 12 & 3)) * (kind == PROMOTION), kind == CASTLING)
-        store(entries[count], state, fullmove, both >> 16, result)
-        entries[count].drop = NOISY_MOVE * is_noisy(state, move)
+        entry = entries[np.uint64(count)]
+        store(entry, state, fullmove, both >> 16, result)
+        entry.move, entry.drop = move_code(move), NOISY_MOVE * is_noisy(state, move)
         count += 1
         fullmove += state.black_to_move
         state, is_legal = play(state, move, can_reach(state, move))
