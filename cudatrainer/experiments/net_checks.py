@@ -113,13 +113,12 @@ async def _ignored(table: Sequence[Engine]) -> Engine | None:
 
 
 async def _would_tell(engine: Engine) -> bool:
-    """Whether a file that is no net makes any difference to what it says, or ends it."""
+    """Whether a file that is no net makes any difference to what it says or plays, or ends it."""
     assert engine.net
     with tempfile.TemporaryDirectory() as folder, suppress(EngineFault):
         (junk := Path(folder, engine.net.name)).write_bytes(bytes(JUNK_BYTES))
         async with running(engine.setup, junk) as trial:
-            await trial.search(chess.Board(), object())
-            return _wording(trial) != _wording(engine)
+            return not await _search_alike(trial, engine) or _wording(trial) != _wording(engine)
     return True
 
 

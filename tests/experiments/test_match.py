@@ -73,9 +73,10 @@ def test_whole_games_do_not_depend_on_how_many_are_played_at_once(match):
 
 
 def test_the_sprt_stops_the_match(match):
-    assert "H1 accepted" in match(900, 400, "--sprt", "0,100").out and len(games_in()) < 16
-    assert "H0 accepted" in match(400, 900, "--sprt", "0,100").out
-    assert "undecided" in match(900, 900, "--sprt", "-1,1", "--games", 2).out
+    flags = "--sprt", "-100,190", "--sprtModel", "logistic"
+    assert "-100 against 190 logistic Elo: H1 accepted" in match(900, 400, *flags).out and len(games_in()) < 16
+    assert "H0 accepted" in match(400, 900, *flags).out
+    assert "-1 against 1 normalized Elo: undecided" in match(900, 900, "--sprt", "-1,1", "--games", 2).out
 
 
 def test_names_stay_text(match):
@@ -86,19 +87,67 @@ def test_names_stay_text(match):
 @pytest.mark.parametrize(
     ("net", "problem", "last_output"),
     [
-        ("crash", "the engine ended (Killed) in the position", "assertion failed: accumulator"),
         ("hang", "no answer within the --timeout of 3 s", "info string thinking"),
         ("refuse", "refuses the net", "Failed to load: wrong size"),
         ("illegal", "a1a1", "bestmove a1a1"),
     ],
 )
-def test_a_failing_engine_is_an_error_with_its_last_output(match, net, problem, last_output):
+def test_an_engine_that_fails_before_the_games_is_an_error_with_its_last_output(match, net, problem, last_output):
     Path("match.pgn").write_text("an earlier match")
     outcome = match(400, net, "--overwrite", "--timeout", 3 if net == "hang" else 60)
     error, *lines = outcome.err.splitlines()
     assert outcome.status == 1 and error.startswith("error: ") and "b.pnn" in error and problem in error
     assert f"  | {last_output}" in lines[-2:]
     assert Path("match.pgn").read_text() == "an earlier match"
+
+
+def test_a_fault_loses_its_game_and_is_counted(match):
+    outcome = match(400, "stumbles", "--games", 4)
+    assert_warned(outcome, "pair 1 is forfeited", "a1a1")
+    assert "Games 4: 1 won, 1 drawn, 2 lost" in outcome.out and "b.pnn has lost 1 by an illegal move" in outcome.out
+    assert [game.headers["Ending"] for game in games_in()][:2] == ["an illegal move", "checkmate"]
+
+
+def test_many_faults_end_the_match_with_the_cause_and_no_elo(match):
+    outcome = match(400, "crash")
+    assert outcome.status == 1 and "b.pnn has lost 5 by a crash" in outcome.out and "interval" not in outcome.out
+    last = outcome.err.partition("error: too many games have been forfeited")[2]
+    assert "the engine ended (Terminated)" in last and "assertion failed: accumulator" in last
+
+
+def test_the_clocks_run_and_a_flag_loses(match):
+    outcome = match(400, "slow", "--games", 2, "--tc", "40/0.5+0.25", "--optionA", "Log=a.log")
+    assert "at a time control of 40/0.5+0.25" in outcome.out and "b.pnn has lost 1 by time" in outcome.out
+    assert "go wtime 500 btime 500 winc 250 binc 250 movestogo 40" in Path("a.log").read_text()
+    assert "b.pnn" not in Path("a.log").read_text()
+    match(400, 400, "--games", 2, "--tc", "100+10", "--optionB", "Log=b.log")
+    clocks = [int(line.split()[2]) for line in Path("b.log").read_text().splitlines() if line.startswith("go wtime")]
+    assert 105_000 < clocks[0] < 110_000 and 115_000 < clocks[1] < 120_000  # White has moved once, and then twice
+
+
+def test_each_side_has_its_own_engine_and_must_load_its_net(match):
+    assert "1 won" in match(900, 400, "--games", 2, "--engineB", ENGINE).out
+    assert_refused(match(900, 400, "--engineB", ENGINE, "--optionB", "IgnoreNet=true"), "b.pnn", "nothing shows")
+    assert "1 won" in match(900, 400, "--games", 2, names=("builtin", "b.pnn")).out
+
+
+def test_adjudication_ends_a_game_by_its_scores(match):
+    match(400, 400, "--games", 2, "--winAt", "200,3")
+    assert [(g.headers["Result"], g.headers["Ending"], len(list(g.mainline()))) for g in games_in()] == 2 * [
+        ("1-0", "adjudication", 3)
+    ]
+    match(400, 400, "--games", 2, "--drawAt", "400,2", "--overwrite")
+    assert {(game.headers["Result"], game.headers["Ending"]) for game in games_in()} == {("1/2-1/2", "adjudication")}
+
+
+def test_the_same_command_carries_on_and_a_changed_net_does_not(match):
+    whole = match(900, 400, "--games", 8, "--pgn", "whole.pgn").out
+    match(900, 400, "--games", 4)
+    second = match(900, 400, "--games", 8).out
+    assert "has 4 games of this match already" in second and second.splitlines()[2:-1] == whole.splitlines()[1:-1]
+    assert Path("match.pgn").read_text() == Path("whole.pgn").read_text()
+    assert "Games 8: 4 won" in match(900, 400, "--games", 8).out and len(games_in()) == 8
+    assert "Games 2:" in match(901, 400, "--games", 2).out and len(games_in()) == 10
 
 
 def test_an_engine_that_ignores_or_misreads_a_net_is_noticed(match):

@@ -2,6 +2,7 @@
 A real net gives the queen a value of its own.
 
 The switches make it behave as other engines do, and `Says` is what it prints after it has loaded a net.
+`Log` names a file for the commands that it gets.
 """
 
 import os
@@ -28,10 +29,16 @@ def score_after(board, move, queen):
 
 
 def go(board, net, options):
-    if net == "crash" and board.move_stack:
+    is_in_a_game = bool(board.move_stack)
+    if net == "slow" and is_in_a_game:
+        time.sleep(1)
+    if net == "stumbles" and is_in_a_game and not Path("stumbled").exists():
+        Path("stumbled").touch()
+        return "bestmove a1a1"
+    if net == "crash" and is_in_a_game:
         print("assertion failed: accumulator", file=sys.stderr, flush=True)
-        os.kill(os.getpid(), signal.SIGKILL)
-    if net == "hang" or (net == "tires" and board.move_stack and Path("match.pgn").exists()):
+        os.kill(os.getpid(), signal.SIGTERM)
+    if net == "hang" or (net == "tires" and is_in_a_game and Path("match.pgn").exists()):
         Path("busy.pid").write_text(str(os.getpid()))
         print("info string thinking", flush=True)
         time.sleep(60)
@@ -57,10 +64,13 @@ def load(path, net, options):
 def main():
     net, board, options, held = "", chess.Board(), {}, ""
     for line in sys.stdin:
+        if options.get("Log"):
+            with open(options["Log"], "a") as log:
+                log.write(line)
         setup, _, moves = line.strip().partition(" moves ")
         if setup == "uci":
             print('id name Tiny "one" ply\noption name EvalFile type string default <empty>')
-            print("option name Says type string default <empty>")
+            print("option name Says type string default <empty>\noption name Log type string default <empty>")
             for name in (*SWITCHES, "Ponder", "UCI_Chess960"):
                 print(f"option name {name} type check default false")
             print("uciok")
