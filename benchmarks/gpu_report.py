@@ -6,7 +6,6 @@ It goes on past a failure, and ends within the time limit. Its status is 1 if an
 import argparse
 import importlib.util
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -21,6 +20,7 @@ from cuda.pathfinder import find_nvidia_binary_utility
 from cudatrainer.cli.options import add_setting, checked
 from cudatrainer.device import toolkit  # noqa: F401 (it points NVIDIA's search at the system's toolkit)
 from cudatrainer.settings import Settings
+from cudatrainer.support.platforms import HANG_UP, allowed_cores, join_command, kill_with_children
 from cudatrainer.support.values import number
 from cudatrainer.support.version import __version__
 
@@ -90,8 +90,8 @@ def _run(command: list[str], seconds: float, report: TextIO) -> str:
     except subprocess.TimeoutExpired:
         return "FAILED: out of time"
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # with all that it has started
+        if process.returncode is None:
+            kill_with_children(process.pid)
         with suppress(subprocess.TimeoutExpired):  # a hung card may not let go of it
             process.wait(2)
     return f"FAILED with status {status}" if status else "ok"
@@ -104,7 +104,7 @@ def run_steps(steps: list[Step], seconds: float, report: TextIO) -> bool:
         began, outcome = time.monotonic(), f"skipped: {step.lacks}"
         print(f"\n===== {step.name}", file=report, flush=True)
         if not step.lacks:
-            print(f"$ {shlex.join(step.command)}", file=report, flush=True)
+            print(f"$ {join_command(step.command)}", file=report, flush=True)
             shares = sum(later.share for later in steps[index:] if not later.lacks)
             outcome = _run(step.command, (deadline - began) * step.share / shares, report)
             outcome += f" ({time.monotonic() - began:.0f} s)"
@@ -130,13 +130,13 @@ def main() -> None:
     add_setting(parser, "batch_size", Settings().batch_size, "positions a step")
     arguments = parser.parse_args()
     path = arguments.folder / time.strftime("gpu-report-%Y%m%d-%H%M%S.txt")
-    for ending in (signal.SIGTERM, signal.SIGHUP):
+    for ending in (signal.SIGTERM, HANG_UP):
         if signal.getsignal(ending) == signal.SIG_DFL:  # not under nohup
             signal.signal(ending, signal.default_int_handler)  # so that the running step ends too
     try:
         arguments.folder.mkdir(parents=True, exist_ok=True)
-        with open(path, "a") as report:
-            print(f"cudatrainer {__version__} {_commit()}, {len(os.sched_getaffinity(0))} cores", file=report)
+        with open(path, "a", encoding="utf-8") as report:
+            print(f"cudatrainer {__version__} {_commit()}, {len(allowed_cores())} cores", file=report)
             steps = steps_for(arguments.accumulatorSize, arguments.batchSize)
             passed = run_steps(steps, 60 * arguments.minutes * (1 - RESERVE), report)
     except OSError as error:

@@ -5,7 +5,6 @@ Standard library only. As a script, `environment.py EXTRA ...` prints the interp
 
 import configparser
 import contextlib
-import fcntl
 import importlib.metadata
 import importlib.util
 import json
@@ -14,12 +13,15 @@ import re
 import runpy
 import subprocess
 import sys
+from io import FileIO
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
-VENV_PYTHON = VENV / "bin" / "python"
+PLATFORM = SimpleNamespace(**runpy.run_path(str(ROOT / "cudatrainer" / "support" / "platforms.py")))
+VENV_PYTHON = VENV / PLATFORM.VENV_PYTHON
 INSTALLED = VENV / "cudatrainer-requirements.json"
 CUDA_EXTRAS = {"cu12", "cu13"}
 COMMAND_EXTRAS = {
@@ -36,19 +38,20 @@ TEST_EXTRAS = "test", "cuda", "pgn", "plot", "mpi", "tensorboard"
 # cuda-python is only a metapackage, and a server often has its parts without it.
 MODULES = {"cuda-python": "cuda.bindings", "cuda-core": "cuda.core", "pyyaml": "yaml", "pytest-xdist": "xdist"}
 ONLY_FOR_CONVERTING = "xopen"  # a Python that lacks it can still train
-NOT_MODULES = {"mpich", "nvidia-cuda-nvdisasm", "types-PyYAML", "import-linter"}
+NOT_MODULES = {"mpich", "nvidia-cuda-nvdisasm", "types-psutil", "types-PyYAML", "import-linter"}
 
 
 def requirements(extras: set[str]) -> list[str]:
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
     lists = [config["options"]["install_requires"], *(config["options.extras_require"][e] for e in extras)]
-    return sorted({line for text in lists for line in text.splitlines() if line})
+    lines = {line for text in lists for line in text.splitlines() if line}
+    return sorted(line.partition(";")[0] for line in lines if f'sys_platform != "{sys.platform}"' not in line)
 
 
 def driver_extra() -> str | None:
     """The CUDA extra that suits the NVIDIA driver, or None without a driver."""
-    version = runpy.run_path(str(ROOT / "cudatrainer" / "device" / "nvidia_driver.py"))["driver_version"]()
+    version = PLATFORM.driver_version()
     if version is None:
         return None
     return "cu13" if version[0] >= 13 else "cu12"
@@ -134,8 +137,7 @@ def missing_extras(wanted: set[str], needs_cuda: bool) -> set[str] | None:
 def update_venv(wanted: set[str], needs_cuda: bool) -> None:
     if missing_extras(wanted, needs_cuda) is None:
         return
-    with open(ROOT / ".venv.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileIO(ROOT / ".venv.lock", "a") as lock, PLATFORM.locked_byte(lock):
         extras = missing_extras(wanted, needs_cuda)
         if extras is None:
             return
@@ -153,7 +155,7 @@ def update_venv(wanted: set[str], needs_cuda: bool) -> None:
 def hand_over(python: Path, *arguments: str) -> NoReturn:
     """Becomes `python`, with this checkout ahead of any installed copy and of the working folder."""
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    os.execv(python, [str(python), "-P", *arguments])
+    sys.exit(PLATFORM.become([str(python), "-P", *arguments]))
 
 
 if __name__ == "__main__":

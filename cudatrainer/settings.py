@@ -1,8 +1,8 @@
 """Every setting of a run, defined once. The flags, the YAML keys and their checks all come from here."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from enum import Enum
+from dataclasses import InitVar, dataclass, field, fields
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
@@ -27,9 +27,9 @@ from kernels.limits import MAX_OUTPUT_BUCKETS, MAX_WIDTH, WIDTH_MULTIPLE
 
 
 class Kind(Enum):
-    RECIPE = "recipe: shapes the net or the .tsv tables, and is kept in the checkpoint"
-    START = "start: applied once in a run's life"
-    PROCESS = "process: free to change whenever a run is continued"
+    RECIPE = auto()  # shapes the net or the .tsv tables, and is kept in the checkpoint
+    START = auto()  # applied once in a run's life
+    PROCESS = auto()  # free to change whenever a run is continued
 
 
 class Option(NamedTuple):
@@ -64,7 +64,7 @@ RECIPES = CAISSA, _, NNUE_PYTORCH, AUTO = "caissa", "bullet", "nnue-pytorch", "a
 # A stage has these besides the recipe and the start options.
 STAGE_KEYS = {"name": values.matching(r"\w[\w.-]{0,63}", "a folder's name, of letters, digits, ., _ and -")}
 STAGE_KEYS["startFrom"] = values.word_of(["checkpoint", "net"])
-UNIFORM = "uniform"
+UNIFORM, WDL = "uniform", "wdl"
 RANDOM_START = "init", "ft_init", "factorizer_init", "threat_init"
 FIRST_STAGE_ONLY = "net", "net_arch", "resume", "restart_schedule", *RANDOM_START
 # A value of each of these goes with the values that those others had when it was given.
@@ -151,11 +151,12 @@ class Settings:
         "trainingLength", 150.0, values.billions_or_count, "N", "of the schedules: in billions, or as 500K or 2M")
     start_lambda: float = of_the_recipe(
         "startLambda", 0.0, FRACTION, "X",
-        "0 trains on results, 1 on scores, but see --lambdaFade; bullet's wdl is 1 - X")
+        "the weight of the score at the start, which is 1 - wdl; see also --lambdaFade")
     end_lambda: float = of_the_recipe(
-        "endLambda", 0.0, FRACTION, "X", "lambda at the end of the schedule")
+        "endLambda", 0.0, FRACTION, "X", "that weight at the end of the schedule")
     lambda_fade: float = of_the_recipe(
-        "lambdaFade", 120.0, number(0, 1e6), "MOVES", "lambda is multiplied by exp(-move / MOVES); 0 turns that off")
+        "lambdaFade", 120.0, number(0, 1e6), "MOVES",
+        "the score's weight is multiplied by exp(-move / MOVES); 0 turns that off")
     loss: str = of_the_recipe(
         "loss", "sigmoid", values.word_of(["sigmoid", "nnue-pytorch"]), "NAME",
         "how an eval becomes an expected score: sigmoid, or nnue-pytorch")
@@ -172,7 +173,7 @@ class Settings:
     validation_seed: int | None = of_the_recipe(
         "validationSeed", None, SEED, "N", "decides which held-out positions are scored; else 12345")
     bucket_leak: float = of_the_recipe(
-        "bucketLeak", 0.0, FRACTION, "P", "chance to take the variant of one piece more or fewer")
+        "bucketLeak", 0.0, FRACTION, "P", "chance to take the output bucket of one piece more or fewer")
     freeze_feature_transformer: bool = of_the_recipe(
         "freezeFeatureTransformer", False, SWITCH, "", "train only the layers after FT")
     frozen_tensors: str | Sequence[str] = of_the_recipe(
@@ -180,7 +181,7 @@ class Settings:
         "leave these tensors or layers as they are")
     frozen_variants: str | Sequence[int] = of_the_recipe(
         "frozenVariants", (), values.integers(0, MAX_OUTPUT_BUCKETS - 1), "N,...|none",
-        "with --freezeFeatureTransformer: leave these variants as they are, and skip their positions")
+        "with --freezeFeatureTransformer: leave these output buckets as they are, and skip their positions")
     factorizer: bool = of_the_recipe(
         "factorizer", True, values.on_or_off, "on|off", "off: its rows are not read, trained or packed")
     rounded: bool | None = of_the_recipe(
@@ -270,19 +271,21 @@ class Settings:
         "tensorboard", False, SWITCH, "", "also write the progress columns for TensorBoard")
     # Each stage is a mapping of the settings that it changes. It has no flag, since only a config can hold it.
     stages: Sequence[Mapping[str, object]] = field(default=(), hash=False)
+    wdl: InitVar[float | None] = None  # stands for three of the options
     # fmt: on
 
     def __new__(cls, *unnamed: object, **given: object) -> Self:
         if unnamed:
             raise TrainerError("Settings takes its values by name; for a config, use Settings.from_config")
-        for name in given.keys() - {*OPTIONS, STAGES}:
-            raise TrainerError(f"unknown setting {name!r}{suggestion(name, [*OPTIONS, STAGES])}")
+        for name in (given := _spelled_out(given)).keys() - {*OPTIONS, STAGES}:
+            raise TrainerError(f"unknown setting {name!r}{suggestion(name, [*OPTIONS, STAGES, WDL])}")
         settings = super().__new__(cls)
         # Each value that was passed has its turn: a config's come before the flags that change it.
         vars(settings).update(_turns=dict.fromkeys(given, 0.0), _config=None)
         return settings
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, wdl: float | None) -> None:
+        vars(self).update(_spelled_out({WDL: wdl}))
         for name in OPTIONS:
             vars(self)[name] = _checked(name, getattr(self, name))
         if not isinstance(self.stages, list | tuple) or not all(isinstance(each, Mapping) for each in self.stages):
@@ -331,6 +334,7 @@ class Settings:
 
     def changed(self, **changes: Any) -> Self:
         """A change holds in every stage."""
+        changes = _spelled_out(changes)
         overridden = changes.keys() - STAGE_KEYS.keys()
         stages = [{key: value for key, value in stage.items() if key not in overridden} for stage in self.stages]
         kept: dict[str, Any] = self.given() | ({STAGES: stages} if stages else {})
@@ -371,9 +375,24 @@ FILTER_FLAGS = [OPTIONS[name].flag for name in FILTER_OPTIONS]
 
 
 def _name_of(flag: str) -> str:
-    if flag not in NAMES:
-        raise TrainerError(f"unknown setting {flag!r}{suggestion(flag, [*NAMES, STAGES])}")
-    return NAMES[flag]
+    if flag not in (*NAMES, WDL):
+        raise TrainerError(f"unknown setting {flag!r}{suggestion(flag, [*NAMES, STAGES, WDL])}")
+    return NAMES.get(flag, flag)
+
+
+def _spelled_out(given: Mapping[str, Any]) -> dict[str, Any]:
+    """With the options that `wdl` stands for in its place."""
+    rest = {name: value for name, value in given.items() if name != WDL}
+    if given.get(WDL) is None:
+        return rest
+    try:
+        weight = round(1 - FRACTION(given[WDL]), 12)  # or 1 - 0.7 would not be the 0.3 of a lambda flag
+    except ValueError as error:
+        raise TrainerError(f"--wdl: expected {error}, not {given[WDL]!r}") from None
+    lambdas = {"start_lambda": weight, "end_lambda": weight, "lambda_fade": 0}
+    for name in sorted(lambdas.keys() & rest.keys()):
+        raise TrainerError(f"--wdl and --{OPTIONS[name].flag} both weigh the game's result; use one of them")
+    return rest | lambdas
 
 
 def _checked(name: str, value: object) -> Any:
@@ -400,8 +419,8 @@ def _checked_stage(stage: Mapping[str, object]) -> dict[str, object]:
         elif key == STAGES or (name := key if key in OPTIONS else _name_of(key)) in (*FIRST_STAGE_ONLY, "iterations"):
             raise TrainerError(f"{key} belongs to the whole recipe, not to a stage")
         else:
-            checked[name] = _checked(name, value)
-    return checked
+            checked[name] = value if name == WDL else _checked(name, value)
+    return _spelled_out(checked)
 
 
 def read_config(path: Path) -> Flags:

@@ -148,14 +148,16 @@ class Trainer:
 
     def _as_given(self, path: Path) -> Path:
         is_here = self._is_name_relative and Path.cwd() == self._began_in
-        return Path(os.path.relpath(path)) if is_here and path.is_absolute() else path
+        return Path(os.path.relpath(path)) if is_here and path.anchor == self._began_in.anchor else path
 
     def _train(self, callback: Callback | None) -> Result:
         trained = 0
         while True:
             left = None if self._iterations is None else self._iterations - trained
             recorder = _Recorder(self.history, self._stage, callback)
-            result = self._driver.train(Caller(left, [recorder], lambda: self._stopping))
+            result = self._driver.train(
+                Caller(left, [recorder], lambda: self._stopping, self._stage < len(self._stages))
+            )
             trained += result.iterations
             is_spent = trained > 0 and trained == self._iterations
             is_over = self._stage == len(self._stages) or not self._driver.is_finished or is_spent

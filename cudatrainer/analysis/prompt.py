@@ -4,7 +4,8 @@ import cmd
 import os
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cudatrainer.analysis.choices import best_net, nets_within, usual_net
@@ -14,6 +15,7 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.runs.loading import load_packed
 from cudatrainer.runs.saved_nets import describe
 from cudatrainer.runs.tables import TEST_FENS, TEST_LABELS
+from cudatrainer.support.platforms import line_editor
 from cudatrainer.training.scoring import Evaluator
 
 HELP = """\
@@ -49,6 +51,22 @@ def _fen_in(line: str) -> str:
     return board.fen()
 
 
+@contextmanager
+def _with_history() -> Iterator[None]:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    history = Path(state, "cudatrainer", "shell-history")
+    if readline := line_editor():
+        readline.set_completer_delims(" ")
+        readline.set_history_length(1000)
+        with suppress(OSError):
+            readline.read_history_file(history)
+    yield
+    if readline:
+        with suppress(OSError):
+            history.parent.mkdir(parents=True, exist_ok=True)
+            readline.write_history_file(history)
+
+
 class Shell(cmd.Cmd):
     def __init__(self, folder: Path, device: Device) -> None:
         super().__init__()
@@ -66,23 +84,12 @@ class Shell(cmd.Cmd):
                 if self.onecmd(line):
                     break
             return
-        import readline
-
-        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        history = Path(state, "cudatrainer", "shell-history")
-        readline.set_completer_delims(" ")
-        readline.set_history_length(1000)
-        with suppress(OSError):
-            readline.read_history_file(history)
-        while True:
-            try:
-                self.cmdloop("Type a FEN, or /help")
-                break
-            except KeyboardInterrupt:
-                print()
-        with suppress(OSError):
-            history.parent.mkdir(parents=True, exist_ok=True)
-            readline.write_history_file(history)
+        with _with_history():
+            while True:
+                try:
+                    return self.cmdloop("Type a FEN, or /help")
+                except KeyboardInterrupt:
+                    print()
 
     def completenames(self, text: str, *_: object) -> list[str]:
         return [command for command in COMMANDS if command.startswith(text)]

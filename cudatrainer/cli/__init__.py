@@ -16,36 +16,50 @@ from typing import Any, NoReturn
 
 from cudatrainer.errors import TrainerError, shortened
 from cudatrainer.support.outputs import reserve_standard_descriptors
+from cudatrainer.support.platforms import BROKEN_PIPE_STATUS, is_broken_pipe, own_arguments, prepare_streams
 from cudatrainer.support.ranks import ALONE, Ranks, join_world
 from cudatrainer.support.text import suggestion
 from cudatrainer.support.version import __version__
 
 # A module is imported only when its command is asked for, and imports numba only in `run`.
-COMMANDS = {
-    "trainCudaNetwork": ("train", "train a network"),
-    "sweep": ("sweep", "train and rank a grid of settings and seeds"),
-    "matchNets": ("match_nets", "let an engine play two nets against each other"),
-    "evalNet": ("eval_net", "print a net's evaluations of FENs"),
-    "shell": ("shell", "try the nets of a folder at a prompt"),
-    "inspectCheckpoint": ("inspect_checkpoint", "describe and verify a checkpoint or a net"),
-    "convertCheckpoint": ("convert_checkpoint", "convert between checkpoints and nets; import bullet's"),
-    "printArch": ("print_arch", "print an architecture file to start from"),
-    "exportInference": ("export_inference", "write a C header that evaluates a net"),
-    "selfTest": ("self_test", "check the installation and every kernel on this machine"),
-    "benchmark": ("benchmark", "time each kernel, the step, the loader and validation"),
-    "generateData": ("generate_data", "let an engine play itself, and keep the games as training data"),
-    "relabelData": ("relabel_data", "give training data the scores of a net"),
-    "convertData": ("convert_data", "convert training data between formats"),
-    "plainTextToTrainingData": ("plain_text_to_training_data", "convertData for Caissa's text, as Caissa spells it"),
-    "pgnToTrainingData": ("pgn_to_training_data", "convertData for PGN, as Caissa spells it"),
-    "shuffleData": ("shuffle_data", "merge and shuffle data of any size"),
-    "dumpData": ("dump_data", "print records as text"),
-    "dataStats": ("data_stats", "check and describe data"),
-    "compareRuns": ("compare_runs", "rank and compare runs"),
-    "plotRuns": ("plot_runs", "plot the tables of runs"),
-    "inspectNet": ("inspect_net", "diagnose a net"),
-    "permuteNet": ("permute_net", "reorder a net so that the engine runs it faster"),
+GROUPS = {
+    "training": {
+        "trainCudaNetwork": ("train", "train a network"),
+        "sweep": ("sweep", "train and rank a grid of settings and seeds"),
+    },
+    "data": {
+        "generateData": ("generate_data", "let an engine play itself, and keep the games as training data"),
+        "relabelData": ("relabel_data", "give training data the scores of a net"),
+        "convertData": ("convert_data", "convert training data between formats"),
+        "shuffleData": ("shuffle_data", "merge and shuffle data of any size"),
+        "dataStats": ("data_stats", "check and describe data"),
+        "dumpData": ("dump_data", "print records as text"),
+    },
+    "nets": {
+        "evalNet": ("eval_net", "print a net's evaluations of FENs"),
+        "exportInference": ("export_inference", "write a C header that evaluates a net"),
+        "printArch": ("print_arch", "print an architecture file to start from"),
+        "convertCheckpoint": ("convert_checkpoint", "convert between checkpoints and nets; import bullet's"),
+        "inspectCheckpoint": ("inspect_checkpoint", "describe and verify a checkpoint or a net"),
+        "inspectNet": ("inspect_net", "diagnose a net"),
+        "permuteNet": ("permute_net", "reorder a net so that the engine runs it faster"),
+        "shell": ("shell", "try the nets of a folder at a prompt"),
+    },
+    "comparing": {
+        "matchNets": ("match_nets", "let an engine play two nets against each other"),
+        "compareRuns": ("compare_runs", "rank and compare runs"),
+        "plotRuns": ("plot_runs", "plot the tables of runs"),
+    },
+    "this machine": {
+        "selfTest": ("self_test", "check the installation and every kernel on this machine"),
+        "benchmark": ("benchmark", "time each kernel, the step, the loader and validation"),
+    },
+    "as Caissa's tools spell them": {
+        "plainTextToTrainingData": ("plain_text_to_training_data", "convertData for Caissa's text"),
+        "pgnToTrainingData": ("pgn_to_training_data", "convertData for PGN"),
+    },
 }
+COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}
 OWN_FLAGS = "-h", "--help", "--version"
 USAGE_ERROR = 2
 
@@ -88,11 +102,14 @@ class Parser(argparse.ArgumentParser):
 
 
 def _dispatch(arguments: Sequence[str], ranks: Ranks) -> int | None:
-    listing = "".join(f"\n  {name:24}{summary}" for name, (_, summary) in COMMANDS.items())
+    listings = (
+        f"{title}:" + "".join(f"\n  {name:25}{summary}" for name, (_, summary) in group.items())
+        for title, group in GROUPS.items()
+    )
     parser = Parser(
         prog="cudatrainer",
         description="A trainer for the NNUE networks of chess engines.",
-        epilog=f"commands:{listing}",
+        epilog="\n\n".join(listings),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"cudatrainer {__version__}")
@@ -116,24 +133,23 @@ def _dispatch(arguments: Sequence[str], ranks: Ranks) -> int | None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments, ranks = sys.argv[1:] if arguments is None else arguments, ALONE
+    arguments, ranks = own_arguments() if arguments is None else arguments, ALONE
     atexit.register(gc.freeze)  # or Python spends half a second on collecting numba's objects as it exits
     reserve_standard_descriptors()
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller
             setattr(sys, name, io.StringIO())
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name in any script, on any terminal
+    prepare_streams()
     try:
         if "trainCudaNetwork" in arguments[:1]:
             ranks = join_world()  # first of all, so that any error can end the other ranks
         status = _dispatch(arguments, ranks) or 0
         sys.stdout.flush()
         return status
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
-        return 128 + signal.SIGPIPE
     except (TrainerError, OSError, MemoryError) as error:
+        if is_broken_pipe(error):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+            return BROKEN_PIPE_STATUS
         ranks.fail(f"error: {'too little memory: ' * isinstance(error, MemoryError)}{shortened(str(error))}")
         return USAGE_ERROR if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:

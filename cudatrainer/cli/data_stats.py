@@ -20,7 +20,7 @@ Rows = Iterator[tuple[str, object, object, str]]
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="files or folders, as for training")
     parser.add_argument("--sample", type=checked(values.count()), metavar="N", help="only N records, evenly spread")
-    add_setting(parser, "arch", DEFAULT_PRESET.name, "whose king buckets and variants to count")
+    add_setting(parser, "arch", DEFAULT_PRESET.name, "whose king buckets and output buckets to count")
     rules = parser.add_argument_group("as for trainCudaNetwork")
     for name in ("data_format", "score_scale", *FILTER_OPTIONS):
         add_as_in_training(rules, name)

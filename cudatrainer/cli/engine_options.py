@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import os
-import shlex
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.experiments.game_rules import Adjudication, streak
 from cudatrainer.settings import SEED
 from cudatrainer.support import values
+from cudatrainer.support.platforms import split_command
 
 NODES = 5000
 
@@ -67,7 +67,7 @@ def engine_command(text: str, flag: str = "--engine") -> list[str]:
     words = [text]
     if not shutil.which(text) and not os.path.exists(text):
         with suppress(ValueError):  # a lone quote
-            words = [os.path.expanduser(word) for word in shlex.split(text)] or words
+            words = [os.path.expanduser(word) for word in split_command(text)] or words
     if not shutil.which(words[0]):
         hint = f"; did you mean ./{text}?" if shutil.which(f"./{words[0]}") else ""
         raise TrainerError(f"{flag} {text}: there is no such program, or it may not be run{hint}")

@@ -5,6 +5,8 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from cudatrainer.support.platforms import HANG_UP
+
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 SHOW_CURSOR = b"\x1b[?25h"
 
@@ -25,11 +27,11 @@ def stopping_on_signals(stop: Callable[[], None], says_so: bool = True) -> Itera
             with suppress(OSError):
                 os.write(2, b"\nFinishing the iteration and saving; a second signal exits at once\n")
 
-    handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGHUP)}
+    handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, HANG_UP)}
     for number in STOP_SIGNALS:
         signal.signal(number, first)
-    if handlers[signal.SIGHUP] == signal.SIG_DFL:  # not under nohup
-        signal.signal(signal.SIGHUP, lambda *_: stop())
+    if handlers[HANG_UP] == signal.SIG_DFL:  # not under nohup
+        signal.signal(HANG_UP, lambda *_: stop())
     try:
         yield
     finally:

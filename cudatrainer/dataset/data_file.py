@@ -5,6 +5,7 @@ import stat
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -16,6 +17,7 @@ from cudatrainer.dataset.importers.catalogue import CAISSA, Format
 from cudatrainer.dataset.order import count_alike_neighbours, is_game_order
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.log import log
+from cudatrainer.support.platforms import open_without_waiting
 from kernels.spec import ceil_div
 
 BLOCK_RECORDS = 4096
@@ -31,11 +33,16 @@ def refuse_if_foreign(files: Iterable[Path], to_convert: Path) -> None:
             raise TrainerError(advice)
 
 
-def _probes(descriptor: int, size: int) -> list[bytes]:
+def _read_at(file: FileIO, offset: int, length: int) -> bytes:
+    file.seek(offset)
+    return file.read(length)
+
+
+def _probes(file: FileIO, size: int) -> list[bytes]:
     """The start, the middle and the end of the first `size` bytes."""
     last = max(size // RECORD.itemsize - PROBE_RECORDS, 0)
     length = min(PROBE_RECORDS * RECORD.itemsize, size)
-    return [os.pread(descriptor, length, first * RECORD.itemsize) for first in (0, last // 2, last)]
+    return [_read_at(file, first * RECORD.itemsize, length) for first in (0, last // 2, last)]
 
 
 def _records(content: bytes) -> Records:
@@ -79,10 +86,10 @@ class DataFile:
         with file_errors(path, "read"):
             if not stat.S_ISREG(path.stat().st_mode):
                 raise TrainerError(f"{path}: not a regular file")
-            with open(path, "rb") as opened:
+            with FileIO(path) as opened:
                 status = os.fstat(opened.fileno())
                 size = status.st_size if most_bytes is None else min(status.st_size, most_bytes)
-                head, *_ = probes = _probes(opened.fileno(), size)
+                head, *_ = probes = _probes(opened, size)
         is_suspect = format == CAISSA and any(_faults(probe).any() for probe in probes)
         marks = status.st_ino, status.st_mtime_ns, zlib.crc32(b"".join(probes))
         file = cls(path, format, size, *marks, is_suspect, format == CAISSA and _is_game_order(probes), path.absolute())
@@ -128,28 +135,24 @@ class DataFile:
             f"it is damaged, or not {self.format.title} but another trainer's format"
         )
 
-    def require_unchanged(self, descriptor: int) -> None:
+    def require_unchanged(self, file: FileIO) -> None:
         """It may have grown, also by way of a longer copy, as rsync makes one."""
-        status = os.fstat(descriptor)
+        status = os.fstat(file.fileno())
         if status.st_size < self.size:
             raise TrainerError(f"{self.path}: the file has become shorter since the run began")
         if (status.st_ino, status.st_mtime_ns, status.st_size) == (self.inode, self.modified_ns, self.size):
             return
-        if zlib.crc32(b"".join(_probes(descriptor, self.size))) != self.checksum:
+        if zlib.crc32(b"".join(_probes(file, self.size))) != self.checksum:
             raise TrainerError(f"{self.path}: the file has been replaced or changed since the run began")
         if (status.st_ino != self.inode or status.st_size == self.size) and not self.was_rewritten:
             self.was_rewritten = True
             log.warning(f"{self.path}: the file has been replaced or touched; it looks the same, so the run goes on")
 
     def read_into(self, out: memoryview, offset: int) -> None:
-        with file_errors(self.path, "read"):
-            # A FIFO in its place must not hang the run.
-            descriptor = os.open(self.location, os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                count = os.preadv(descriptor, [out], offset)
-                self.require_unchanged(descriptor)
-            finally:
-                os.close(descriptor)
+        with file_errors(self.path, "read"), open_without_waiting(self.location) as file:
+            file.seek(offset)
+            count = file.readinto(out)
+            self.require_unchanged(file)
         if count != out.nbytes:
             raise TrainerError(f"{self.path}: the file has been replaced or changed since the run began")
 

@@ -13,6 +13,7 @@ from cudatrainer.dataset.importers.catalogue import CAISSA, Format
 from cudatrainer.dataset.importers.unpacking import PACKED_SUFFIXES, compression_of
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.log import log
+from cudatrainer.support.platforms import by_name
 
 RECORD_SUFFIXES = ".dat", ".bin"
 FOREIGN_SUFFIXES = ".binpack", ".vf", ".viri", ".bf", ".data"
@@ -67,7 +68,7 @@ def _pass_over(folder: Path, files: list[Path], reason: str) -> None:
 
 def _members(folder: Path) -> list[Path]:
     with file_errors(folder, "read the data folder"):
-        return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
+        return by_name(path for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
 
 
 def _with_suffix(paths: list[Path], *suffixes: str) -> list[Path]:

@@ -1,27 +1,20 @@
 """Buffers, streams and events on a CUDA card or the CPU, and the choice between them."""
 
-import os
-
 from cudatrainer.device.base import Device
-from cudatrainer.device.nvidia_driver import driver_version
 from cudatrainer.errors import TrainerError
+from cudatrainer.support.platforms import NO_DRIVER, allowed_cores, has_nvidia_driver
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _has_nvidia_driver() -> bool:
-    # A container may see the kernel's driver but lack the library. That is a fault, not a CPU machine.
-    return driver_version() is not None or os.path.exists("/dev/nvidiactl")
+    return len(allowed_cores())
 
 
 def open_device(choice: str, threads: int | None = None, local_rank: int = 0) -> tuple[Device, str]:
     """Opens `auto`, `cpu`, `cuda` or `cuda:N`. Also returns the reason for the choice."""
     threads = threads or usable_cores()
-    if choice == "cpu" or not _has_nvidia_driver():
+    if choice == "cpu" or not has_nvidia_driver():
         if choice.startswith("cuda"):
-            raise TrainerError(f"--device {choice}: no NVIDIA driver is installed (libcuda.so.1 was not found)")
+            raise TrainerError(f"--device {choice}: {NO_DRIVER}")
         from cudatrainer.device.cpu import CpuDevice
 
         return CpuDevice(threads), "as asked" if choice == "cpu" else "auto: no NVIDIA driver was found"

@@ -1,23 +1,20 @@
 """The CPU as a device: a stream is a thread that runs its queue in order, and kernels share one thread pool."""
 
-import os
-import platform
-import re
 import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import psutil
 from numba.core.dispatcher import Dispatcher
 from numpy.typing import DTypeLike
 
 from cudatrainer.device.base import Device
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.compile_cache import cached_cpu_kernel
+from cudatrainer.support.platforms import processor_name
 from kernels.buffers import FtOrder
 from kernels.cpu import byte_l1, flat, float_l1, forward, head, listed, optimizer, plans, psqt
 from kernels.launchers import L1Launchers, Launchers, TableLaunchers, nothing
@@ -96,13 +93,6 @@ class CpuStream:
         self._queue.shutdown(wait=False)
 
 
-def _processor_name() -> str:
-    with suppress(OSError):
-        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            return found[1]
-    return platform.machine()
-
-
 class CpuDevice(Device):
     label, is_host = "cpu", True
     # A table's update sums its gradient too, so that it steps each part while that is in the cache.
@@ -129,19 +119,19 @@ class CpuDevice(Device):
     )
 
     def __init__(self, threads: int) -> None:
-        self.description = f"{_processor_name()}, {threads} thread{'s' if threads > 1 else ''}"
+        self.description = f"{processor_name()}, {threads} thread{'s' if threads > 1 else ''}"
         self.loader_threads = 1 + threads // 16
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "kernel")
         self._streams: list[CpuStream] = []
-        self._allocated = 0
+        self._allocated, self._installed = 0, psutil.virtual_memory().total
 
     def allocate(self, count: int, dtype: DTypeLike) -> np.ndarray:
         size = count * np.dtype(dtype).itemsize
         # The system would grant the memory now, and kill the process when it is touched.
-        if self._allocated + size > (installed := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        if self._allocated + size > self._installed:
             raise TrainerError(
-                f"too little memory: this machine has {installed >> 20} MB and the run needs over "
+                f"too little memory: this machine has {self._installed >> 20} MB and the run needs over "
                 f"{self._allocated + size >> 20} MB; lower --batchSize, --accumulatorSize or --validationPositions"
             )
         memory = np.zeros(size + CACHE_LINE, np.uint8)

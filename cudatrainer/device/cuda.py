@@ -19,9 +19,9 @@ from numpy.typing import DTypeLike
 
 from cudatrainer.device import cuda_compiler
 from cudatrainer.device.base import Device, Launches, Stream
-from cudatrainer.device.nvidia_driver import driver_version
 from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, extra_for, find_toolkit
 from cudatrainer.errors import TrainerError
+from cudatrainer.support.platforms import DRIVER_LIBRARY, driver_version
 from kernels import backward, forward, optimizer
 from kernels.buffers import FtOrder
 from kernels.cuda import flat, float_l1, head, listed, listed_gradient, plans, psqt
@@ -166,7 +166,7 @@ def device_count() -> int:
     try:
         check(driver.cuInit, 0)
     except RuntimeError as error:
-        raise TrainerError("libcuda.so.1 cannot be loaded; install the driver's libraries") from error
+        raise TrainerError(f"{DRIVER_LIBRARY} cannot be loaded; install the driver's libraries") from error
     except CudaError as error:
         raise TrainerError(f"{error}; check nvidia-smi and CUDA_VISIBLE_DEVICES") from error
     return check(driver.cuDeviceGetCount)

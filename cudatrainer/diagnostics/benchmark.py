@@ -1,10 +1,8 @@
 """The speed of each part of training, on real batches. docs/performance.md explains the figures."""
 
-import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,6 +19,7 @@ from cudatrainer.nets.initialization import random_model
 from cudatrainer.nets.model import Model
 from cudatrainer.optimizers import OptimizerSettings
 from cudatrainer.settings import Settings, architecture_of, for_random_weights
+from cudatrainer.support.platforms import on_cores
 from cudatrainer.support.values import paths
 from cudatrainer.training.data import TrainingData
 from cudatrainer.training.loader import pinned_ring
@@ -71,17 +70,6 @@ def copy_bandwidth(device: Device) -> float:
         stream.synchronize()
 
     return 4 * COPY_BYTES * 1000 / median_milliseconds(copy_twice, 0.3)
-
-
-@contextmanager
-def on_cores(count: int) -> Iterator[None]:
-    """Confines this thread, and those that it starts."""
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(allowed)[:count])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
 
 
 def loader_rate(

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from cudatrainer.device.nvidia_driver import driver_version
 from cudatrainer.device.toolkit import OLDEST_MAJOR, ToolkitError, dotted, downgrade_for, extra_for, find_toolkit
+from cudatrainer.support.platforms import IS_MAC, driver_version
 
 # By requirement, the module that tells its version. A test keeps these in step with setup.cfg.
 SUPPORTED = {
@@ -57,6 +57,8 @@ def _cuda_findings() -> Iterator[Finding]:
 def findings() -> Iterator[Finding]:
     yield Finding("Python", platform.python_version())
     for text, module in SUPPORTED.items():
+        if IS_MAC and "cuda" in module:
+            continue
         requirement, version = Requirement(text), imported_version(module)
         is_supported = version is not None and requirement.specifier.contains(version, prereleases=True)
         yield Finding(requirement.name, str(version or MISSING), "" if is_supported else f"pip install '{text}'")

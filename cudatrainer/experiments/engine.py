@@ -8,7 +8,7 @@ import signal
 import subprocess
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ import chess.engine
 
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.experiments.uci_options import typed
+from cudatrainer.support.platforms import kill_with_children
 from cudatrainer.support.text import printable
 
 SHOWN_LINES, SHOWN_LETTERS = 8, 200
@@ -218,7 +219,7 @@ class Engine:
 async def running(setup: EngineSetup, net: Path | None) -> AsyncIterator[Engine]:
     """Without a net, the engine has its built-in one, if any."""
     with file_errors(Path(setup.command[0]), "start the engine"):
-        # In a group of its own, Ctrl-C does not pass for a crash, and a wrapper script ends with its children.
+        # In a group of its own, Ctrl-C does not pass for a crash.
         transport, protocol = await _Transcribed.popen(list(setup.command), setpgrp=True, stderr=subprocess.STDOUT)
     try:
         await (engine := Engine(setup, protocol)).start()
@@ -228,7 +229,6 @@ async def running(setup: EngineSetup, net: Path | None) -> AsyncIterator[Engine]
     finally:
         protocol.command = None  # nobody waits for its answer
         if not protocol.returncode.done():
-            with suppress(ProcessLookupError):
-                os.killpg(transport.get_pid(), signal.SIGKILL)
+            kill_with_children(transport.get_pid())  # it may be a script around the engine
             await asyncio.wait([protocol.returncode], timeout=1)
         transport.close()

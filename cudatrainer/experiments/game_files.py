@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from cudatrainer.board.bits import random_key
 from cudatrainer.dataset.exporters.viriformat import count_games
@@ -23,6 +22,7 @@ from cudatrainer.dataset.held_games import validation_file
 from cudatrainer.dataset.importers.viriformat import MOVE_BYTES, WINDOW_BYTES
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.atomic import append_whole, atomic_write
+from cudatrainer.support.platforms import locked_folder
 
 
 def _whole_games(path: Path) -> int:
@@ -101,8 +101,8 @@ class GameFiles(ExitStack):
         with file_errors(self._path, "write"):
             self._folder.mkdir(parents=True, exist_ok=True)
             try:
-                self.enter_context(FileLock(self._folder / "lock", timeout=0))
-            except Timeout:
+                self.enter_context(locked_folder(self._folder))
+            except BlockingIOError:
                 raise TrainerError(f"{self._path}: another generateData is writing to it") from None
             for path in (self._path, validation_file(self._path)) if overwrite else ():
                 path.unlink(missing_ok=True)

@@ -19,6 +19,7 @@ from cudatrainer.runs.stages import check_beginning, check_later_stage, stages_o
 from cudatrainer.settings import (
     CAISSA,
     DEVICE,
+    OPTIONS,
     SEED,
     STAGE_KEYS,
     Settings,
@@ -168,10 +169,11 @@ def _combined(base: Settings, choices: Sequence[Choice], is_released: bool) -> S
     """Every value that a run is named after holds. In a run of release 0.2, a later one could replace it."""
     settings, named = base, dict[str, str]()
     for choice in choices:
-        for flag in () if is_released else choice.flags.keys() & named.keys():
+        flags = {OPTIONS[name].flag if name in OPTIONS else name for name in Settings.from_flags(choice.flags).given()}
+        for flag in () if is_released else sorted(flags & named.keys()):
             raise TrainerError(f"both the trial {named[flag]} and the grid set {flag}; leave it to one of them")
         settings = _with(settings, choice.flags, "stopAt" in named and not is_released)
-        named |= dict.fromkeys(choice.flags, choice.name)
+        named |= dict.fromkeys(flags, choice.name)
     if "stopAt" in named and not settings.stages:
         settings = settings.changed(stop_at=settings.stop_at)  # so that it is not taken for that of an earlier length
     return settings

@@ -1,12 +1,13 @@
 """The file that gets a match's games. It only ever grows by whole pairs, also while several matches share it."""
 
-import fcntl
 import os
+from contextlib import ExitStack
 from io import FileIO
 from pathlib import Path
 
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.atomic import append_whole
+from cudatrainer.support.platforms import locked_byte
 
 # Two locks are told apart by their byte: one is held for a write, and the other is shared by all matches under way.
 WRITING_BYTE, IN_USE_BYTE = 0, 1
@@ -18,39 +19,33 @@ class PgnFile:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path, self._overwrite = path, overwrite
         self._file: FileIO | None = None
-        self.had_games = False
+        self._held, self.had_games = ExitStack(), False
 
     def append(self, games: str) -> None:
-        with file_errors(self.path, "write"):
-            file = self._file or self._open()
-            fcntl.lockf(file, fcntl.LOCK_EX, 1, WRITING_BYTE)
-            try:
-                _append_games(file, games.encode())
-            finally:
-                fcntl.lockf(file, fcntl.LOCK_UN, 1, WRITING_BYTE)
+        with file_errors(self.path, "write"), locked_byte(file := self._file or self._open(), WRITING_BYTE):
+            _append_games(file, games.encode())
 
     def _open(self) -> FileIO:
-        self._file = file = FileIO(self.path, "a+")
+        self._file = file = self._held.enter_context(FileIO(self.path, "a+"))
         if self._overwrite:
             try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, IN_USE_BYTE)
-            except (BlockingIOError, PermissionError):
+                with locked_byte(file, IN_USE_BYTE, waits=False):
+                    file.truncate(0)
+            except BlockingIOError:
                 raise TrainerError(
                     f"{self.path}: another match is writing to it; leave out --overwrite, or give another --pgn"
                 ) from None
-            file.truncate(0)
-        fcntl.lockf(file, fcntl.LOCK_SH, 1, IN_USE_BYTE)
+        self._held.enter_context(locked_byte(file, IN_USE_BYTE, is_shared=True))
         self.had_games = file.seek(0, os.SEEK_END) > 0
         return file
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        self._held.close()
 
 
 def _append_games(file: FileIO, content: bytes) -> None:
-    size = file.seek(0, os.SEEK_END)
-    if size:  # another program's last game may lack the blank line that must follow it
-        ending = os.pread(file.fileno(), 2, max(size - 2, 0))
+    if size := file.seek(0, os.SEEK_END):  # another program's last game may lack the blank line that must follow it
+        file.seek(max(size - 2, 0))
+        ending = file.read(2)
         content = b"\n" * (2 - len(ending) + len(ending.rstrip(b"\n"))) + content
     append_whole(file, content)

@@ -22,11 +22,10 @@ from cudatrainer.experiments.game import UNPLAYED, Played, play
 from cudatrainer.experiments.game_rules import Adjudication
 from cudatrainer.experiments.net_checks import check_loaded
 from cudatrainer.experiments.openings import Starts
-from cudatrainer.support.interrupts import until_a_signal
 from cudatrainer.support.log import log
+from cudatrainer.support.platforms import kill_with_children
 
 MOST_ATTEMPTS = 1000  # at one game's opening
-ENDING_SECONDS = 5
 
 
 class Player(NamedTuple):
@@ -73,7 +72,7 @@ def _work(player: Player, connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's business
     with suppress(EOFError, ConnectionError):
         try:
-            asyncio.run(until_a_signal(_serve(player, connection)))
+            asyncio.run(_serve(player, connection))
         except TrainerError as error:
             connection.send(Answer(error=str(error)))
 
@@ -89,8 +88,9 @@ async def try_out(player: Player, trusts_net: bool, needs_chess960: bool) -> Non
 
 
 def _end(process: multiprocessing.process.BaseProcess) -> None:
-    process.terminate()
-    process.join(ENDING_SECONDS)
+    if process.is_alive() and process.pid:
+        kill_with_children(process.pid)
+    process.join()
 
 
 class SelfPlay:

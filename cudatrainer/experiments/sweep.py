@@ -10,8 +10,8 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from multiprocessing.connection import wait
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +30,7 @@ from cudatrainer.runs.stages import stages_of
 from cudatrainer.settings import OPTIONS, Kind, Settings, schedule_positions
 from cudatrainer.support.atomic import atomic_write
 from cudatrainer.support.log import log
+from cudatrainer.support.platforms import shield_from_ctrl_c
 
 Command = Callable[[Sequence[str]], int]  # the command line's `main`
 CONFIG, LOG, FINISHED = "config.yaml", "log.txt", "finished"
@@ -84,25 +85,33 @@ def _require_unchanged(settings: Settings) -> None:
             )
 
 
-def _train(command: Command, folder: Path, device: str) -> None:
-    def end_with_the_sweep() -> None:
-        """Or this run would still hold its folder and its device when the sweep is begun again."""
-        if sweep := multiprocessing.parent_process():
-            sweep.join()
-            os._exit(1)
+def _train(command: Command, folder: Path, device: str, order_to_stop: Connection) -> None:
+    def follow_the_sweep(sweep: BaseProcess) -> None:
+        """Windows has no signal that one process could send gently to another, so a pipe tells when to stop."""
+        with suppress(EOFError, OSError):
+            order_to_stop.recv_bytes()
+            signal.raise_signal(signal.SIGTERM)
+        sweep.join()
+        os._exit(1)  # or this run would still hold its folder and its device when the sweep is begun again
 
-    os.setpgid(0, 0)  # Ctrl-C comes through the sweep alone; a second signal would skip the saving
-    threading.Thread(target=end_with_the_sweep, daemon=True).start()
-    with open(folder / LOG, "ab") as file:
+    shield_from_ctrl_c()  # it comes through the sweep alone; a second signal would skip the saving
+    threading.Thread(target=follow_the_sweep, args=(multiprocessing.parent_process(),), daemon=True).start()
+    with open(folder / LOG, "a", 1, "utf-8") as file, redirect_stdout(file), redirect_stderr(file):
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
-    raise SystemExit(command(["trainCudaNetwork", "--config", os.path.abspath(folder / CONFIG), "--device", device]))
+        status = command(["trainCudaNetwork", "--config", os.path.abspath(folder / CONFIG), "--device", device])
+    raise SystemExit(status)
 
 
 class _Job(NamedTuple):
     settings: Settings
     device: str
     process: BaseProcess
+    orders: Connection
+
+    def stop(self) -> None:
+        with suppress(OSError):  # it has ended
+            self.orders.send_bytes(b"stop")
 
 
 class Sweeper:
@@ -118,7 +127,7 @@ class Sweeper:
         if not self.is_stopping:
             self.is_stopping = True
             for job in list(self._jobs.values()):
-                job.process.terminate()
+                job.stop()
 
     def run(self) -> None:
         waiting, devices = deque(run for run in self._sweep.runs if not _is_marked(run)), deque(self._sweep.devices)
@@ -133,13 +142,18 @@ class Sweeper:
                     if waiting and devices and not self.is_stopping:
                         self._start(waiting.popleft(), devices.popleft())
                         continue
-                    for sentinel in self._jobs.keys() & wait(list(self._jobs)):
+                    for sentinel in self._ended():
                         devices.append((job := self._jobs.pop(sentinel)).device)
                         self._conclude(job)
             finally:
                 for job in self._jobs.values():
-                    job.process.terminate()
+                    job.stop()
                     job.process.join()
+
+    def _ended(self) -> set[int]:
+        with suppress(InterruptedError):  # on Windows, by Ctrl-C
+            return self._jobs.keys() & wait(list(self._jobs))
+        return set()
 
     def _start(self, settings: Settings, device: str) -> None:
         folder = Path(settings.name)
@@ -147,15 +161,18 @@ class Sweeper:
             folder.mkdir(exist_ok=True)
         with atomic_write(folder / CONFIG) as file:
             file.write(yaml.safe_dump(_by_flags(settings.given()), sort_keys=False, default_flow_style=None).encode())
-        process = multiprocessing.get_context("spawn").Process(target=_train, args=(self._command, folder, device))
-        process.start()
-        self._jobs[process.sentinel] = _Job(settings, device, process)
+        context = multiprocessing.get_context("spawn")
+        theirs, ours = context.Pipe(duplex=False)
+        with theirs:
+            (process := context.Process(target=_train, args=(self._command, folder, device, theirs))).start()
+        self._jobs[process.sentinel] = job = _Job(settings, device, process, ours)
         self._console.say(f"Training {folder.name}" + (f" on {device}" if device != "auto" else ""))
         if self.is_stopping:  # the signal came too early to reach it
-            process.terminate()
+            job.stop()
 
     def _conclude(self, job: _Job) -> None:
         job.process.join()
+        job.orders.close()
         folder, status = Path(job.settings.name), job.process.exitcode or 0
         if not status and _has_reached_its_end(job.settings):
             with atomic_write(folder / FINISHED) as file:
@@ -170,6 +187,6 @@ class Sweeper:
 def _cause(status: int, log_file: Path) -> str:
     if status <= 0:
         return f"a signal ended it ({signal.strsignal(-status) if status else 'it has saved'})"
-    with suppress(OSError, IndexError), open(log_file, errors="replace") as lines:
+    with suppress(OSError, IndexError), open(log_file, encoding="utf-8", errors="replace") as lines:
         return deque(lines, 1)[0].strip().removeprefix("error: ")
     return f"exit status {status}"

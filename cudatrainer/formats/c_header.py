@@ -52,7 +52,7 @@ def c_header(architecture: Architecture) -> str:
         "loader_functions": c_loader.loader_functions(layout),
         "listings": c_inputs.listing_functions(topology),
     }
-    return Template(Path(__file__).with_name("inference.h.in").read_text()).substitute(
+    return Template(Path(__file__).with_name("inference.h.in").read_text("utf-8")).substitute(
         {key: "\n".join(indented(lines)) for key, lines in blocks.items()},
         **{key: "".join(f"{text}\n\n" for text in texts) for key, texts in functions.items()},
         **c_inputs.psqt_parts(topology),

@@ -115,4 +115,6 @@ class Architecture:
         outputs = "".join(f" -> {dense.outputs}" for dense in self.dense)
         inputs = " + ".join([f"{topology.ft.buckets}x{BUCKET_ROWS}", *(each.title for each in topology.input_sets)])
         shape = f"({inputs} -> {self.width})x{self.perspectives}{outputs}{' + PSQT' if self.psqt else ''}"
-        return f"{self.name}, {shape}, {topology.output_buckets} variant{'s' if topology.output_buckets > 1 else ''}"
+        return (
+            f"{self.name}, {shape}, {topology.output_buckets} output bucket{'s' if topology.output_buckets > 1 else ''}"
+        )

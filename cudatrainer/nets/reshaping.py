@@ -67,7 +67,7 @@ def upgraded(net: Net, preset: Architecture) -> Net:
     if not have_same_layers(old, new):
         raise ValueError("their layers differ")
     for sources in (sorted(each) for each in output_bucket_sources(old, new) if len(each) > 1):
-        raise ValueError(f"its variants {sources[0]} and {sources[1]} would have to become one")
+        raise ValueError(f"its output buckets {sources[0]} and {sources[1]} would have to become one")
     growth, keeps_scale = Growth(old, new), table_factor(old, new) == 1
     if isinstance(net, PackedNet) and _packing_of(old, keeps_scale) != _packing_of(new, keeps_scale):
         raise ValueError("their types or scales differ, which takes the checkpoint and not the packed net")

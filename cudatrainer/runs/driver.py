@@ -46,6 +46,7 @@ class Caller(NamedTuple):
     iterations: int | None  # at most
     listeners: Sequence[Listener]
     wants_to_stop: Callable[[], bool]
+    has_next_stage: bool  # which will read this one's files by their names
 
 
 class Driver:
@@ -98,15 +99,18 @@ class Driver:
             val_rmse, of_average = run.errors()
             if writer:
                 writer.finish()
-        net_file = folder.file(run.architecture.layout.suffix)
+                writer.held.settle(lambda: caller.has_next_stage and self.is_finished and not caller.wants_to_stop())
+        net_file, checkpoint = folder.file(run.architecture.layout.suffix), folder.file(".ckpt")
+        average = folder.file(f"-average{net_file.suffix}")
+        if writer:
+            net_file, checkpoint, average = map(writer.held.file_of, (net_file, checkpoint, average))
         is_behind = self._only_reports() and last_positions(folder.file("-progress.tsv")) > run.positions
         net = run.start.own_source if is_behind or (self._only_reports() and not net_file.exists()) else net_file
         self._console.say(f"Final net: {net}, {run.positions:,} positions, validation RMSE {val_rmse:.6f}{run.caveat}")
         if of_average is not None:
-            average = folder.file(f"-average{net_file.suffix}")
             error = f"validation RMSE {of_average:.6f}{run.caveat}"
             self._console.say(f"Average of {run.network.averaged:,} iterations: {average}, {error}")
-        return Result(run.positions, iterations, val_rmse, net_file, folder.file(".ckpt"))
+        return Result(run.positions, iterations, val_rmse, net_file, checkpoint)
 
     def _listeners(self, writer: Writer | None, best: EarlyBest, saver: Saver) -> list[Listener]:
         """Saving comes last, so that a checkpoint covers what the others have made of its iteration."""

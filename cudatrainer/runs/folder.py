@@ -1,6 +1,5 @@
 """The names in a run's folder, and the lock on it."""
 
-import fcntl
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ from cudatrainer.formats.checkpoint import Checkpoint, Summary, read_checkpoint,
 from cudatrainer.nets.containers import NET_SUFFIXES
 from cudatrainer.support.atomic import TEMPORARY_SUFFIX
 from cudatrainer.support.log import log
+from cudatrainer.support.platforms import is_in_use, locked_folder
 from cudatrainer.support.values import billions
 
 MILESTONE = r"-([0-9]+(?:\.[0-9]+)?)B"
@@ -110,28 +110,28 @@ class RunFolder:
             with file_errors(path, "remove"):
                 path.unlink(missing_ok=True)
 
+    def prune(self, paths: list[Path]) -> None:
+        """A file that another program holds is left for the next time."""
+        for path in paths:
+            try:
+                self.remove([path])
+            except TrainerError as error:
+                if not is_in_use(error):
+                    raise
+
     def remove_unfinished(self) -> None:
-        self.remove([p for p in self.path.glob(f".*{TEMPORARY_SUFFIX}") if f".{self.prefix}" in p.name])
+        self.prune([p for p in self.path.glob(f".*{TEMPORARY_SUFFIX}") if f".{self.prefix}" in p.name])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Creates the folder and keeps other processes out. The system frees the lock however this one ends."""
+        """Creates the folder and keeps other processes out."""
         with ExitStack() as stack:
-
-            def lock(path: Path, mode: int) -> None:
-                descriptor = os.open(path, mode, 0o666)
-                stack.callback(os.close, descriptor)
+            with file_errors(self.path, "use the output folder"):
+                self.path.mkdir(parents=True, exist_ok=True)
                 try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    stack.enter_context(locked_folder(self.path))
                 except BlockingIOError:
                     raise TrainerError(
                         f"{self.path}: another process is training into this folder (it is locked)"
                     ) from None
-
-            with file_errors(self.path, "use the output folder"):
-                self.path.mkdir(parents=True, exist_ok=True)
-                try:
-                    lock(self.path, os.O_RDONLY)
-                except OSError:  # NFS locks only what is open for writing
-                    lock(self.path / ".lock", os.O_RDWR | os.O_CREAT)
             yield

@@ -78,9 +78,9 @@ def check_recipe(settings: Settings, revives: bool) -> None:
         return
     output_buckets, flag = architecture.topology.output_buckets, f"--frozenVariants {as_text(frozen)}"
     if max(frozen) >= output_buckets:
-        raise TrainerError(f"{flag}: {architecture.name} has only the variants 0 to {output_buckets - 1}")
+        raise TrainerError(f"{flag}: {architecture.name} has only the output buckets 0 to {output_buckets - 1}")
     if len(frozen) == output_buckets:
-        raise TrainerError(f"{flag}: that is every variant of {architecture.name}, so nothing would be trained")
+        raise TrainerError(f"{flag}: that is every output bucket of {architecture.name}, so nothing would be trained")
     if optimizer.trains_ft:
         raise TrainerError(f"{flag} needs --freezeFeatureTransformer, or their evals would move with FT")
     if revives:

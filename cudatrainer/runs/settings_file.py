@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ from cudatrainer.runs.identity import architecture_name, as_text
 from cudatrainer.runs.terms import Terms
 from cudatrainer.settings import OPTIONS, Kind, Settings, architecture_of
 from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.platforms import join_command
 from cudatrainer.support.text import printable, read_text
 from cudatrainer.support.values import billions
 from kernels.limits import MAX_OUTPUT_BUCKETS
@@ -58,7 +58,7 @@ def write_settings_file(
     entries = (
         entries_of(settings)
         | {
-            "command": shlex.join(sys.argv),
+            "command": join_command(sys.argv),
             "started": f"{datetime.now():%Y-%m-%d %H:%M:%S}",
             "outputSubnetDecay": 0,
             "positionsPerIteration": settings.iteration_size,

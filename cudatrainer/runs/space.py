@@ -50,11 +50,11 @@ class Space:
     def make_room(self, milestone: int) -> None:
         """Prunes before a snapshot, if that is what makes it fit."""
         if self._free([]) < self._needed(True) <= self._free(expendable := self._expendable(milestone)):
-            self._folder.remove(expendable)
+            self._folder.prune(expendable)
 
     def prune(self, newest: int) -> None:
         """The latest and the best have files of their own, so they stay."""
-        self._folder.remove(self._surplus(newest))
+        self._folder.prune(self._surplus(newest))
 
     def warn_if_short(self, positions: int) -> None:
         interval, stop_at = self._settings.checkpoint_interval, self._settings.stop_at

@@ -1,15 +1,19 @@
 """The tab-separated tables of a run."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
-from cudatrainer.errors import file_errors
+from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.runs.folder import RunFolder
-from cudatrainer.support.atomic import atomic_write
+from cudatrainer.support.atomic import append_whole, atomic_copy, atomic_write
+from cudatrainer.support.log import log
 from cudatrainer.support.outputs import require_replaceable
+from cudatrainer.support.platforms import is_in_use
 from cudatrainer.training.iteration import Iteration, Listener, Record
 
 TEST_FENS = Path(__file__).with_name("test-positions.txt").read_text().splitlines()
@@ -29,16 +33,33 @@ WEIGHTS_COLUMNS = ["positions", "layer", *(f"{p}_{s}" for p in "wb" for s in ("m
 TEST_COLUMNS = ["positions", "index", "eval", "fen"]
 
 
+def _replace(path: Path, content: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def _append(path: Path, content: bytes) -> None:
+    with FileIO(path, "a") as file:
+        append_whole(file, content)
+
+
+def _sync(path: Path) -> None:
+    with FileIO(path, "a") as file:
+        os.fsync(file.fileno())
+
+
 class TsvFile:
     """Rows in ascending `positions`. Rows that are already there are not written again."""
 
     def __init__(self, path: Path, columns: Sequence[str], keep_until: int) -> None:
         """Repairs what a crash left: a torn last line, and rows beyond the checkpoint's `keep_until`."""
         self.path = path
-        self._last = -1
+        self._last, self._lock = -1, threading.Lock()  # the writer syncs while the run appends
+        # On Windows, a spreadsheet lets nobody write to a file that it shows. Until it is closed, this is the table.
+        self._stand_in = path.with_name(f".{path.name}.held")
         with file_errors(path, "read"):
             require_replaceable(path)
-            content = path.read_bytes() if path.exists() else b""
+            content = self._file.read_bytes() if self._file.exists() else b""
         lines = content.split(b"\n")[:-1]
         kept = lines[:1] if lines and b"positions" in lines[0] else ["\t".join(columns).encode()]
         key = columns.index("positions")
@@ -49,8 +70,25 @@ class TsvFile:
                 kept.append(line)
                 self._last = max(self._last, -1 if positions is None else positions)
         if (repaired := b"\n".join([*kept, b""])) != content:
-            with atomic_write(path) as file:
-                file.write(repaired)
+            self._write(lambda path: _replace(path, repaired))
+
+    @property
+    def _file(self) -> Path:
+        return self._stand_in if self._stand_in.exists() else self.path
+
+    def _write(self, write: Callable[[Path], None]) -> None:
+        with self._lock, file_errors(self.path, "write"):
+            if self._stand_in.exists():
+                with suppress(PermissionError):
+                    self._stand_in.replace(self.path)
+            try:
+                write(self._file)
+            except (OSError, TrainerError) as error:
+                if not is_in_use(error):
+                    raise
+                atomic_copy(self.path, self._stand_in)
+                log.warning(f"{self.path}: another program holds it open. It gets its rows once that is closed")
+                write(self._stand_in)
 
     def lacks(self, positions: int) -> bool:
         return positions > self._last
@@ -58,19 +96,11 @@ class TsvFile:
     def append(self, positions: int, rows: Iterable[Iterable[object]]) -> None:
         if self.lacks(positions):
             text = "".join("\t".join(map(str, row)) + "\n" for row in rows)
-            with file_errors(self.path, "write"):
-                size = self.path.stat().st_size if self.path.exists() else 0
-                try:
-                    with open(self.path, "a", encoding="utf-8") as file:
-                        file.write(text)
-                except OSError:
-                    os.truncate(self.path, size)  # a later row must not join a torn one
-                    raise
+            self._write(lambda path: _append(path, text.encode()))
             self._last = positions
 
     def sync(self) -> None:
-        with file_errors(self.path, "write"), open(self.path, "ab") as file:
-            os.fsync(file.fileno())
+        self._write(_sync)
 
 
 class Tables(NamedTuple):

@@ -7,6 +7,7 @@ A file that cannot be written does not keep the others from being tried. The fir
 when it sees one, saves once more, and only then raises it.
 """
 
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ from cudatrainer.nets.sparsity import Sparsity
 from cudatrainer.nets.summaries import LayerSummary, summarise
 from cudatrainer.runs.console import Console
 from cudatrainer.runs.folder import RunFolder
+from cudatrainer.runs.held_names import HeldNames
 from cudatrainer.runs.probes import check_sums, probes_among
 from cudatrainer.runs.repair import repair
 from cudatrainer.runs.space import Space
@@ -70,6 +72,7 @@ class Writer:
         self._pending: Future[None] | None = None
         self._overflows: dict[Path, OverflowingValue] = {}  # of the last net that was due under each name
         self._failures: list[Exception] = []
+        self.held = HeldNames(folder)
         self._incomplete: Save | None = None
         self._has_warned = False  # of sums that only some builds of the engine get wrong
         self._is_saved = False  # whether the last checkpoint that was due is there, under some name
@@ -174,16 +177,15 @@ class Writer:
                 return saved.architecture.width == net.architecture.width and have_one_file(saved, net)
         return False
 
-    def _write_as(self, names: list[Path], write: Callable[[Path], object]) -> list[Path]:
+    def _write_as(self, names: list[Path], write: Callable[[Path], object], stand_in: Path | None = None) -> list[Path]:
         """Writes the first of the names that works, and copies that to the others. Returns those that worked."""
         written: list[Path] = []
         for name in names:
             with self.attempt():
                 if written:
-                    atomic_copy(written[0], name)
+                    written.append(self.held.write(name, functools.partial(atomic_copy, written[0])))
                 else:
-                    write(name)
-                written.append(name)
+                    written.append(self.held.write(name, write, stand_in))
         return written
 
     def _report_sparsity(self, positions: int, sparsity: Sparsity) -> None:
@@ -208,12 +210,13 @@ class Writer:
 
     def _write_best(self, copy: HostCopy) -> None:
         with self.attempt(), self._unless_overflowing("-best") as path:
-            write_net(path, self._checked_net(copy, path))
+            self.held.write(path, functools.partial(write_net, net=self._checked_net(copy, path)))
 
     def _write_average(self, model: Model) -> None:
         if AVERAGE in model.extras:
             with self.attempt(), self._unless_overflowing("-average") as path:
-                write_net(path, self._checked(exported(model.average(), path), path))
+                net = self._checked(exported(model.average(), path), path)
+                self.held.write(path, functools.partial(write_net, net=net))
 
     def _write_checkpoint(self, save: Save, copy: HostCopy, state: RunState) -> None:
         checkpoint = Checkpoint(copy.take_model(), save.positions, state.as_trailer())
@@ -223,7 +226,7 @@ class Writer:
             with writing_checkpoint(name, checkpoint) as file:
                 self._write_net(save, copy)
                 self._write_average(checkpoint.model)
-                os.utime(file.fileno())  # a net that is newer than its checkpoint counts as a later one
+                os.utime(file.name)  # a net that is newer than its checkpoint counts as a later one
 
         with self.attempt():
             for table in filter(None, self.tables):
@@ -232,9 +235,10 @@ class Writer:
             with self.attempt():
                 self._space.make_room(save.milestone)
         names = self._names(save, ".ckpt")
-        written = self._write_as(names, write)
+        by_positions = self._folder.snapshot(save.positions, ".ckpt")  # which a resume finds
+        written = self._write_as(names, write, by_positions)
         if not written and save.milestone is None:  # something may be in the way of just that name
-            written = self._write_as([self._folder.snapshot(save.positions, ".ckpt")], write)
+            written = self._write_as([by_positions], write)
         self._is_saved = bool(written)
         if written:
             self._console.say(f"Saved {', '.join(map(str, written))} at {save.positions:,} positions")

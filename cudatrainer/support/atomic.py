@@ -1,6 +1,5 @@
 """Files that appear whole or not at all, also after a crash or a power cut."""
 
-import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,19 +10,9 @@ from typing import BinaryIO
 
 from cudatrainer.errors import file_errors
 from cudatrainer.support.outputs import require_replaceable
+from cudatrainer.support.platforms import replace_durably
 
 TEMPORARY_SUFFIX = ".partial"
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -35,8 +24,7 @@ def replacing(path: Path) -> Iterator[Path]:
         try:
             temporary.unlink(missing_ok=True)  # an earlier version may have left a link to a good file
             yield temporary
-            os.replace(temporary, path)
-            _sync_folder(path.parent)
+            replace_durably(temporary, path)
         finally:
             with suppress(OSError):
                 temporary.unlink()
@@ -65,7 +53,7 @@ def atomic_copy(source: Path, path: Path) -> None:
     """Never a hard link: a user who then copies a file onto one name would overwrite the other too."""
     with replacing(path) as temporary:
         shutil.copyfile(source, temporary)
-        with open(temporary, "rb") as copy:
+        with open(temporary, "r+b") as copy:
             os.fsync(copy.fileno())
         with suppress(OSError):
             os.utime(temporary, ns=(source.stat().st_atime_ns, source.stat().st_mtime_ns))

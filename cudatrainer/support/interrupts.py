@@ -4,7 +4,9 @@ import asyncio
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+from cudatrainer.support.platforms import HANG_UP
 
 
 @contextmanager
@@ -31,18 +33,13 @@ def deferring_interrupt(stop: Callable[[], None]) -> Iterator[None]:
 def _heeded_signals() -> list[signal.Signals]:
     """Under nohup one of them is ignored, and only the main thread gets any."""
     is_main = threading.current_thread() is threading.main_thread()
-    endings = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    endings = signal.SIGINT, signal.SIGTERM, HANG_UP
     return [number for number in endings if is_main and signal.getsignal(number) != signal.SIG_IGN]
 
 
 @contextmanager
-def interrupted_by_any_signal() -> Iterator[None]:
-    """The KeyboardInterrupt has the signal's number."""
-
-    def interrupt(number: int, _: object) -> None:
-        raise KeyboardInterrupt(number)
-
-    before = {number: signal.signal(number, interrupt) for number in _heeded_signals()}
+def _on_any_signal(react: Callable[[int], object]) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda number, _: react(number)) for number in _heeded_signals()}
     try:
         yield
     finally:
@@ -50,18 +47,25 @@ def interrupted_by_any_signal() -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def interrupted_by_any_signal() -> AbstractContextManager[None]:
+    """The KeyboardInterrupt has the signal's number."""
+
+    def interrupt(number: int) -> None:
+        raise KeyboardInterrupt(number)
+
+    return _on_any_signal(interrupt)
+
+
 async def until_a_signal(work: Awaitable[None]) -> int:
     """Returns the exit status. Only the first signal cancels the work, so that it can still clean up."""
-    task, status = asyncio.ensure_future(work), 0
+    task, loop, status = asyncio.ensure_future(work), asyncio.get_running_loop(), 0
 
     def stop(number: int) -> None:
         nonlocal status
         if not status:
             status = 128 + number
-            task.cancel()
+            loop.call_soon_threadsafe(task.cancel)
 
-    for number in _heeded_signals():
-        asyncio.get_running_loop().add_signal_handler(number, stop, number)
-    with suppress(asyncio.CancelledError):
+    with _on_any_signal(stop), suppress(asyncio.CancelledError):
         await task
     return status

@@ -1,7 +1,6 @@
 """`Ranks` on mpi4py."""
 
 import ctypes
-import os
 import sys
 import time
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ mpi4py.rc.thread_level = "funneled"
 from mpi4py import MPI  # noqa: E402 (this initialises MPI)
 from mpi4py.util import pkl5  # noqa: E402
 
+from cudatrainer.support.platforms import allowed_cores, yield_the_core  # noqa: E402
 from cudatrainer.support.ranks import Ranks  # noqa: E402
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def reads_device_memory() -> bool:
 def _wait(request: MPI.Request) -> None:
     """MPI's own wait spins, and would take the core from the kernel and loader threads that it is waiting for."""
     while not request.Test():
-        os.sched_yield()
+        yield_the_core()
 
 
 class MpiRanks(Ranks):
@@ -41,7 +41,7 @@ class MpiRanks(Ranks):
         self._world = pkl5.Intracomm(MPI.COMM_WORLD)  # sends shards without copying them
         self._failures = MPI.COMM_WORLD.Dup()  # apart, since the other ranks may be inside any collective
         self.rank, self.count = self._world.rank, self._world.size
-        machine, own = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED, self.rank), os.sched_getaffinity(0)
+        machine, own = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED, self.rank), allowed_cores()
         assert isinstance(machine, MPI.Intracomm)
         self.local_rank = machine.rank
         self.cores = max(1, len(own) // sum(bool(own & other) for other in machine.allgather(own)))

@@ -4,6 +4,7 @@ import os
 import re
 import resource
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -129,7 +130,7 @@ def test_damaged_nets_and_checkpoints(refused, trained, tmp_path, flag, name):
 
 
 def test_too_little_memory(refused, monkeypatch):
-    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 1024, "SC_PAGE_SIZE": 4096}.get)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=4 << 20))
     refused("memory", "4 MB")
 
 

@@ -14,7 +14,7 @@ from tests.support import assert_refused, command, in_a_process, read_table, res
 
 
 def test_without_a_driver_auto_takes_the_cpu_and_cuda_is_refused(monkeypatch, tmp_path):
-    monkeypatch.setattr(device, "_has_nvidia_driver", lambda: False)
+    monkeypatch.setattr(device, "has_nvidia_driver", lambda: False)
     assert "Device: cpu" in train(tmp_path / "run", device="auto", iterations=0).out
     assert_refused(command(*train_arguments(tmp_path / "other", device="cuda")), "--device cuda", "driver")
 

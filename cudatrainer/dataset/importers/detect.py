@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shlex
 from contextlib import closing
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from cudatrainer.dataset.importers.spaced import evident_columns
 from cudatrainer.dataset.importers.tally import Tally
 from cudatrainer.dataset.importers.unpacking import compression_of, open_input, sources_in
 from cudatrainer.errors import TrainerError
+from cudatrainer.support.platforms import join_command
 from cudatrainer.support.text import text_of_head
 
 # How a line of each text format starts.
@@ -125,5 +125,5 @@ def conversion_advice(path: Path, to_convert: Path) -> str | None:
         return None
     title = "compressed" if is_packed and not format.is_text else format.title
     output = to_convert.resolve().name.split(".")[0] + "-converted.dat"
-    command = f"bin/utils convertData --out {shlex.quote(output)} {shlex.quote(str(to_convert))}"
+    command = join_command(["bin/utils", "convertData", "--out", output, str(to_convert)])
     return f"{path}: this is {title}, which this command cannot read as it is; convert it with: {command}"

@@ -14,6 +14,7 @@ from cudatrainer.dataset.importers.unpacking import PACKED_SUFFIXES, STANDARD_IN
 from cudatrainer.errors import TrainerError, file_errors
 from cudatrainer.support.aliases import Aliases
 from cudatrainer.support.log import log
+from cudatrainer.support.platforms import by_name
 
 # In a folder or a tar, a file with one of these must be readable. Any other is passed over unless its content is known.
 DATA_SUFFIXES = (".binpack", ".bin", ".plain", ".bf", ".data", ".vf", ".dat", ".pgn", ".book", *PACKED_SUFFIXES)
@@ -69,7 +70,7 @@ def _files_at(path: Path, aliases: Aliases) -> Iterator[Path]:
         yield path
     else:
         with file_errors(path, "read the folder"):
-            members = sorted(member for member in path.iterdir() if not member.name.startswith("."))
+            members = by_name(member for member in path.iterdir() if not member.name.startswith("."))
         for member in members:
             if member.name == VALIDATION_FOLDER and member.is_dir():
                 log.warning(f"{member}: passing over held-out data; name that folder to convert it")

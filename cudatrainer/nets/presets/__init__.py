@@ -29,7 +29,7 @@ ADDED_FACTORIZER, ADDED_CLIP = "+factorizer", 0.99
 
 
 def preset_text(name: str) -> str:
-    return Path(__file__).with_name(f"{name}.yaml").read_text()
+    return Path(__file__).with_name(f"{name}.yaml").read_text("utf-8")
 
 
 PRESETS = {name: replace(parse_definition(preset_text(name), name), name=name) for name in PRESET_NAMES}
