@@ -1,4 +1,4 @@
-"""Some tests need another process than this one: docs/testing.md says which, and `test_stand_ins.py` starts them."""
+"""Some tests need another process than this one: README.md says which, and `test_stand_ins.py` starts them."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""The skip rules (docs/training.md)."""
+"""The skip rules (docs/data.md)."""
 
 from typing import NamedTuple, Self
 

@@ -130,10 +130,10 @@ def list_any(path: Path, preferred: Format | None) -> dict[Path, Format]:
         foreign = [*filter(_foreign_formats, named), *_with_suffix(members, *FOREIGN_SUFFIXES, *CONVERTIBLE_SUFFIXES)]
         _pass_over(path, foreign, "beside Caissa's records, a file of another format counts only if it is named")
         _name_the_rest(path, members, [*named, *foreign])
-        return dict.fromkeys(sorted(set(named) - set(foreign)), CAISSA)
+        return dict.fromkeys(by_name(set(named) - set(foreign)), CAISSA)
     named = _with_suffix(members, *RECORD_SUFFIXES, *FOREIGN_SUFFIXES)
     known = set(named).union(filter(_foreign_formats, set(members) - set(named)))
-    files = _require_some(path, sorted(known), members)
+    files = _require_some(path, by_name(known), members)
     _pass_over(path, _with_suffix(members, *CONVERTIBLE_SUFFIXES), "text and packed data need convertData first")
     _name_the_rest(path, members, [*files, *_with_suffix(members, *CONVERTIBLE_SUFFIXES)])
     return {file: _format_of(file, preferred) for file in files}

@@ -24,9 +24,9 @@ def open_device(choice: str, threads: int | None = None, local_rank: int = 0) ->
 
         # A scheduler may show each rank only its own card.
         device = CudaDevice(int(choice.partition(":")[2] or local_rank % max(device_count(), 1)), threads)
-    except (ImportError, TrainerError) as error:
+    except (ImportError, RuntimeError, TrainerError) as error:  # NVIDIA's loader raises the second for a lost library
         cause = str(error).splitlines()[0]
-        if isinstance(error, ImportError):
+        if not isinstance(error, TrainerError):
             cause += "; install the extra that suits the driver, cudatrainer[cu12] or cudatrainer[cu13]"
         raise TrainerError(
             f"--device {choice}: an NVIDIA driver is present but CUDA is unusable: {cause} "

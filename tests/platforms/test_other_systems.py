@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from bin import environment
-from tests.platforms.wine import UV
+from tests.platforms.wine import UV, build_wheel
 from tests.support import ROOT, same_bytes, train, train_arguments
 
 AS_ON_A_MAC = """
@@ -20,16 +20,20 @@ sys.exit(main())
 """
 
 
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    pytest.importorskip("uv")
+    return build_wheel(tmp_path_factory.mktemp("wheel"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", ["x86_64-pc-windows-msvc", "aarch64-apple-darwin", "aarch64-manylinux_2_34"])
-def test_the_requirements_resolve_to_wheels(platform):
-    pytest.importorskip("uv")
+def test_the_requirements_resolve_to_wheels(wheel, platform):
     target = "--python", sys.executable, "--python-platform", platform, "--python-version", "3.12"
-    extras = (f"--extra={extra}" for extra in ("cu13", "pgn", "plot", "tensorboard", "test"))
     wheels = "--only-binary", ":all:", "--no-binary", "chess"  # which is Python alone
-    command = [*UV[:-1], "pip", "compile", *target, *extras, *wheels, ROOT / "setup.cfg"]
+    command, wanted = [*UV[:-1], "pip", "compile", *target, *wheels, "-"], f"{wheel}[cu13,pgn,plot,tensorboard,test]"
     variables = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
-    pinned = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=True).stdout
+    pinned = subprocess.check_output(command, input=wanted, env=variables, text=True)
     assert "\nnumba==" in pinned and ("\nnumba-cuda==" in pinned) == ("\ncuda-" in pinned) == ("darwin" not in platform)
 
 

@@ -27,7 +27,7 @@ SETTINGS = {"arch": "bullet-simple", "accumulatorSize": 32, "batchSize": 256, "p
 SETTINGS |= {"validationPositions": 512, "trainingLength": "600K", "data": DATA, "recipe": "auto", "saveEvery": 0.01}
 FLAGS = [word for flag, value in SETTINGS.items() for word in (f"--{flag}", value)]
 # As a spreadsheet opens a file: others may only read it.
-HOLD = "import _winapi, sys; [_winapi.CreateFile(p, 1 << 31, 1, 0, 3, 0, 0) for p in sys.argv[1:]]; print(flush=True); input()"
+HOLD = "import _winapi, sys; [_winapi.CreateFile(p, 1 << 31, 1, 0, 3, 0, 0) for p in sys.argv[1:]]; input('\\n')"
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_a_second_run_is_locked_out_and_open_files_end_no_run(wine):
     succeed("trainCudaNetwork", "--name", "linux/run", *FLAGS, "--iterations", 3)
     shutil.copytree("linux/run", "run")
     succeed("trainCudaNetwork", "--name", "linux/run", *FLAGS)
-    train = "trainCudaNetwork", "--name", "run", *FLAGS
+    train = "trainCudaNetwork", "--name", "run", *FLAGS, "--saveEvery", 30
     with held_open(wine, "run/run.bin", "run/run-progress.tsv"):
         out = finish(start(wine, *train))
     assert "run.bin: another program holds it open" in out and "Final net: run\\run-pending.bin" in out

@@ -1,4 +1,4 @@
-"""Random sequences of commands and accidents on one run. docs/testing.md says how to search for longer."""
+"""Random sequences of commands and accidents on one run. tests/README.md says how to search for longer."""
 
 import itertools
 import os
