@@ -10,6 +10,7 @@ from unittest import mock
 
 from tests.support import ROOT
 
+FIRST_PAGE = "docs/start.md"  # it needs Stockfish, and has a test of its own
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PRINTED = re.compile(FENCED.pattern + r"|`([^`\n]+)`", FENCED.flags)
 PROMPTED = re.compile(r"^\$ ((?:.*\\\n)*.*)\n(error:)?", re.MULTILINE)
@@ -27,11 +28,9 @@ bin/utils() {
     return "$status"
 }
 bin/test() { :; }
-fastchess() { :; }
 generate() { cat positions.txt; }
 mpiexec() { shift 2; "$@"; }
 srun() { shift; "$@"; }
-tests/emulator/run() { [[ $1 != bin/utils ]] || "$@"; }
 """
 
 
@@ -47,7 +46,7 @@ def pages():
     table = (ROOT / "README.md").read_text().partition("## Commands")[2]
     linked = dict.fromkeys(re.findall(r"\((docs/\w+\.md)", table))
     assert linked.keys() == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
-    return ["README.md", *linked]
+    return ["README.md", *(page for page in linked if page != FIRST_PAGE)]
 
 
 def _inline(page, code, abbreviations, number):
@@ -71,6 +70,13 @@ def examples_of(page):
             yield from (Example(page, line, fails=bool(error)) for line, error in PROMPTED.findall(block))
         elif re.search(r"^[^#\n]*bin/utils", block, re.MULTILINE):
             yield Example(page, block)
+
+
+def with_flags(arguments, added):
+    """`added` has flags with one value each, which take the place of the command's own."""
+    for flag in set(added[::2]) & set(arguments):
+        arguments = arguments[: arguments.index(flag)] + arguments[arguments.index(flag) + 2 :]
+    return [*arguments, *added]
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import lzma
 import multiprocessing
 import os
+import re
 import shutil
 import sys
 import tarfile
@@ -18,7 +19,7 @@ from cudatrainer.formats.net_files import write_net
 from cudatrainer.nets.model import pack
 from cudatrainer.nets.presets import PRESETS
 from tests.formats.test_bullet_state import write_state
-from tests.manual import examples_of, pages, run_in_bash
+from tests.manual import examples_of, pages, run_in_bash, with_flags
 from tests.support import GOLDEN, ROOT, SAMPLE, command
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:.*fork")]
@@ -31,6 +32,7 @@ SMALLER = {
     "benchmark": [*NARROW, *SHORT_FLAGS, "--seconds", 0.01],
     "selfTest": [*NARROW, "--batchSize", 64],
     "matchNets": ["--games", 2, "--concurrency", 1, "--openings", "short-games.epd"],
+    "generateData": ["--games", 2, "--concurrency", 1, "--drawAt", "20000,2"],
     "permuteNet": ["--maxPositions", 2000],
     "inspectNet": ["--maxPositions", 2000],
     "plotRuns": ["--plots", "errors"],
@@ -42,9 +44,7 @@ def smaller(arguments):
     if arguments[0] == "trainCudaNetwork":
         config = Path(arguments[arguments.index("--config") + 1]).read_text() if "--config" in arguments else ""
         added += ["--trainingLength", "4K"] if "stages:" in config else ["--iterations", 4]
-    for flag in set(added[::2]) & set(arguments):
-        arguments = arguments[: arguments.index(flag)] + arguments[arguments.index(flag) + 2 :]
-    return [*arguments, *added]
+    return with_flags(arguments, added)
 
 
 def write_the_readers_data():
@@ -104,6 +104,15 @@ def test_every_command_works_in_the_order_of_reading(tmp_path, tmp_path_factory,
             failures.append(f"{example.page}: {example.text}\n{errors[-1]}")
     assert not failures, "\n".join(failures)
     assert commands.count("trainCudaNetwork") > 25 and {"sweep", "matchNets", "convertData"} < set(commands)
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "tests/README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (page, name)
 
 
 def test_the_readmes_first_net_knows_a_queen_and_reports_a_held_out_error(tmp_path, monkeypatch):

@@ -18,35 +18,43 @@ BOUND = math.log((1 - ERROR) / ERROR)
 NORMALIZED, LOGISTIC = MODELS = "normalized", "logistic"
 NORMALIZED_PER_DEVIATION = 800 / math.log(10) / math.sqrt(2)  # of a pair
 UNSEEN = 1e-3  # pairs; an outcome that has not occurred is still possible
-REFINEMENTS, NEWTON_STEPS = 20, 100
+TANGENTS, REFINEMENTS, NEWTON_STEPS = 63, 3, 100
 
 Shares = NDArray[np.float64]
 
 
 def _nearest_with_mean_zero(shares: Shares, values: Shares) -> Shares:
-    """The likeliest one is `shares / (1 + x * values)`, for the one x at which its mean is zero."""
-    low, high, x = -1 / values.max(), -1 / values.min(), 0.0
+    """For each row of values. The likeliest is `shares / (1 + x * values)`, for the one x at which its mean is zero."""
+    low, high = -1 / values.max(-1, keepdims=True), -1 / values.min(-1, keepdims=True)
+    x = np.zeros_like(low)
     for _ in range(NEWTON_STEPS):
         terms = values / (1 + x * values)
-        mean = shares @ terms
-        low, high = (x, high) if mean > 0 else (low, x)
-        if abs(mean) < 1e-12:
+        mean = (terms @ shares)[..., None]
+        if (is_found := np.abs(mean) < 1e-9).all():
             break
-        newton = float(x + mean / (shares @ terms**2))
-        x = newton if low < newton < high else (low + high) / 2
+        low, high = np.where(mean > 0, x, low), np.where(mean > 0, high, x)
+        newton = x + mean / (terms**2 @ shares)[..., None]
+        x = np.where(is_found, x, np.where((low < newton) & (newton < high), newton, (low + high) / 2))
     return shares / (1 + x * values)
 
 
 def _with_normalized_elo(shares: Shares, elo: float) -> Shares:
-    """The deviation depends on the distribution, so each round takes the tangent at the last one's."""
-    lead, found = elo / NORMALIZED_PER_DEVIATION, np.full(len(shares), 1 / len(shares))
+    """The distributions of this Elo lie on a curved surface, so this searches among its tangents, by their deviation.
+
+    Seen from the surface's hollow side, the nearest point is on the nearest tangent. From the other, on the farthest.
+    Following the slope instead would diverge in a one-sided match.
+    """
+    lead = elo / NORMALIZED_PER_DEVIATION
+    least, most = max(abs(lead) / 4 / (1 + lead**2), 1e-4), 0.5 / math.hypot(1, lead)  # that five outcomes allow
     for _ in range(REFINEMENTS):
-        squares = (PAIR_SCORES - found @ PAIR_SCORES) ** 2
-        deviation, before = math.sqrt(found @ squares), found
-        found = _nearest_with_mean_zero(shares, PAIR_SCORES - 0.5 - lead * (deviation + squares / deviation) / 2)
-        if np.abs(found - before).max() < 1e-9:
-            break
-    return found
+        deviations = np.geomspace(least, most, TANGENTS + 2)
+        tried = deviations[1:-1, None]
+        offsets = (PAIR_SCORES - 0.5) / tried - lead
+        values = offsets + lead * (1 - offsets**2) / 2
+        found = _nearest_with_mean_zero(shares, values)
+        best = int(np.argmax(np.sign(lead * values @ shares) * (np.log(shares / found) @ shares)))
+        least, most = deviations[best], deviations[best + 2]
+    return found[best]
 
 
 class Sprt(NamedTuple):

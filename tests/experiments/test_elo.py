@@ -54,6 +54,12 @@ def test_the_ratio_is_fishtests(pairs, sprt, ratio):
     assert sprt.log_likelihood_ratio(pairs) == pytest.approx(ratio, abs=1e-3)
 
 
+@pytest.mark.parametrize("bounds", [(0, 5), (-100, 300), (-500, 500), (-500, -400)])
+def test_a_one_sided_match_is_decided_under_any_bounds(bounds):
+    assert Sprt(*bounds).accepted([9000, 0, 300, 0, 0]) == 0 and Sprt(*bounds).accepted([0, 0, 0, 0, 9000]) == 1
+    assert math.isfinite(Sprt(*bounds).log_likelihood_ratio([0, 0, 9000, 0, 0]))
+
+
 def test_a_clean_sweep_has_a_lower_bound():
     standing = Standing(pairs=[0, 0, 0, 0, 10])
     assert elo_of(standing.score) == math.inf and 200 < standing.interval()[0] < 500
