@@ -174,7 +174,7 @@ def _blocks(
     summary.evidence.require_consistent(place)  # files of one game each tell only together
     if held:
         held.require_both_sides(place)
-    for format, outcomes in () if job.fits_scale else summary.outcomes.items():
+    for format, outcomes in () if job.fits_scale or output.format != CAISSA else summary.outcomes.items():
         outcomes.warn_if_misscaled(f"{place}, as {format.title}", job.treatment.score_scale)
 
 
