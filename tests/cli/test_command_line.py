@@ -11,8 +11,8 @@ from tests.support import SAMPLE, assert_refused, command, succeed
 
 @pytest.mark.parametrize("word", ["--help", "-h", "help"])
 def test_help_lists_every_command(word):
-    listed = succeed(word).partition("commands:\n")[2].splitlines()
-    assert [line.split()[0] for line in listed] == list(COMMANDS)
+    listed = succeed(word).partition("training:\n")[2].splitlines()
+    assert [line.split()[0] for line in listed if line.startswith("  ")] == list(COMMANDS)
 
 
 def test_version():

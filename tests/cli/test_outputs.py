@@ -27,12 +27,13 @@ WRITERS = {
     "plotRuns": ("out.png", ["run", "--out", "out.png", "--plots", "schedules"], ["run/run-progress.tsv"]),
     "compareRuns": ("out", ["run", "other", "--tsv", "out"], ["other/other-progress.tsv"]),
     "convertData": ("out", ["--out", "out", "data"], ["data/a.dat"]),
+    "relabelData": ("out", ["--net", NET, "--factor", 1, "--out", "out", "data"], [NET, "data/a.dat"]),
     "shuffleData": ("out", ["--out", "out", "data"], ["data/a.dat"]),
     "plainTextToTrainingData": ("a.txt.bin", ["a.txt"], ["a.txt"]),
     "pgnToTrainingData": ("out", ["out", "a.pgn", "--keepAll"], ["a.pgn"]),
 }
 EXTRAS = {"inspectNet": "matplotlib", "plotRuns": "matplotlib", "pgnToTrainingData": "chess"}
-APPENDS = {"matchNets"}
+APPENDS = {"matchNets", "generateData"}
 OWNS_A_FOLDER = {"trainCudaNetwork", "sweep"}  # tests/runs and tests/experiments show what these may replace
 WRITES_NOTHING = {
     "evalNet",
@@ -104,7 +105,7 @@ def test_a_match_appends_to_nothing_but_a_pgn():
 
 @pytest.mark.parametrize("name", ["games.vf", "games.binpack", "games.dat.gz", "games.PGN"])
 def test_records_never_get_another_formats_suffix(name):
-    assert_refused(command("convertData", "--out", name, "data", "--overwrite"), name, "Caissa's records", ".dat")
+    assert_refused(command("shuffleData", "--out", name, "data", "--overwrite"), name, "Caissa's records", ".dat")
     assert not Path(name).exists()
 
 

@@ -142,6 +142,6 @@ def test_the_other_commands(runs, tmp_path, monkeypatch):
 
     small = "--arch", "caissa-17", "--device", "cpu", "--accumulatorSize", 32, "--batchSize", 64
     outcome = command("selfTest", *small)
-    assert outcome.status == 0 and "16 variants" in outcome.out
+    assert outcome.status == 0 and "16 output buckets" in outcome.out
     sizes = "--positionsPerIteration", 128, "--validationPositions", 64, "--seconds", 0.01
     assert json.loads(command("benchmark", *small, *sizes, "--json").out)["arch"] == "caissa-17"

@@ -84,7 +84,7 @@ def test_a_frozen_run_resumes_bit_for_bit_and_thaws(old, tmp_path):
     [
         ({"freezeFeatureTransformer": None}, ["--freezeFeatureTransformer"]),
         ({"reviveDeadNeurons": True}, ["--reviveDeadNeurons"]),
-        ({"frozenVariants": "0,1,2,3,4,5,6,7"}, ["every variant"]),
+        ({"frozenVariants": "0,1,2,3,4,5,6,7"}, ["every output bucket"]),
         ({"frozenVariants": "0,1,14,15"}, ["caissa-15", "0 to 7"]),
     ],
 )

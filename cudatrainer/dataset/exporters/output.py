@@ -45,7 +45,7 @@ class Output:
     def require_fit(self, source: Path, format: Format) -> None:
         if self.format.name == "viri" and not format.has_moves:
             raise TrainerError(
-                f"{source}: {format.title} has positions without moves, which cannot become viriformat's games; "
+                f"{source}: the positions of {format.title} are without moves, and cannot become viriformat's games; "
                 "write bulletformat (.bf) or binpack instead"
             )
 
