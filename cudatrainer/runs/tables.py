@@ -59,6 +59,7 @@ class TsvFile:
         self._stand_in = path.with_name(f".{path.name}.held")
         with file_errors(path, "read"):
             require_replaceable(path)
+            self._take_name_back()  # a finished run has no further row to write
             content = self._file.read_bytes() if self._file.exists() else b""
         lines = content.split(b"\n")[:-1]
         kept = lines[:1] if lines and b"positions" in lines[0] else ["\t".join(columns).encode()]
@@ -76,11 +77,14 @@ class TsvFile:
     def _file(self) -> Path:
         return self._stand_in if self._stand_in.exists() else self.path
 
+    def _take_name_back(self) -> None:
+        if self._stand_in.exists():
+            with suppress(PermissionError):
+                self._stand_in.replace(self.path)
+
     def _write(self, write: Callable[[Path], None]) -> None:
         with self._lock, file_errors(self.path, "write"):
-            if self._stand_in.exists():
-                with suppress(PermissionError):
-                    self._stand_in.replace(self.path)
+            self._take_name_back()
             try:
                 write(self._file)
             except (OSError, TrainerError) as error:

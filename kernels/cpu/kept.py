@@ -46,7 +46,9 @@ def _choose_scale(
     for _ in claimed(tasks):
         for first in range(0, l1.size, rows * outputs):  # an output bucket's last row has its biases
             weight = max(weight, _largest_size(l1, first, first + (rows - 1) * outputs))
-        scale[0] = LARGEST / max(outputs * _largest_size(deltas, 0, deltas.size) * weight * slope + penalty, TINY)
+        bound = max(outputs * _largest_size(deltas, 0, deltas.size) * weight * slope + penalty, TINY)
+        # A power of two rounds the deltas alike on every rank, although each has its own weights and so its own bound.
+        scale[0] = np.exp2(np.floor(np.log2(LARGEST / bound)))
 
 
 def kept_of(work: Workspace) -> Kept:

@@ -45,6 +45,9 @@ class Wine:
         install = *UV, "pip", "install", "--python", sys.executable, *target, "--target", packages
         subprocess.run([*install, f"{wheel}[pgn,plot]"], check=True)
         (packages / "sitecustomize.py").write_text('import sys\nsys.modules["_wmi"] = None  # it crashes in Wine 8\n')
+        Path(self.variables["WINEPREFIX"]).mkdir()
+        # Otherwise Wine boots for every command, and its services keep the pipes open until they time out.
+        subprocess.run(["wineserver", "--persistent"], env=self.variables, check=True)
         subprocess.run(["wine", "winecfg", "-v", "win10"], env=self.variables, check=True)
 
     def start(self, *arguments, cwd):
