@@ -19,6 +19,7 @@ def test_the_benchmark_times_every_part(device_name):
     assert len(results["kernels"]) == (8 if device_name == "cpu" else 9)  # there update_ft also sums FT's gradient
     assert min(kernel["bytes"] for kernel in results["kernels"]) > 0
     assert min(results[f"{part}_ms"] for part in ("step", "frozen_step", "validation", "iteration")) > 0
+    assert results["share"] == pytest.approx(2 * results["step_ms"] / results["iteration_ms"])
     if device_name == "cpu":
         assert "loader, 1 thread" in command("benchmark", *flags).out
 

@@ -111,16 +111,17 @@ class Benchmark:
             return step_milliseconds(harness, self._seconds)
 
     def _iteration(self, harness: Harness, validation: Validation) -> tuple[float, float]:
-        """The milliseconds of one as the trainer runs it, and of as many bare steps. They take turns."""
+        """The milliseconds of one as the trainer runs it, and of a bare step. They take at least three turns."""
         network, settings = harness.network, self._settings
         threads, count = network.device.loader_threads, settings.batches_per_iteration
         ring = pinned_ring(network.device, self.architecture.topology, settings.batch_size, threads)
         marks: list[list[float]] = []
         with self._data.loader(ring, threads, 0, Cursor()) as loader:
             network.back_up()  # the first one also takes its memory from the system
-            validation.begin()  # and this compiles
+            harness.train(1)  # and these compile
+            validation.begin()
             validation.result()
-            while not marks or marks[-1][-1] - marks[0][0] < 2 * self._seconds:
+            while len(marks) < 3 or marks[-1][-1] - marks[0][0] < 2 * self._seconds:
                 marks.append([time.perf_counter()])
                 harness.train(count)
                 marks[-1].append(time.perf_counter())
@@ -137,7 +138,7 @@ class Benchmark:
                 loader.wait()  # or it would work on during the bare steps
                 marks[-1].append(time.perf_counter())
         bare, whole = 1000 * np.median(np.diff(marks), axis=0)
-        return whole, bare
+        return whole, bare / count
 
     def whole(self) -> Results:
         with self._open() as device:
@@ -148,15 +149,14 @@ class Benchmark:
                 validation.begin()
                 validation.result()
 
-            step = step_milliseconds(harness, self._seconds)
-            iteration, steps = self._iteration(harness, validation)
+            iteration, step = self._iteration(harness, validation)
             return {
                 "device": f"{device.label}, {device.description}",
                 "step_ms": step,
                 "host_ms": host_milliseconds(harness, self._steps_in(self._seconds / 4, step)),
                 "validation_ms": median_milliseconds(validate, self._seconds / 2),
                 "iteration_ms": iteration,
-                "share": steps / iteration,
+                "share": self._settings.batches_per_iteration * step / iteration,
             }
 
     @staticmethod
