@@ -3,7 +3,7 @@
 ftInit: 0
 factorizerInit: 0.01
 tensorRates: {FT.weights: 0.02}
-bucketLeak: 1  # likewise, neighbouring variants share their positions
+bucketLeak: 1  # likewise, neighbouring output buckets share their positions
 startLambda: 1
 endLambda: 1
 lambdaFade: 0  # a game's result is too noisy a target
