@@ -92,7 +92,7 @@ def _find_files(path: Path) -> tuple[Path, dict[str, Path]]:
     runs, folder = _files_by_prefix(folder), Path(os.path.abspath(folder))
     if path.is_file():
         if not (named := RUN_FILE.fullmatch(path.name)) or named[1] not in runs:
-            raise TrainerError(f"{path}: expected a run's folder, or one of its tables")
+            raise TrainerError(f"{path}: expected a run's folder, or one of its tables; inspectNet --data scores a net")
         return folder if named[1] == folder.name else folder / named[1], runs[named[1]]
     if not runs:
         raise TrainerError(f"{path}: not a run's folder: no *-progress.tsv or *-settings.txt is in it or below")

@@ -37,7 +37,7 @@ def layout_of(path: Path, asked: Architecture | None = None) -> str:
     if len(head) < 4:
         raise TrainerError(f"{path}: truncated ({len(head)} bytes)")
     raise TrainerError(
-        f"{path}: not a checkpoint (.ckpt) or a packed net (.pnn or .nnue) of a known version; "
+        f"{path}: not a checkpoint (.ckpt) or a known version of Caissa's .pnn or Stockfish's .nnue; "
         f"{net_files.HEADERLESS_HINT}"
     )
 

@@ -22,7 +22,7 @@ from cudatrainer.support.atomic import atomic_write
 from kernels.formulas import JUST_UNDER_HALF
 from kernels.spec import Tensor
 
-HEADERLESS_HINT = "a net without a header, such as bullet's, needs its --arch"
+HEADERLESS_HINT = "any other net, such as bullet's or that of an engine in data/architectures/, needs its --arch"
 MAGIC_BYTES = 4
 
 
@@ -97,7 +97,9 @@ def _opened(path: Path, asked: Architecture | None) -> Iterator[tuple[BinaryIO, 
         if not container and len(head) < MAGIC_BYTES:
             raise TrainerError(f"{path}: the net is truncated ({len(head)} bytes)")
         if not container:
-            raise TrainerError(f"{path}: not a packed net (.pnn or .nnue) of a known version; {HEADERLESS_HINT}")
+            raise TrainerError(
+                f"{path}: not a packed net (Caissa's .pnn, Stockfish's .nnue) of a known version; {HEADERLESS_HINT}"
+            )
         yield file, container.identify(path, file, asked, list(PRESETS.values()))
 
 

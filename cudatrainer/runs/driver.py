@@ -12,7 +12,7 @@ from cudatrainer.runs.console import Console
 from cudatrainer.runs.early_best import EarlyBest
 from cudatrainer.runs.folder import RunFolder
 from cudatrainer.runs.iterations import Iterations, SharedFailure
-from cudatrainer.runs.listeners import BestChoice, ConsoleReport, DataWarnings
+from cudatrainer.runs.listeners import BestChoice, ConsoleReport, DataWarnings, StartError
 from cudatrainer.runs.loading import layout_at, load_checkpoint
 from cudatrainer.runs.neighbours import last_positions
 from cudatrainer.runs.planner import Place, Planner
@@ -93,9 +93,10 @@ class Driver:
             self._switch_to(*self._plan())
         run, folder = self.run, self._folder
         run.start.check_overwrite()
-        limit = self._iteration_limit(caller.iterations)
+        limit, start_error = self._iteration_limit(caller.iterations), StartError(run)
+        caller = caller._replace(iterations=limit, listeners=[start_error, *caller.listeners])
         with run.loader() as loader, self._writer(limit) as writer:
-            iterations = self._iterate(loader, writer, caller._replace(iterations=limit))
+            iterations = self._iterate(loader, writer, caller)
             val_rmse, of_average = run.errors()
             if writer:
                 writer.finish()
@@ -106,6 +107,10 @@ class Driver:
             net_file, checkpoint, average = map(writer.held.file_of, (net_file, checkpoint, average))
         is_behind = self._only_reports() and last_positions(folder.file("-progress.tsv")) > run.positions
         net = run.start.own_source if is_behind or (self._only_reports() and not net_file.exists()) else net_file
+        if start_error.rmse is not None:
+            self._console.say(f"The run began from a net of validation RMSE {start_error.rmse:.6f}{run.caveat}")
+        if run.settings.stop_at is not None and not self.is_finished:
+            self._console.say(f"The run ends at {run.settings.stop_at:,} positions; repeat the command to continue it")
         self._console.say(f"Final net: {net}, {run.positions:,} positions, validation RMSE {val_rmse:.6f}{run.caveat}")
         if of_average is not None:
             error = f"validation RMSE {of_average:.6f}{run.caveat}"

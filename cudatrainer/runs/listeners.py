@@ -81,6 +81,18 @@ class DataWarnings(Listener):
             log.warning(f"{path}: skipped {count} invalid {unit}{'s' if count > 1 else ''}")
 
 
+class StartError(Listener):
+    """Keeps the error of the trained net that a run begins from, to stand beside the final one."""
+
+    def __init__(self, run: Run) -> None:
+        self._is_due = run.positions == 0 and bool(run.settings.net or run.settings.resume)
+        self.rmse: float | None = None
+
+    def after(self, iteration: Iteration) -> None:
+        if self._is_due and iteration.number == 0:
+            self.rmse = iteration.validation.packed
+
+
 class BestChoice(Listener):
     """Keeps the metric of --bestBy in the run's state, and says whether a snapshot is the best yet.
 

@@ -17,7 +17,7 @@ from cudatrainer.formats.net_side_file import architecture_in_side_file
 from cudatrainer.nets.architecture import Architecture
 from cudatrainer.nets.likeness import read_alike
 from cudatrainer.nets.model import PackedNet
-from cudatrainer.nets.presets import differing_keys
+from cudatrainer.nets.presets import PRESETS, differing_keys
 from cudatrainer.runs.neighbours import Relation, architecture_beside, checkpoint_beside, is_packed_from, relation_of
 from cudatrainer.runs.succession import is_unpacked_net
 from cudatrainer.support.log import log
@@ -78,11 +78,26 @@ def _by_checkpoint(path: Path, asked: Architecture | None) -> FoundNet | None:
     )
 
 
+def _by_its_size(path: Path, asked: Architecture | None) -> FoundNet:
+    """Some engines' nets differ only in their width and king map, so one passes for another at another width."""
+    net = net_files.read_net(path, asked)
+    if asked and asked.name not in PRESETS and asked.width != net.architecture.width and _has_no_header(asked):
+        log.warning(
+            f"{path} has the size of a net of width {net.architecture.width}, but its architecture file says "
+            f"{asked.width}. If that file is another engine's, the evals are wrong"
+        )
+    return FoundNet(net, None)
+
+
+def _has_no_header(architecture: Architecture) -> bool:
+    return not architecture.layout.container.header(architecture.topology)
+
+
 def find_net(path: Path, asked: Architecture | None = None) -> FoundNet:
     """A neighbour decides, unless `asked` reads the net alike. The caller judges a net that is not as asked."""
     if told := architecture_in_side_file(path):
         return FoundNet(net_files.read_net(path, asked if asked and read_alike(asked, told) else told), side_file(path))
-    return _by_checkpoint(path, asked) or FoundNet(net_files.read_net(path, asked), None)
+    return _by_checkpoint(path, asked) or _by_its_size(path, asked)
 
 
 def require_agreement(path: Path, found: FoundNet, asked: Architecture | None, flag: str = "--arch") -> None:

@@ -235,7 +235,9 @@ class Planner:
         start.check_overwrite()
         if source:
             warmup = warmup if settings.warmup_iterations is None else settings.warmup_iterations
-            self._console.say(f"Beginning a new run from {source}, with {warmup} iterations of warm-up")
+            self._console.say(
+                f"Beginning a new run from {source}, with {warmup} iteration{'s' * (warmup != 1)} of warm-up"
+            )
         elif hint := self._folder.hint_at_strangers():
             log.warning(f"beginning from random weights; {hint}")
         if origin.state and origin.state.is_of_a_run and settings.resume and self._place.stage < 2:

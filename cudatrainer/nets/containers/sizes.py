@@ -51,5 +51,7 @@ def at_the_files_width(path: Path, architecture: Architecture, size: int) -> Arc
         if fits_size(each, size):
             return each
     sizes = " and ".join(f"width {each.width} has {file_size(each)}" for each in nearest)
+    if architecture not in nearest:
+        sizes += f", and its own width of {architecture.width} has {file_size(architecture)}"
     problem = "truncated, damaged or another network"
     raise TrainerError(f"{path}: the net is {problem}: {architecture.name} has no net of {size} bytes; {sizes}")

@@ -88,7 +88,7 @@ def spelling(value: object) -> str:
         architecture_spelled(value)
         return value
     if not isinstance(value, str | os.PathLike) or not ("." in str(value) or os.path.exists(value)):
-        raise ValueError(f"{', '.join(PRESETS)} or a YAML file")
+        raise ValueError(f"{', '.join(PRESETS)} or a YAML file, such as an engine's in data/architectures/")
     path = Path(values.path(value))
     found = _parsed(read_text(path, MAX_DEFINITION_BYTES), path, path.parent)
     spelled = SpelledFile(found.name if found == PRESETS.get(found.name) else _with_width(found))
