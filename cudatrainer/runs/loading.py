@@ -81,16 +81,14 @@ def _by_checkpoint(path: Path, asked: Architecture | None) -> FoundNet | None:
 def _by_its_size(path: Path, asked: Architecture | None) -> FoundNet:
     """Some engines' nets differ only in their width and king map, so one passes for another at another width."""
     net = net_files.read_net(path, asked)
-    if asked and asked.name not in PRESETS and asked.width != net.architecture.width and _has_no_header(asked):
+    found = net.architecture
+    has_header = bool(found.layout.container.header(found.topology))
+    if asked and asked.name not in PRESETS and asked.width != found.width and not has_header:
         log.warning(
-            f"{path} has the size of a net of width {net.architecture.width}, but its architecture file says "
-            f"{asked.width}. If that file is another engine's, the evals are wrong"
+            f"{path} has the size of a net of width {found.width}, but its architecture file says {asked.width}. "
+            "If that file is another engine's, the evals are wrong"
         )
     return FoundNet(net, None)
-
-
-def _has_no_header(architecture: Architecture) -> bool:
-    return not architecture.layout.container.header(architecture.topology)
 
 
 def find_net(path: Path, asked: Architecture | None = None) -> FoundNet:

@@ -47,3 +47,11 @@ def test_a_run_ends_with_the_old_nets_error_and_says_if_it_is_unfinished(bare_ne
     assert unfinished[-2] == "The run ends at 4,096 positions; repeat the command to continue it"
     finished = train(tmp_path / "tuned", **flags).out
     assert "4,096 positions, validation" in finished and "repeat the command" not in finished
+
+
+def test_a_width_that_the_nets_header_tells_is_not_doubted(tmp_path):
+    train(tmp_path / "first", iterations=1)
+    net = shutil.copy(tmp_path / "first/first.pnn", tmp_path / "engine.pnn")
+    outcome = command("evalNet", "--net", net, "--arch", ENGINES / "clover.yaml", FEN)
+    assert_refused(outcome, "is caissa-15")
+    assert "warning" not in outcome.err
