@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from cudatrainer.cli.options import add_architecture, add_device, add_setting, checked, settings_of
 from cudatrainer.settings import Settings
+from cudatrainer.support.text import plural
 from cudatrainer.support.values import abbreviated, number, paths
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def _report(results: "Results") -> Iterator[str]:
         if key in results:
             yield f"{name:24}{results[key]:10.3f}{abbreviated(1000 * results[size] / max(results[key], 1e-6)):>13}"
     for loader in results["loader"]:
-        name = f"loader, {loader['threads']} thread{'s' if loader['threads'] > 1 else ''}"
+        name = f"loader, {loader['threads']} {plural('thread', loader['threads'])}"
         yield f"{name:34}{abbreviated(loader['positions_per_second']):>13}"
     yield f"\nA whole iteration runs at {results['share']:.0%} of the step's rate"
 

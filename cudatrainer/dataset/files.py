@@ -13,6 +13,7 @@ from cudatrainer.dataset.listing import list_any, list_records
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.aliases import Aliases
 from cudatrainer.support.log import log
+from cudatrainer.support.text import plural
 from cudatrainer.support.values import abbreviated
 from kernels.spec import ceil_div
 
@@ -87,7 +88,7 @@ class DataSet:
         is_exact = all(file.format.has_records for file in self.members)
         count = f"{self.records:,}" if is_exact else f"about {abbreviated(self.records)}"
         kinds = "" if self.has_only_records else f" ({', '.join(titles)})"
-        return f"{count} positions in {len(self.files):,} file{'s' if len(self.files) > 1 else ''}{kinds}"
+        return f"{count} positions in {len(self.files):,} {plural('file', len(self.files))}{kinds}"
 
     def holds(self, file: DataFile) -> bool:
         alike = self._by_checksum.get(file.checksum), self._by_inode.get(file.inode)

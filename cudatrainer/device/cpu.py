@@ -15,6 +15,7 @@ from cudatrainer.device.base import Device
 from cudatrainer.errors import TrainerError
 from cudatrainer.support.compile_cache import cached_cpu_kernel
 from cudatrainer.support.platforms import processor_name
+from cudatrainer.support.text import plural
 from kernels.buffers import FtOrder
 from kernels.cpu import byte_l1, flat, float_l1, forward, head, listed, optimizer, plans, psqt
 from kernels.launchers import L1Launchers, Launchers, TableLaunchers, nothing
@@ -119,7 +120,7 @@ class CpuDevice(Device):
     )
 
     def __init__(self, threads: int) -> None:
-        self.description = f"{processor_name()}, {threads} thread{'s' if threads > 1 else ''}"
+        self.description = f"{processor_name()}, {threads} {plural('thread', threads)}"
         self.loader_threads = 1 + threads // 16
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "kernel")

@@ -12,6 +12,7 @@ from cudatrainer.errors import TrainerError
 from cudatrainer.nets.inputs import PieceSquares
 from cudatrainer.nets.layout import Layout
 from cudatrainer.nets.rules import broken_rules
+from cudatrainer.support.text import plural
 from kernels.links import Link
 from kernels.spec import BUCKET_ROWS, MAX_PIECES, Dense, Quantization, Table, Topology
 
@@ -111,10 +112,8 @@ class Architecture:
             raise TrainerError(f"{self.name}: {key}: {remedy}")
 
     def __str__(self) -> str:
-        topology = self.topology
+        topology, buckets = self.topology, self.topology.output_buckets
         outputs = "".join(f" -> {dense.outputs}" for dense in self.dense)
         inputs = " + ".join([f"{topology.ft.buckets}x{BUCKET_ROWS}", *(each.title for each in topology.input_sets)])
         shape = f"({inputs} -> {self.width})x{self.perspectives}{outputs}{' + PSQT' if self.psqt else ''}"
-        return (
-            f"{self.name}, {shape}, {topology.output_buckets} output bucket{'s' if topology.output_buckets > 1 else ''}"
-        )
+        return f"{self.name}, {shape}, {buckets} {plural('output bucket', buckets)}"

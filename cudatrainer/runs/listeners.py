@@ -7,7 +7,7 @@ from cudatrainer.runs.console import Console
 from cudatrainer.runs.run import Run
 from cudatrainer.runs.tables import TEST_LABELS
 from cudatrainer.support.log import log, only_reporting
-from cudatrainer.support.text import flowed
+from cudatrainer.support.text import flowed, plural
 from cudatrainer.support.values import abbreviated
 from cudatrainer.training.iteration import Iteration, Listener
 
@@ -78,7 +78,7 @@ class DataWarnings(Listener):
 
     def end(self) -> None:
         for (path, unit), count in self._damage.by_file.items():
-            log.warning(f"{path}: skipped {count} invalid {unit}{'s' if count > 1 else ''}")
+            log.warning(f"{path}: skipped {count} invalid {plural(unit, count)}")
 
 
 class StartError(Listener):

@@ -51,6 +51,7 @@ from cudatrainer.settings import (
     for_random_weights,
 )
 from cudatrainer.support.log import log
+from cudatrainer.support.text import plural
 from cudatrainer.support.values import paths
 from cudatrainer.training.lengths import WARMUP_ITERATIONS, end_of, usual_warmup, within_the_schedule
 from cudatrainer.training.recipes import Values
@@ -236,7 +237,7 @@ class Planner:
         if source:
             warmup = warmup if settings.warmup_iterations is None else settings.warmup_iterations
             self._console.say(
-                f"Beginning a new run from {source}, with {warmup} iteration{'s' * (warmup != 1)} of warm-up"
+                f"Beginning a new run from {source}, with {warmup} {plural('iteration', warmup)} of warm-up"
             )
         elif hint := self._folder.hint_at_strangers():
             log.warning(f"beginning from random weights; {hint}")

@@ -23,6 +23,10 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
 def wrapped(line: str) -> str:
     """For a terminal. It breaks only at spaces, so a long path stays whole."""
     if len(line) <= COLUMNS:
